@@ -1,0 +1,177 @@
+#include "api/check.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+
+/* No version of any struct comes near this, so a larger `size` is uninitialised memory. */
+#define MAX_STRUCT_SIZE 4096
+
+static const char *const dtype_names[] = {
+    [SOFTDOT_F32] = "f32",   [SOFTDOT_F16] = "f16",   [SOFTDOT_BF16] = "bf16",
+    [SOFTDOT_F64] = "f64",   [SOFTDOT_E4M3] = "e4m3", [SOFTDOT_E5M2] = "e5m2",
+    [SOFTDOT_E3M2] = "e3m2", [SOFTDOT_E2M3] = "e2m3", [SOFTDOT_E2M1] = "e2m1",
+    [SOFTDOT_INT8] = "int8", [SOFTDOT_E8M0] = "e8m0"};
+
+const char *sd_dtype_name(softdot_dtype dtype) { return dtype_names[dtype]; }
+
+sd_text sd_list_text(int count, const int64_t *values) {
+    sd_text t = {"["};
+    size_t used = 1;
+    for (int i = 0; i < count; i++)
+        used += (size_t)snprintf(t.text + used, sizeof t.text - used, "%s%" PRId64, i ? ", " : "",
+                                 values[i]);
+    t.text[used] = ']';
+    return t;
+}
+
+/* "f32, f16 or bf16" */
+static sd_text types_text(unsigned types) {
+    sd_text t = {""};
+    size_t used = 0;
+    for (int dtype = 0; types; dtype++) {
+        if (!(types & SD_TYPE(dtype)))
+            continue;
+        types &= ~SD_TYPE(dtype);
+        const char *separator = used == 0 ? "" : types ? ", " : " or ";
+        used += (size_t)snprintf(t.text + used, sizeof t.text - used, "%s%s", separator,
+                                 dtype_names[dtype]);
+    }
+    return t;
+}
+
+softdot_status sd_read_struct(const void *given, void *defaults, size_t first_size,
+                              const char *name, const char *macro) {
+    if (!given)
+        return SOFTDOT_OK;
+    const size_t size = *(const size_t *)given, known = *(const size_t *)defaults;
+    if (size < first_size || size > MAX_STRUCT_SIZE)
+        return sd_fail(SOFTDOT_ERROR_ARGUMENT, "%s.size is %zu; initialise the struct with %s",
+                       name, size, macro);
+    /* New fields default to zero, so a newer program works here as long as it leaves them so. */
+    for (size_t i = known; i < size; i++)
+        if (((const char *)given)[i] != 0)
+            return sd_fail(SOFTDOT_ERROR_ARGUMENT,
+                           "%s sets a field at byte %zu, which softdot %s does not have", name, i,
+                           softdot_version());
+    memcpy(defaults, given, size < known ? size : known);
+    return SOFTDOT_OK;
+}
+
+static softdot_status check_type(const softdot_tensor *t, const char *name, unsigned types) {
+    if (sd_dtype_bits(t->dtype) == 0)
+        return sd_fail(SOFTDOT_ERROR_DTYPE, "%s.dtype is %d, which is no type; it must be %s", name,
+                       (int)t->dtype, types_text(types).text);
+    if (!(types & SD_TYPE(t->dtype)))
+        return sd_fail(SOFTDOT_ERROR_DTYPE, "%s.dtype is %s, but must be %s", name,
+                       dtype_names[t->dtype], types_text(types).text);
+    return SOFTDOT_OK;
+}
+
+static softdot_status check_shape(const softdot_tensor *t, sd_view *view) {
+    if (t->rank < 1 || t->rank > SOFTDOT_MAX_RANK)
+        return sd_fail(SOFTDOT_ERROR_ARGUMENT, "%s.rank is %d, but must be from 1 to %d",
+                       view->name, (int)t->rank, SOFTDOT_MAX_RANK);
+    int64_t product = 1; /* of the extents other than 0 */
+    bool empty = false;
+    for (int d = 0; d < t->rank; d++) {
+        if (t->shape[d] < 0)
+            return sd_fail(SOFTDOT_ERROR_ARGUMENT,
+                           "%s.shape[%d] is %" PRId64 ", but must not be negative", view->name, d,
+                           t->shape[d]);
+        view->shape[d] = t->shape[d];
+        empty |= t->shape[d] == 0;
+        product = sd_capped_product(product, sd_max(t->shape[d], 1));
+    }
+    if (product > SD_MAX_SIZE)
+        return sd_fail(SOFTDOT_ERROR_ARGUMENT,
+                       "%s has shape %s, which overflows the limit of 2^48 elements", view->name,
+                       sd_list_text(t->rank, t->shape).text);
+    view->rank = t->rank;
+    view->count = empty ? 0 : product;
+    return SOFTDOT_OK;
+}
+
+static softdot_status check_memory(const softdot_tensor *t, sd_view *view) {
+    const int unit = sd_unit_bytes(t->dtype);
+    if (!t->data)
+        return sd_fail(SOFTDOT_ERROR_ARGUMENT, "%s.data is NULL, but its shape %s is not empty",
+                       view->name, sd_list_text(t->rank, t->shape).text);
+    if ((uintptr_t)t->data & (uintptr_t)(unit - 1))
+        return sd_fail(SOFTDOT_ERROR_ARGUMENT, "%s.data is %p, but %s must be aligned to %d bytes",
+                       view->name, t->data, dtype_names[t->dtype], unit);
+    view->data = t->data;
+    view->high = unit;
+    for (int d = 0; d < t->rank; d++) {
+        const int64_t steps = sd_view_units(view, d) - 1;
+        if (steps == 0)
+            continue;
+        view->stride[d] = sd_min(sd_max(t->strides[d], -SD_MAX_SIZE), SD_MAX_SIZE) * unit;
+        const int64_t reach = sd_capped_product(sd_abs(view->stride[d]), steps);
+        if (view->stride[d] < 0)
+            view->low -= reach;
+        else
+            view->high += reach;
+    }
+    if (view->high - view->low > SD_MAX_SIZE)
+        return sd_fail(SOFTDOT_ERROR_ARGUMENT,
+                       "%s has shape %s and strides %s, which overflow the limit of 2^48 bytes",
+                       view->name, sd_list_text(t->rank, t->shape).text,
+                       sd_list_text(t->rank, t->strides).text);
+    return SOFTDOT_OK;
+}
+
+softdot_status sd_check_view(const softdot_tensor *tensor, const char *name, unsigned types,
+                             sd_view *view) {
+    SD_TRY(sd_check_pointer(tensor, name));
+    SD_TRY(check_type(tensor, name, types));
+    *view = (sd_view){.name = name, .dtype = tensor->dtype};
+    SD_TRY(check_shape(tensor, view));
+    return view->count ? check_memory(tensor, view) : SOFTDOT_OK;
+}
+
+static bool same_extents(const sd_view *a, const sd_view *b, int axes) {
+    bool same = a->rank == b->rank;
+    for (int d = 0; same && d < axes; d++)
+        same = a->shape[d] == b->shape[d];
+    return same;
+}
+
+softdot_status sd_check_same_shape(const sd_view *view, const sd_view *model) {
+    if (same_extents(view, model, view->rank))
+        return SOFTDOT_OK;
+    return sd_fail(SOFTDOT_ERROR_ARGUMENT, "%s has shape %s, but must have the shape of %s, %s",
+                   view->name, sd_list_text(view->rank, view->shape).text, model->name,
+                   sd_list_text(model->rank, model->shape).text);
+}
+
+softdot_status sd_check_operand(const softdot_operand *operand, sd_operand_names names,
+                                unsigned types, sd_view *elements, sd_view *scales) {
+    SD_TRY(sd_check_pointer(operand, names.operand));
+    softdot_operand o = SOFTDOT_OPERAND_INIT;
+    SD_TRY(sd_read_struct(operand, &o, SD_SIZE_THROUGH(softdot_operand, scales), names.operand,
+                          "SOFTDOT_OPERAND_INIT"));
+    SD_TRY(sd_check_view(&o.elements, names.elements, types, elements));
+
+    if (!o.scales.data && o.scales.rank == 0) {
+        if (sd_is_mx(elements->dtype) && elements->count)
+            return sd_fail(SOFTDOT_ERROR_ARGUMENT, "%s is not set, but %s elements need scales",
+                           names.scales, dtype_names[elements->dtype]);
+        *scales = (sd_view){.name = names.scales, .dtype = SOFTDOT_E8M0, .rank = elements->rank};
+        return SOFTDOT_OK;
+    }
+    SD_TRY(sd_check_view(&o.scales, names.scales, SD_TYPE(SOFTDOT_E8M0), scales));
+    const int last = elements->rank - 1;
+    if (!same_extents(scales, elements, last))
+        return sd_fail(SOFTDOT_ERROR_ARGUMENT,
+                       "%s has shape %s, but must match %s, %s, on all axes but the last",
+                       names.scales, sd_list_text(scales->rank, scales->shape).text, names.elements,
+                       sd_list_text(elements->rank, elements->shape).text);
+    const int64_t k = elements->shape[last];
+    if (scales->shape[last] != SOFTDOT_MX_SCALES(k))
+        return sd_fail(SOFTDOT_ERROR_ARGUMENT,
+                       "%s has %" PRId64 " columns, but K = %" PRId64
+                       " in blocks of %d needs %" PRId64,
+                       names.scales, scales->shape[last], k, SOFTDOT_MX_BLOCK,
+                       SOFTDOT_MX_SCALES(k));
+    return SOFTDOT_OK;
+}

@@ -1,0 +1,72 @@
+/* Checks that the operations share. Each failure names the argument, its value and the rule. */
+#ifndef SOFTDOT_API_CHECK_H
+#define SOFTDOT_API_CHECK_H
+
+#include "backends/failure.h"
+#include "backends/formats.h"
+
+/* The most elements that a view may hold, and the most bytes that it may span. The headroom below
+ * 2^63 lets every later step multiply by small factors unchecked. */
+#define SD_MAX_SIZE ((int64_t)1 << 48)
+
+/* a * b for non-negative factors, or SD_MAX_SIZE + 1 if that is less. */
+SD_INLINE int64_t sd_capped_product(int64_t a, int64_t b) {
+    return (double)a * (double)b > (double)SD_MAX_SIZE ? SD_MAX_SIZE + 1 : a * b;
+}
+
+/* A checked view, with strides in bytes. */
+typedef struct sd_view {
+    const char *name;
+    char *data;
+    softdot_dtype dtype;
+    int rank;
+    int64_t count; /* elements */
+    int64_t shape[SOFTDOT_MAX_RANK];
+    int64_t stride[SOFTDOT_MAX_RANK]; /* 0 on an axis that holds one unit, and in an empty view */
+    int64_t low, high;                /* its bytes lie in [data + low, data + high) */
+} sd_view;
+
+/* The units along axis `d`: packed elements share theirs. */
+SD_INLINE int64_t sd_view_units(const sd_view *view, int d) {
+    return d == view->rank - 1 ? sd_units(view->dtype, view->shape[d]) : view->shape[d];
+}
+
+/* The names of an operand and its two views. */
+typedef struct sd_operand_names {
+    const char *operand, *elements, *scales;
+} sd_operand_names;
+#define SD_OPERAND_NAMES(name) ((sd_operand_names){name, name ".elements", name ".scales"})
+
+/* Sets of types, for sd_check_view. */
+#define SD_TYPE(dtype) (1U << (dtype))
+#define SD_FLOAT_TYPES (SD_TYPE(SOFTDOT_F32) | SD_TYPE(SOFTDOT_F16) | SD_TYPE(SOFTDOT_BF16))
+#define SD_MX_TYPES (SD_TYPE(SOFTDOT_INT8 + 1) - SD_TYPE(SOFTDOT_E4M3))
+
+/* The size of a struct's first version, whose last field is `field`. */
+#define SD_SIZE_THROUGH(type, field) (offsetof(type, field) + sizeof(((type *)0)->field))
+
+typedef struct sd_text {
+    char text[SOFTDOT_MAX_RANK * 22 + 4];
+} sd_text;
+
+const char *sd_dtype_name(softdot_dtype dtype);
+sd_text sd_list_text(int count, const int64_t *values);
+
+static inline softdot_status sd_check_pointer(const void *pointer, const char *name) {
+    return pointer ? SOFTDOT_OK : sd_fail(SOFTDOT_ERROR_ARGUMENT, "%s is NULL", name);
+}
+
+/* Overlays a caller's struct of any version on `defaults`, which came from the macro. A NULL
+ * `given` leaves the defaults. */
+softdot_status sd_read_struct(const void *given, void *defaults, size_t first_size,
+                              const char *name, const char *macro);
+
+softdot_status sd_check_view(const softdot_tensor *tensor, const char *name, unsigned types,
+                             sd_view *view);
+softdot_status sd_check_same_shape(const sd_view *view, const sd_view *model);
+
+/* With no scales, `scales` becomes an empty view whose data is NULL. */
+softdot_status sd_check_operand(const softdot_operand *operand, sd_operand_names names,
+                                unsigned types, sd_view *elements, sd_view *scales);
+
+#endif

@@ -1,0 +1,344 @@
+/* softdot: softmax and MX block-scaled matrix products, on the CPU and on CUDA GPUs.
+ *
+ *     softdot_context *ctx;
+ *     softdot_create("auto", NULL, &ctx);
+ *
+ *     softdot_tensor x = softdot_matrix(in, SOFTDOT_BF16, rows, cols);
+ *     softdot_tensor y = softdot_matrix(out, SOFTDOT_F32, rows, cols);
+ *     if (softdot_softmax(ctx, &x, &y, NULL, NULL) != SOFTDOT_OK)
+ *         fprintf(stderr, "%s\n", softdot_last_error());
+ *
+ *     softdot_destroy(ctx);
+ *
+ * Every operation takes a context, its inputs, its output, options and an exec. NULL options and a
+ * NULL exec mean the defaults. The caller owns all memory, and the library keeps no pointer to an
+ * argument struct once a call returns.
+ *
+ * A struct whose first field is `size` starts from its SOFTDOT_..._INIT macro. Such structs grow
+ * only at the end, so a program keeps working with later versions of the library.
+ *
+ * docs/numerics.md gives the error bounds, and what happens to NaN and infinity.
+ */
+#ifndef SOFTDOT_H
+#define SOFTDOT_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+#define SOFTDOT_VERSION_MAJOR 0
+#define SOFTDOT_VERSION_MINOR 1
+#define SOFTDOT_VERSION_PATCH 0
+
+#if defined(__GNUC__)
+#define SOFTDOT_API __attribute__((visibility("default")))
+#else
+#define SOFTDOT_API
+#endif
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/* The version of the library that is running, as "major.minor.patch". */
+SOFTDOT_API const char *softdot_version(void);
+
+/* ---- Errors --------------------------------------------------------------------------------------
+ *
+ * The library never aborts, and prints only under SOFTDOT_VERBOSE=1. A call that fails with any
+ * code but SOFTDOT_ERROR_DEVICE has written nothing.
+ */
+
+typedef enum softdot_status {
+    SOFTDOT_OK = 0,
+    SOFTDOT_ERROR_ARGUMENT = 1,      /* a bad pointer, shape, stride, option or overlap */
+    SOFTDOT_ERROR_DTYPE = 2,         /* a type, or pair of types, that the call does not take */
+    SOFTDOT_ERROR_LOCATION = 3,      /* data is not in the memory of the device that must run */
+    SOFTDOT_ERROR_UNAVAILABLE = 4,   /* the build, the driver or the machine lacks the backend */
+    SOFTDOT_ERROR_OUT_OF_MEMORY = 5, /* an allocation failed; the context is still usable */
+    SOFTDOT_ERROR_DEVICE = 6         /* the GPU's runtime reported a failure */
+} softdot_status;
+
+/* A sentence on this thread's latest failure, or "". Valid until its next failure. */
+SOFTDOT_API const char *softdot_last_error(void);
+
+/* ---- Contexts ------------------------------------------------------------------------------------
+ *
+ * A context does not change after creation. Any number of threads and streams may share one.
+ */
+
+typedef struct softdot_context softdot_context;
+
+/* A field left at its default takes the environment variable named beside it. */
+typedef struct softdot_context_options {
+    size_t size;
+    const char *max_isa;  /* "portable", "avx2", "avx512" or "neon"; SOFTDOT_MAX_ISA */
+    const char *max_arch; /* "sm80" (no Hopper features) or "sm90"; SOFTDOT_MAX_ARCH */
+    int64_t threads;      /* the most CPU threads that one call uses; SOFTDOT_NUM_THREADS */
+} softdot_context_options;
+
+#define SOFTDOT_CONTEXT_OPTIONS_INIT                                                               \
+    { sizeof(softdot_context_options), NULL, NULL, 0 }
+
+/* Creates a context. `backend` is one of:
+ *
+ *   "auto"    Each call runs where its data lives. SOFTDOT_BACKEND, if set, replaces "auto" with
+ *             any of these names. NULL means "auto".
+ *   "cpu"     The CPU. CUDA is never initialised, so this context cannot recognise device memory:
+ *             passing it a device pointer is undefined behaviour.
+ *   "cuda"    The same as "cuda:0".
+ *   "cuda:N"  CUDA device N. Data anywhere else is SOFTDOT_ERROR_LOCATION.
+ *
+ * A named backend never falls back to another. On failure *ctx is NULL.
+ */
+SOFTDOT_API softdot_status softdot_create(const char *backend,
+                                          const softdot_context_options *options,
+                                          softdot_context **ctx);
+
+/* Frees a context, which no other thread may be using. Queued work completes. NULL is ignored. */
+SOFTDOT_API void softdot_destroy(softdot_context *ctx);
+
+/* A line for people about the device on which softdot_alloc allocates. The context owns it. */
+SOFTDOT_API const char *softdot_describe(const softdot_context *ctx);
+
+/* The most CPU threads that one call uses; 0 for a context that never runs on the CPU. */
+SOFTDOT_API int softdot_thread_count(const softdot_context *ctx);
+
+/* The devices of this machine, as names for softdot_create: "cpu", "cuda:0", ... The strings are
+ * static; an index out of range gives NULL. */
+SOFTDOT_API int softdot_device_count(void);
+SOFTDOT_API const char *softdot_device_name(int index);
+
+/* ---- Tensors ---------------------------------------------------------------------------------- */
+
+typedef enum softdot_dtype {
+    SOFTDOT_F32 = 1,
+    SOFTDOT_F16 = 2,
+    SOFTDOT_BF16 = 3,
+    SOFTDOT_F64 = 4,
+    /* Elements of the OCP Microscaling formats. */
+    SOFTDOT_E4M3 = 5, /* MXFP8 */
+    SOFTDOT_E5M2 = 6, /* MXFP8 */
+    SOFTDOT_E3M2 = 7, /* MXFP6: four elements in three bytes, low bits first */
+    SOFTDOT_E2M3 = 8, /* MXFP6 */
+    SOFTDOT_E2M1 = 9, /* MXFP4: two elements in a byte, low bits first */
+    SOFTDOT_INT8 = 10, /* MXINT8: two's complement, in units of 1/64 */
+    /* Block scales: byte s means 2^(s - 127), and 255 means NaN. */
+    SOFTDOT_E8M0 = 11
+} softdot_dtype;
+
+#define SOFTDOT_MAX_RANK 8
+
+/* A view of memory. Element (i, j, ...) lies i * strides[0] + j * strides[1] + ... elements from
+ * `data`. Strides may be negative and, in an input, zero. No alignment beyond the element's own is
+ * needed, and nothing outside the view is read or written. `data` may be NULL if the view is empty.
+ *
+ * The 4- and 6-bit types are packed along the last axis, and each row starts on a byte. Their shape
+ * counts elements as usual, but their strides count bytes: the last stride is the distance between
+ * consecutive bytes of a row.
+ */
+typedef struct softdot_tensor {
+    void *data;
+    softdot_dtype dtype;
+    int32_t rank;
+    int64_t shape[SOFTDOT_MAX_RANK];
+    int64_t strides[SOFTDOT_MAX_RANK];
+} softdot_tensor;
+
+/* The bytes that a contiguous row of `length` elements takes; 0 if either argument is invalid. */
+SOFTDOT_API size_t softdot_row_bytes(softdot_dtype dtype, int64_t length);
+
+/* A row-major view with no gaps. Bad arguments are reported by the call that receives the view. */
+SOFTDOT_API softdot_tensor softdot_contiguous(const void *data, softdot_dtype dtype, int rank,
+                                              const int64_t *shape);
+
+/* The same for rank 2. */
+SOFTDOT_API softdot_tensor softdot_matrix(const void *data, softdot_dtype dtype, int64_t rows,
+                                          int64_t cols);
+
+/* ---- Execution -------------------------------------------------------------------------------- */
+
+/* What a call would do. The strings are for logs and tests: kernel names change between versions.
+ * They are static. */
+typedef struct softdot_plan {
+    size_t size;
+    const char *backend;    /* "cpu", "cuda:0", ... */
+    const char *level;      /* "portable", "avx2", "avx512", "sm80", "sm90", ... */
+    const char *kernel;     /* "none" if the output is empty */
+    size_t workspace_bytes; /* the scratch memory that the call needs */
+} softdot_plan;
+
+#define SOFTDOT_PLAN_INIT                                                                          \
+    { sizeof(softdot_plan), NULL, NULL, NULL, 0 }
+
+/* How to run one call. A CPU call is complete when it returns. A CUDA call is queued on `stream`,
+ * never synchronises, can be captured in a graph, and leaves the current device as it was. */
+typedef struct softdot_exec {
+    size_t size;
+    void *stream; /* a cudaStream_t of the data's device; NULL is the legacy default stream */
+    /* Optional scratch on the data's device, at any alignment, of at least the plan's
+     * workspace_bytes. Without it the library allocates for the call, in stream order. */
+    void *workspace;
+    size_t workspace_bytes;
+    /* If set, the call checks its arguments, fills in this plan and touches no data. */
+    softdot_plan *dry_run;
+} softdot_exec;
+
+#define SOFTDOT_EXEC_INIT                                                                          \
+    { sizeof(softdot_exec), NULL, NULL, 0, NULL }
+
+/* ---- Softmax ---------------------------------------------------------------------------------- */
+
+typedef struct softdot_softmax_options {
+    size_t size;
+    int32_t axis; /* negative counts from the end; default -1 */
+    int32_t log;  /* nonzero for log-softmax */
+    double scale; /* multiplies x; finite and positive; default 1 */
+} softdot_softmax_options;
+
+#define SOFTDOT_SOFTMAX_OPTIONS_INIT                                                               \
+    { sizeof(softdot_softmax_options), -1, 0, 1.0 }
+
+/* y = softmax(scale * x) along one axis, or its logarithm.
+ *
+ * x is F32, F16, BF16 or F64. y has x's shape and type, or is F32 if x is a 16-bit type. y may be
+ * the same view as x; any other overlap is refused.
+ */
+SOFTDOT_API softdot_status softdot_softmax(const softdot_context *ctx, const softdot_tensor *x,
+                                           const softdot_tensor *y,
+                                           const softdot_softmax_options *options,
+                                           const softdot_exec *exec);
+
+/* The gradient of x, from the output y of softdot_softmax with the same options, and y's gradient:
+ *
+ *     dx = scale * y * (dy - sum(y * dy))      or, with options.log,
+ *     dx = scale * (dy - exp(y) * sum(dy))
+ *
+ * y and dy share a shape and a type. dx has them too, or is F32 if they are 16-bit. dx may be the
+ * same view as y or as dy.
+ */
+SOFTDOT_API softdot_status softdot_softmax_backward(const softdot_context *ctx,
+                                                    const softdot_tensor *y,
+                                                    const softdot_tensor *dy,
+                                                    const softdot_tensor *dx,
+                                                    const softdot_softmax_options *options,
+                                                    const softdot_exec *exec);
+
+/* ---- Block-scaled operands -------------------------------------------------------------------- */
+
+/* The elements that share one E8M0 scale, and the number of scales in a row of k elements. */
+#define SOFTDOT_MX_BLOCK 32
+#define SOFTDOT_MX_SCALES(k) ((k) / SOFTDOT_MX_BLOCK + ((k) % SOFTDOT_MX_BLOCK != 0))
+
+/* A tensor [..., rows, K] whose value at k is elements[..., k] * scales[..., k / 32].
+ *
+ * The six MX element types need scales. F32, F16 and BF16 elements may have them, or leave `scales`
+ * as SOFTDOT_OPERAND_INIT set it. Both views take any strides, so a matrix stored [K, N] is the
+ * operand of shape [N, K] with strides (1, N).
+ */
+typedef struct softdot_operand {
+    size_t size;
+    softdot_tensor elements;
+    softdot_tensor scales; /* E8M0, of shape [..., rows, SOFTDOT_MX_SCALES(K)] */
+} softdot_operand;
+
+#define SOFTDOT_NO_TENSOR                                                                          \
+    { NULL, (softdot_dtype)0, 0, {0}, {0} }
+#define SOFTDOT_OPERAND_INIT                                                                       \
+    { sizeof(softdot_operand), SOFTDOT_NO_TENSOR, SOFTDOT_NO_TENSOR }
+
+/* A contiguous [rows, k] operand. `scales` is NULL for plain F32, F16 or BF16. */
+static inline softdot_operand softdot_operand_matrix(const void *elements, const void *scales,
+                                                     softdot_dtype dtype, int64_t rows, int64_t k) {
+    softdot_operand operand = SOFTDOT_OPERAND_INIT;
+    operand.elements = softdot_matrix(elements, dtype, rows, k);
+    if (scales != NULL)
+        operand.scales = softdot_matrix(scales, SOFTDOT_E8M0, rows, SOFTDOT_MX_SCALES(k));
+    return operand;
+}
+
+/* How a block's scale follows from its largest magnitude. Elements round to nearest even. */
+typedef enum softdot_rounding {
+    SOFTDOT_ROUNDING_FLOOR = 0, /* the OCP rule; a block's largest values may saturate */
+    SOFTDOT_ROUNDING_RCEIL = 1  /* the smallest power of two at which nothing saturates */
+} softdot_rounding;
+
+typedef struct softdot_quantize_options {
+    size_t size;
+    int64_t rounding; /* a softdot_rounding; default floor */
+} softdot_quantize_options;
+
+#define SOFTDOT_QUANTIZE_OPTIONS_INIT                                                              \
+    { sizeof(softdot_quantize_options), SOFTDOT_ROUNDING_FLOOR }
+
+/* Quantises x (F32, F16 or BF16) along its last axis into q, whose elements have x's shape and one
+ * of the six MX types. Every backend writes the same bytes. */
+SOFTDOT_API softdot_status softdot_quantize(const softdot_context *ctx, const softdot_tensor *x,
+                                            const softdot_operand *q,
+                                            const softdot_quantize_options *options,
+                                            const softdot_exec *exec);
+
+typedef struct softdot_dequantize_options {
+    size_t size; /* there are no options yet */
+} softdot_dequantize_options;
+
+#define SOFTDOT_DEQUANTIZE_OPTIONS_INIT                                                            \
+    { sizeof(softdot_dequantize_options) }
+
+/* Writes q's values to x, which is F32 (exact), F16 or BF16 (rounded to nearest even). */
+SOFTDOT_API softdot_status softdot_dequantize(const softdot_context *ctx, const softdot_operand *q,
+                                              const softdot_tensor *x,
+                                              const softdot_dequantize_options *options,
+                                              const softdot_exec *exec);
+
+/* ---- Scaled dot ------------------------------------------------------------------------------- */
+
+typedef enum softdot_precision {
+    SOFTDOT_PRECISION_EXACT = 0, /* no operand is rounded, and sums are kept in f32 */
+    SOFTDOT_PRECISION_FAST = 1   /* allows a relative error of 5e-4 where that is faster */
+} softdot_precision;
+
+typedef struct softdot_scaled_dot_options {
+    size_t size;
+    int64_t precision; /* a softdot_precision; default exact */
+} softdot_scaled_dot_options;
+
+#define SOFTDOT_SCALED_DOT_OPTIONS_INIT                                                            \
+    { sizeof(softdot_scaled_dot_options), SOFTDOT_PRECISION_EXACT }
+
+/* c[..., M, N] = a[..., M, K] times the transpose of b[..., N, K].
+ *
+ * The operands may have any two types but F64. c is F32, F16 or BF16, and overlaps neither. The
+ * leading axes of a and b broadcast against each other as in NumPy, and c has the shape that
+ * results. K = 0 gives zeros.
+ */
+SOFTDOT_API softdot_status softdot_scaled_dot(const softdot_context *ctx, const softdot_operand *a,
+                                              const softdot_operand *b, const softdot_tensor *c,
+                                              const softdot_scaled_dot_options *options,
+                                              const softdot_exec *exec);
+
+/* ---- Memory --------------------------------------------------------------------------------------
+ *
+ * With these, one program runs on either backend without CUDA's headers. They act on the context's
+ * device; for "auto" that is the first GPU, or the CPU if there is none. Memory from any other
+ * allocator works in the operations just as well.
+ */
+
+/* Allocates `bytes`, aligned to 256. On failure, and for 0 bytes, *memory is NULL. */
+SOFTDOT_API softdot_status softdot_alloc(const softdot_context *ctx, size_t bytes, void **memory);
+
+/* Frees what softdot_alloc returned for this context, after queued work. NULL is ignored. */
+SOFTDOT_API softdot_status softdot_free(const softdot_context *ctx, void *memory);
+
+/* Copies between ranges that do not overlap, each in host or device memory. The copy follows the
+ * work queued on `stream`, and is complete on return. */
+SOFTDOT_API softdot_status softdot_copy(const softdot_context *ctx, void *to, const void *from,
+                                        size_t bytes, void *stream);
+
+/* Waits for the work queued on `stream`, and reports a failure of that work. */
+SOFTDOT_API softdot_status softdot_synchronize(const softdot_context *ctx, void *stream);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif /* SOFTDOT_H */

@@ -1,0 +1,112 @@
+/* Scaled dot: arguments to a problem. */
+#include <inttypes.h>
+
+#include "api/dispatch.h"
+#include "api/loops.h"
+#include "api/operand.h"
+
+#define OPERAND_TYPES (SD_MX_TYPES | SD_FLOAT_TYPES)
+
+/* Axes are counted from the end here, as broadcasting aligns them: 1 is the last. */
+static int64_t extent_at(const sd_view *view, int back) {
+    return back <= view->rank ? view->shape[view->rank - back] : 1;
+}
+
+static int64_t stride_at(const sd_view *view, int back) {
+    return back <= view->rank ? view->stride[view->rank - back] : 0;
+}
+
+static softdot_status check_shapes(const sd_view *a, const sd_view *b, const sd_view *c) {
+    if (a->rank < 2 || b->rank < 2)
+        return sd_fail(SOFTDOT_ERROR_ARGUMENT, "%s has rank 1, but must have shape [..., rows, K]",
+                       a->rank < 2 ? a->name : b->name);
+    if (extent_at(a, 1) != extent_at(b, 1))
+        return sd_fail(SOFTDOT_ERROR_ARGUMENT,
+                       "a has K = %" PRId64 ", but b has K = %" PRId64
+                       "; the shapes must be [..., M, K] and [..., N, K]",
+                       extent_at(a, 1), extent_at(b, 1));
+    sd_view product = {.name = "the product", .rank = (int)sd_max(a->rank, b->rank)};
+    product.shape[product.rank - 1] = extent_at(b, 2);
+    product.shape[product.rank - 2] = extent_at(a, 2);
+    for (int back = 3; back <= product.rank; back++) {
+        const int64_t of_a = extent_at(a, back), of_b = extent_at(b, back);
+        if (of_a != of_b && of_a != 1 && of_b != 1)
+            return sd_fail(SOFTDOT_ERROR_ARGUMENT,
+                           "a has shape %s and b has shape %s, whose batch axes do not broadcast",
+                           sd_list_text(a->rank, a->shape).text,
+                           sd_list_text(b->rank, b->shape).text);
+        product.shape[product.rank - back] = of_a == 1 ? of_b : of_a;
+    }
+    return sd_check_same_shape(c, &product);
+}
+
+/* A batch of activations against shared weights is one taller product, in which the weights are
+ * read once. */
+static void fold_batch_into_rows(sd_dot_problem *p) {
+    sd_loops *batch = &p->batch;
+    const int last = batch->rank - 1;
+    int64_t *stride = batch->stride[last];
+    if (batch->extent[last] == 1 || stride[SD_B] != 0 || stride[SD_B_SCALES] != 0)
+        return;
+    if (p->m == 1) {
+        p->c_row_stride = stride[SD_C];
+        p->a.row_stride = stride[SD_A];
+        p->a.scale_row_stride = stride[SD_A_SCALES];
+    } else if (stride[SD_C] != p->m * p->c_row_stride || stride[SD_A] != p->m * p->a.row_stride ||
+               stride[SD_A_SCALES] != p->m * p->a.scale_row_stride) {
+        return;
+    }
+    p->m *= batch->extent[last];
+    memset(stride, 0, sizeof batch->stride[last]);
+    batch->rank--;
+    sd_finish_loops(batch);
+}
+
+static void reduce(const sd_view *views, sd_dot_problem *p) {
+    const sd_view *c = &views[SD_C];
+    p->a = sd_matrix_of(&views[SD_A], &views[SD_A_SCALES]);
+    p->b = sd_matrix_of(&views[SD_B], &views[SD_B_SCALES]);
+    p->m = extent_at(c, 2);
+    p->n = extent_at(c, 1);
+    p->k = extent_at(&views[SD_A], 1);
+    p->c = c->data;
+    p->c_type = c->dtype;
+    p->c_row_stride = stride_at(c, 2);
+    p->c_column_stride = p->n > 1 ? stride_at(c, 1) : sd_unit_bytes(c->dtype);
+    for (int back = c->rank; back >= 3; back--) {
+        int64_t stride[SD_MAX_VIEWS];
+        for (int v = 0; v < SD_DOT_VIEWS; v++)
+            stride[v] = stride_at(&views[v], back);
+        sd_add_loop(&p->batch, extent_at(c, back), stride);
+    }
+    sd_finish_loops(&p->batch);
+    fold_batch_into_rows(p);
+}
+
+softdot_status softdot_scaled_dot(const softdot_context *ctx, const softdot_operand *a,
+                                  const softdot_operand *b, const softdot_tensor *c,
+                                  const softdot_scaled_dot_options *options,
+                                  const softdot_exec *exec) {
+    sd_enter(__func__);
+    sd_view views[SD_DOT_VIEWS];
+    SD_TRY(sd_check_operand(a, SD_OPERAND_NAMES("a"), OPERAND_TYPES, &views[SD_A],
+                            &views[SD_A_SCALES]));
+    SD_TRY(sd_check_operand(b, SD_OPERAND_NAMES("b"), OPERAND_TYPES, &views[SD_B],
+                            &views[SD_B_SCALES]));
+    SD_TRY(sd_check_view(c, "c", SD_FLOAT_TYPES, &views[SD_C]));
+    SD_TRY(check_shapes(&views[SD_A], &views[SD_B], &views[SD_C]));
+    softdot_scaled_dot_options o = SOFTDOT_SCALED_DOT_OPTIONS_INIT;
+    SD_TRY(sd_read_struct(options, &o, SD_SIZE_THROUGH(softdot_scaled_dot_options, precision),
+                          "options", "SOFTDOT_SCALED_DOT_OPTIONS_INIT"));
+    /* Every kernel is exact, which also meets the bound of "fast". */
+    if (o.precision != SOFTDOT_PRECISION_EXACT && o.precision != SOFTDOT_PRECISION_FAST)
+        return sd_fail(SOFTDOT_ERROR_ARGUMENT,
+                       "options.precision is %" PRId64
+                       ", but must be SOFTDOT_PRECISION_EXACT or SOFTDOT_PRECISION_FAST",
+                       o.precision);
+
+    sd_problem problem = {SD_SCALED_DOT, .dot = {.c = NULL}};
+    reduce(views, &problem.dot);
+    const sd_call call = {__func__, ctx, exec, views, .outputs = 1, .count = SD_DOT_VIEWS};
+    return sd_dispatch(&call, &problem);
+}

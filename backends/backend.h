@@ -1,0 +1,57 @@
+/* The seam between the API and the code that computes. */
+#ifndef SOFTDOT_BACKENDS_BACKEND_H
+#define SOFTDOT_BACKENDS_BACKEND_H
+
+#include "backends/problem.h"
+
+#define SD_MAX_DEVICES 32 /* of one backend */
+#define SD_ALIGNMENT 256  /* of allocations, and of the workspace that `run` receives */
+
+typedef enum sd_isa { SD_ISA_PORTABLE, SD_ISA_NEON, SD_ISA_AVX2, SD_ISA_AVX512 } sd_isa;
+
+typedef struct sd_caps {
+    sd_isa max_isa;
+    int max_arch; /* 80 or 90 */
+    int threads;  /* 0 lets the backend choose */
+} sd_caps;
+
+/* The first member of each backend's own device struct. */
+typedef struct sd_device {
+    const struct sd_backend *backend;
+    int index;
+    const char *level;
+    char description[192];
+    int threads; /* of the host; 0 for other devices */
+} sd_device;
+
+typedef struct sd_plan {
+    const char *kernel;
+    size_t workspace_bytes;
+    int64_t detail[16]; /* the backend's own plan, copied in and out */
+} sd_plan;
+
+/* A function that fails has called sd_fail. */
+typedef struct sd_backend {
+    const char *name;
+    /* How many devices there are. If none, writes to `why` whether the driver or the machine is
+     * the cause. */
+    int (*count)(char *why, size_t why_size);
+    softdot_status (*open)(int index, const sd_caps *caps, sd_device **device);
+    void (*close)(sd_device *device);
+    /* The device whose memory this is, or -1. NULL for the host, which has all other memory. */
+    int (*locate)(const void *pointer);
+
+    softdot_status (*alloc)(sd_device *device, size_t bytes, void **memory);
+    softdot_status (*free)(sd_device *device, void *memory);
+    softdot_status (*copy)(sd_device *device, void *to, const void *from, size_t bytes,
+                           void *stream);
+    softdot_status (*synchronize)(sd_device *device, void *stream);
+
+    /* Every problem has a plan. Planning touches no data. */
+    void (*plan)(const sd_device *device, const sd_problem *problem, sd_plan *plan);
+    /* `workspace` holds the plan's bytes, or is NULL for the backend to allocate them. */
+    softdot_status (*run)(sd_device *device, const sd_problem *problem, const sd_plan *plan,
+                          void *stream, void *workspace);
+} sd_backend;
+
+#endif

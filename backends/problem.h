@@ -1,0 +1,147 @@
+/* Problems: what a call has become once its arguments are checked. A problem's output is never
+ * empty, its strides are in bytes, and no offset within it overflows. */
+#ifndef SOFTDOT_BACKENDS_PROBLEM_H
+#define SOFTDOT_BACKENDS_PROBLEM_H
+
+#include "backends/formats.h"
+
+#define SD_MAX_VIEWS 5
+
+/* The axes that an operation merely repeats over, with each view's strides. Axes of length 1 are
+ * gone and neighbours are merged where every view allows; the last axis moves least through the
+ * output. There is always at least one axis. */
+typedef struct sd_loops {
+    int rank;
+    int64_t count; /* the product of the extents */
+    int64_t extent[SOFTDOT_MAX_RANK - 1];
+    int64_t stride[SOFTDOT_MAX_RANK - 1][SD_MAX_VIEWS];
+} sd_loops;
+
+/* The offsets of the first `views` views at step `index` of the loops. */
+SD_INLINE void sd_loop_offsets(const sd_loops *loops, int64_t index, int views, int64_t *offset) {
+    for (int v = 0; v < views; v++)
+        offset[v] = 0;
+#ifdef __CUDA_ARCH__
+#pragma unroll 1
+#endif
+    for (int d = loops->rank - 1; d > 0; d--) {
+        const int64_t rest = index / loops->extent[d];
+        for (int v = 0; v < views; v++)
+            offset[v] += (index - rest * loops->extent[d]) * loops->stride[d][v];
+        index = rest;
+    }
+    for (int v = 0; v < views; v++)
+        offset[v] += index * loops->stride[0][v];
+}
+
+/* ---- Softmax ---- */
+
+/* SD_IN is x, or y going backward. Going forward SD_GRAD repeats SD_IN, so that code which asks
+ * about the layout of every view needs no special case. */
+enum { SD_OUT, SD_IN, SD_GRAD, SD_SOFTMAX_VIEWS };
+
+typedef struct sd_softmax_problem {
+    char *data[SD_SOFTMAX_VIEWS];
+    softdot_dtype in_type, out_type;
+    bool backward, log;
+    double scale;
+    int64_t length;                 /* of a line: the elements that are normalised together */
+    int64_t step[SD_SOFTMAX_VIEWS]; /* between neighbours in a line */
+    sd_loops lines;
+} sd_softmax_problem;
+
+SD_INLINE int sd_softmax_bytes(const sd_softmax_problem *p, int view) {
+    return sd_unit_bytes(view == SD_OUT ? p->out_type : p->in_type);
+}
+
+/* Whether these strides, one a view, each lead to the very next element. */
+SD_INLINE bool sd_softmax_adjacent(const sd_softmax_problem *p, const int64_t *stride) {
+    for (int v = 0; v < SD_SOFTMAX_VIEWS; v++)
+        if (stride[v] != sd_softmax_bytes(p, v))
+            return false;
+    return true;
+}
+
+/* The f32 kernels fold the scale into constants, which needs room in the exponent. */
+SD_INLINE bool sd_softmax_needs_f64(const sd_softmax_problem *p) {
+    return p->in_type == SOFTDOT_F64 || p->scale < 0x1p-60 || p->scale > 0x1p60;
+}
+
+#define SD_LOG2E 0x1.71547652b82fep0
+
+/* scale * (x - max) is computed as (x * shrink - max * shrink) * gain. The maximum is subtracted
+ * before any product rounds. With a scale below 1, shrink is 1/2: x - max could overflow although
+ * the result is finite. */
+typedef struct sd_softmax_factors {
+    float shrink, gain;
+    float gain2; /* gain * log2(e), for exp2 */
+    float scale;
+} sd_softmax_factors;
+
+SD_INLINE sd_softmax_factors sd_softmax_factors_of(double scale) {
+    const double shrink = scale < 1 ? 0.5 : 1;
+    const sd_softmax_factors factors = {(float)shrink, (float)(scale / shrink),
+                                        (float)(scale / shrink * SD_LOG2E), (float)scale};
+    return factors;
+}
+
+/* The same in double precision. */
+SD_INLINE double sd_softmax_distance(double x, double max, double scale) {
+    return scale < 1 ? (x / 2 - max / 2) * (2 * scale) : (x - max) * scale;
+}
+
+/* ---- Block-scaled operations ---- */
+
+/* Rows of k elements, with a scale for each block of 32. */
+typedef struct sd_matrix {
+    char *data;
+    uint8_t *scales; /* NULL if there are none */
+    softdot_dtype type;
+    int64_t row_stride, unit_stride; /* a unit is an element, or a byte of a packed type */
+    int64_t scale_row_stride, scale_stride;
+} sd_matrix;
+
+SD_INLINE sd_matrix sd_matrix_at(const sd_matrix *m, int64_t offset, int64_t scale_offset) {
+    sd_matrix moved = *m;
+    moved.data += offset;
+    if (moved.scales)
+        moved.scales += scale_offset;
+    return moved;
+}
+
+enum { SD_PLAIN, SD_ELEMENTS, SD_SCALES, SD_CONVERT_VIEWS };
+
+/* Quantise or dequantise. Rows are the steps of `rows`, so the row strides in `q` are unused. */
+typedef struct sd_convert_problem {
+    char *plain;
+    softdot_dtype plain_type;
+    int64_t plain_stride;
+    sd_matrix q;
+    int64_t k;
+    sd_loops rows;
+    bool rceil;
+} sd_convert_problem;
+
+enum { SD_C, SD_A, SD_A_SCALES, SD_B, SD_B_SCALES, SD_DOT_VIEWS };
+
+typedef struct sd_dot_problem {
+    sd_matrix a, b;
+    char *c;
+    softdot_dtype c_type;
+    int64_t c_row_stride, c_column_stride;
+    int64_t m, n, k; /* k may be 0, and the operands' pointers are then NULL */
+    sd_loops batch;
+} sd_dot_problem;
+
+typedef enum sd_operation { SD_SOFTMAX, SD_QUANTIZE, SD_DEQUANTIZE, SD_SCALED_DOT } sd_operation;
+
+typedef struct sd_problem {
+    sd_operation operation;
+    union {
+        sd_softmax_problem softmax;
+        sd_convert_problem convert;
+        sd_dot_problem dot;
+    };
+} sd_problem;
+
+#endif

@@ -1,0 +1,32 @@
+softdot_add_objects(softdot_cpu
+    backend.c kernels.c threads.c topology.c
+    quantize/loops.c
+    scaled_dot/loops.c
+    softmax/columns.c softmax/f64.c softmax/plan.c softmax/rows.c)
+if(softdot_has_OPENMP)
+    target_link_libraries(softdot_cpu PRIVATE OpenMP::OpenMP_C)
+endif()
+if(softdot_has_HWLOC)
+    target_compile_definitions(softdot_cpu PRIVATE SD_HAVE_HWLOC)
+    target_include_directories(softdot_cpu SYSTEM PRIVATE ${SOFTDOT_HWLOC_INCLUDE_DIR})
+endif()
+
+# The same kernel sources make every level. Only these objects get instruction-set flags.
+function(softdot_add_level level)
+    softdot_add_objects(softdot_cpu_${level}
+        quantize/convert_simd.c
+        scaled_dot/multiply_simd.c scaled_dot/pack_simd.c
+        softmax/columns_simd.c softmax/rows_simd.c)
+    string(TOUPPER ${level} name)
+    target_compile_definitions(softdot_cpu_${level} PRIVATE SD_LEVEL_${name})
+    target_compile_options(softdot_cpu_${level} PRIVATE ${ARGN}
+        "$<$<C_COMPILER_ID:GNU,Clang,AppleClang>:-fopenmp-simd;-fno-math-errno;-fno-trapping-math>")
+endfunction()
+
+softdot_add_level(portable $<$<C_COMPILER_ID:Clang,AppleClang>:-Wno-pass-failed>)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64" AND CMAKE_C_COMPILER_ID MATCHES "GNU|Clang")
+    softdot_add_level(avx2 -mavx2 -mfma -mf16c -mtune=haswell)
+    softdot_add_level(avx512 -mfma -mf16c -mavx512f -mavx512bw -mavx512dq -mavx512vl
+                      -mprefer-vector-width=512)
+    target_compile_definitions(softdot_cpu PRIVATE SD_HAVE_X86_LEVELS)
+endif()

@@ -1,0 +1,109 @@
+/* The CPU's entry in the backend table. */
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "backends/failure.h"
+#include "cpu/device.h"
+
+extern const sd_backend sd_cpu_backend;
+
+_Static_assert(sizeof(sd_cpu_plan) <= sizeof((sd_plan *)0)->detail, "the plan must fit");
+
+static int cpu_count(char *why, size_t why_size) {
+    snprintf(why, why_size, "%s", "");
+    return 1;
+}
+
+static softdot_status cpu_open(int index, const sd_caps *caps, sd_device **device) {
+    sd_cpu *cpu = malloc(sizeof *cpu);
+    if (!cpu)
+        return sd_fail(SOFTDOT_ERROR_OUT_OF_MEMORY, "no memory for a context");
+    sd_cpu_select_kernels(caps->max_isa, &cpu->kernels);
+    cpu->topology = sd_host_topology();
+    const int threads = sd_thread_limit(caps->threads, cpu->topology->cores);
+    cpu->base = (sd_device){&sd_cpu_backend, index, cpu->kernels.level, "", threads};
+    snprintf(cpu->base.description, sizeof cpu->base.description, "cpu: %s, %s, %d thread%s",
+             cpu->topology->model, cpu->kernels.level, threads, threads > 1 ? "s" : "");
+    *device = &cpu->base;
+    return SOFTDOT_OK;
+}
+
+static void cpu_close(sd_device *device) { free(device); }
+
+static softdot_status cpu_alloc(sd_device *device, size_t bytes, void **memory) {
+    (void)device;
+    *memory = aligned_alloc(SD_ALIGNMENT, (size_t)sd_round_up((int64_t)bytes, SD_ALIGNMENT));
+    return *memory ? SOFTDOT_OK
+                   : sd_fail(SOFTDOT_ERROR_OUT_OF_MEMORY, "cannot allocate %zu bytes of host memory",
+                             bytes);
+}
+
+static softdot_status cpu_free(sd_device *device, void *memory) {
+    (void)device;
+    free(memory);
+    return SOFTDOT_OK;
+}
+
+static softdot_status cpu_copy(sd_device *device, void *to, const void *from, size_t bytes,
+                               void *stream) {
+    (void)device;
+    (void)stream;
+    memcpy(to, from, bytes);
+    return SOFTDOT_OK;
+}
+
+static softdot_status cpu_synchronize(sd_device *device, void *stream) {
+    (void)device;
+    (void)stream;
+    return SOFTDOT_OK;
+}
+
+static void cpu_plan(const sd_device *device, const sd_problem *problem, sd_plan *plan) {
+    const sd_cpu *cpu = (const sd_cpu *)device;
+    sd_cpu_plan own = {0};
+    switch (problem->operation) {
+    case SD_SOFTMAX: sd_cpu_plan_softmax(cpu, &problem->softmax, &own); break;
+    case SD_QUANTIZE:
+    case SD_DEQUANTIZE: sd_cpu_plan_convert(cpu, problem, &own); break;
+    case SD_SCALED_DOT: sd_cpu_plan_dot(cpu, &problem->dot, &own); break;
+    }
+    own.shared_bytes = sd_round_up(own.shared_bytes, SD_ALIGNMENT);
+    own.thread_bytes = sd_round_up(own.thread_bytes, SD_ALIGNMENT);
+    plan->kernel = own.kernel;
+    plan->workspace_bytes = (size_t)(own.shared_bytes + own.threads * own.thread_bytes);
+    memcpy(plan->detail, &own, sizeof own);
+}
+
+static softdot_status cpu_run(sd_device *device, const sd_problem *problem, const sd_plan *plan,
+                              void *stream, void *workspace) {
+    (void)device;
+    (void)stream;
+    /* Aligned by hand: aligned_alloc leaves fragments that keep the next call from reusing the
+     * pages, and fresh pages cost more than a small call. */
+    char *own = NULL;
+    if (!workspace && plan->workspace_bytes) {
+        own = malloc(plan->workspace_bytes + SD_ALIGNMENT);
+        if (!own)
+            return sd_fail(SOFTDOT_ERROR_OUT_OF_MEMORY, "cannot allocate %zu bytes of workspace",
+                           plan->workspace_bytes);
+        workspace = own + (-(uintptr_t)own & (SD_ALIGNMENT - 1));
+    }
+    sd_cpu_job job = {&((const sd_cpu *)device)->kernels, problem, {0}, workspace};
+    memcpy(&job.plan, plan->detail, sizeof job.plan);
+    job.plan.run(&job);
+    free(own);
+    return SOFTDOT_OK;
+}
+
+const sd_backend sd_cpu_backend = {
+    .name = "cpu",
+    .count = cpu_count,
+    .open = cpu_open,
+    .close = cpu_close,
+    .alloc = cpu_alloc,
+    .free = cpu_free,
+    .copy = cpu_copy,
+    .synchronize = cpu_synchronize,
+    .plan = cpu_plan,
+    .run = cpu_run,
+};

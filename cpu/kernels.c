@@ -1,0 +1,34 @@
+#include "cpu/kernels.h"
+
+#define INSTALL(name, kernels)                                                                     \
+    ((kernels)->level = #name, sd_install_rows_##name(kernels), sd_install_columns_##name(kernels), \
+     sd_install_pack_##name(kernels), sd_install_multiply_##name(kernels),                         \
+     sd_install_convert_##name(kernels))
+
+#ifdef SD_HAVE_X86_LEVELS
+#include <cpuid.h>
+
+static bool has_avx2(void) {
+    unsigned a, b, c = 0, d;
+    __get_cpuid(1, &a, &b, &c, &d);
+    return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && (c & bit_F16C);
+}
+
+static bool has_avx512(void) {
+    return __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+           __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+}
+#endif
+
+void sd_cpu_select_kernels(sd_isa cap, sd_cpu_kernels *kernels) {
+    INSTALL(portable, kernels);
+#ifdef SD_HAVE_X86_LEVELS
+    if (cap < SD_ISA_AVX2 || !has_avx2())
+        return;
+    INSTALL(avx2, kernels);
+    if (cap >= SD_ISA_AVX512 && has_avx512())
+        INSTALL(avx512, kernels);
+#else
+    (void)cap;
+#endif
+}

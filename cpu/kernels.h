@@ -1,0 +1,130 @@
+/* The function table between the loop nests, which know nothing of instruction sets, and the
+ * kernels (the *_simd.c files), which know nothing of threads or caches. */
+#ifndef SOFTDOT_CPU_KERNELS_H
+#define SOFTDOT_CPU_KERNELS_H
+
+#include "backends/backend.h"
+
+#define SD_CACHE_LINE 64
+#define SD_WIDEST_VECTOR 16 /* floats; float buffers are padded to a multiple of it */
+
+/* ---- Softmax ---- */
+
+#define SD_SHORT_ROW 256   /* the longest row that short_rows takes */
+#define SD_PANEL_WIDTH 256 /* the most columns in a panel */
+
+typedef struct sd_softmax_math {
+    softdot_dtype in_type, out_type;
+    bool log;
+    bool stream; /* output bypasses the caches */
+    sd_softmax_factors factors;
+} sd_softmax_math;
+
+/* Of part of a line: its maximum, and the sum of exp(scale * (x - max)). Going backward, `sum` is
+ * that of y * dy or of dy, and `max` is unused. */
+typedef struct sd_partial {
+    double max, sum;
+} sd_partial;
+
+/* The last step of a forward pass: out = held * factor + offset, where the held value is
+ * exp(scale * (x - max)) for some local maximum, or for log-softmax its argument. */
+typedef struct sd_finish {
+    float factor, offset;
+} sd_finish;
+
+typedef struct sd_row_output {
+    char *to;
+    sd_finish finish;
+} sd_row_output;
+
+/* A rectangle of a view, and its copy as floats. Lines run down the columns. */
+typedef struct sd_panel {
+    char *data;
+    int64_t row_stride, column_stride;
+    int64_t rows, width;
+    int64_t last_width; /* of the last row, which may be cut short */
+    float *values;
+    int64_t pitch; /* the width, padded */
+} sd_panel;
+
+/* ---- Scaled dot ---- */
+
+#define SD_DOT_DEPTH INT64_C(256) /* the K extent of packed operands */
+#define SD_STREAM_ROWS 4          /* the most rows of A that stream_dot takes */
+
+/* Rows [row, row + rows) of a matrix, from k, a multiple of 32, for `depth` elements. */
+typedef struct sd_window {
+    const sd_matrix *matrix;
+    int64_t row, rows, k, depth;
+} sd_window;
+
+typedef struct sd_cpu_kernels {
+    const char *level;
+    int lanes;
+
+    /* Finishes rows of at most SD_SHORT_ROW contiguous elements. */
+    void (*short_rows)(const sd_softmax_math *math, const char *x, int64_t x_stride, char *y,
+                       int64_t y_stride, int64_t rows, int64_t length);
+    /* Turns a block of a row into held values. Meanwhile it prefetches as many elements at `next`
+     * and, unless `previous` is NULL, writes out what `held` contained. */
+    sd_partial (*row_hold)(const sd_softmax_math *math, const char *x, int64_t count, float *held,
+                           const char *next, const sd_row_output *previous);
+    void (*row_write)(const sd_softmax_math *math, const float *held, int64_t count,
+                      const sd_row_output *output);
+    /* Backward: a block's sum, then its gradient while prefetching `ahead` bytes further on. */
+    double (*row_sum)(const sd_softmax_math *math, const char *y, const char *dy, int64_t count);
+    void (*row_gradient)(const sd_softmax_math *math, char *const *at, const int64_t *ahead,
+                         int64_t count, float sum);
+
+    /* Copies a panel in, padded with `fill`, and finds each column's maximum. */
+    void (*panel_load)(softdot_dtype dtype, const sd_panel *panel, float fill, float *max);
+    /* Turns a panel into held values, given the maxima, and sums each column. */
+    void (*panel_hold)(const sd_softmax_math *math, const sd_panel *panel, const float *max,
+                       float *sum);
+    void (*panel_write)(const sd_softmax_math *math, const sd_panel *panel, const float *factor,
+                        const float *offset);
+    /* Backward: each column's sum, then the unscaled gradient in place of dy. */
+    void (*panel_sum)(const sd_softmax_math *math, const sd_panel *y, const sd_panel *dy,
+                      float *sum);
+    void (*panel_gradient)(const sd_softmax_math *math, const sd_panel *y, const sd_panel *dy,
+                           const float *sum);
+    /* Orders streamed output before the thread's later stores. */
+    void (*fence)(void);
+
+    /* Decodes to out[row * pitch + k], up to the end of the last block. */
+    void (*decode_rows)(const sd_window *window, float *out, int64_t pitch);
+    /* Decodes to panels of [SD_DOT_DEPTH][dot_columns]. Rows past the window are zero. */
+    void (*decode_panels)(const sd_window *window, float *out);
+    /* c[dot_rows][dot_columns] (+)= a[dot_rows][SD_DOT_PITCH] times one panel. */
+    int64_t dot_rows, dot_columns;
+    void (*dot_tile)(const float *a, const float *panel, int64_t depth, float *c, int64_t c_pitch,
+                     bool add);
+    /* c[i * c_pitch + row] += row i of `a`, as decode_rows left it, times the window's rows. */
+    void (*stream_dot)(const sd_window *b, const float *a, int64_t a_rows, int64_t a_pitch,
+                       float *c, int64_t c_pitch);
+
+    /* Writes floats as F32, F16 or BF16, `stride` bytes apart. */
+    void (*store)(softdot_dtype dtype, char *to, int64_t stride, const float *from, int64_t count);
+    /* Quantises elements [k, k + count) of the row with these offsets; k is a multiple of 32. */
+    void (*quantize)(const sd_convert_problem *p, const int64_t *offset, int64_t k, int64_t count);
+} sd_cpu_kernels;
+
+/* The pitch of packed A: one line more than its depth spreads the rows over the L1 sets. */
+#define SD_DOT_PITCH (SD_DOT_DEPTH + 16)
+
+/* Fills the table with the best level that the cap, the build and the processor allow. */
+void sd_cpu_select_kernels(sd_isa cap, sd_cpu_kernels *kernels);
+
+/* Each kernel file overwrites its own slots. */
+#define SD_DECLARE_LEVEL(level)                                                                    \
+    void sd_install_rows_##level(sd_cpu_kernels *kernels);                                         \
+    void sd_install_columns_##level(sd_cpu_kernels *kernels);                                      \
+    void sd_install_pack_##level(sd_cpu_kernels *kernels);                                         \
+    void sd_install_multiply_##level(sd_cpu_kernels *kernels);                                     \
+    void sd_install_convert_##level(sd_cpu_kernels *kernels)
+
+SD_DECLARE_LEVEL(portable);
+SD_DECLARE_LEVEL(avx2);
+SD_DECLARE_LEVEL(avx512);
+
+#endif

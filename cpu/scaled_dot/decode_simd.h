@@ -1,0 +1,73 @@
+/* Operands to vectors of floats, in either direction through memory. */
+#ifndef SOFTDOT_CPU_SCALED_DOT_DECODE_SIMD_H
+#define SOFTDOT_CPU_SCALED_DOT_DECODE_SIMD_H
+
+#include "cpu/simd/vector.h"
+
+#define BLOCK ((int64_t)SOFTDOT_MX_BLOCK)
+#define BLOCK_VECTORS (BLOCK / VL)
+
+/* The 4- or 6-bit codes in the low bits of each lane; sd_decode_magnitude explains the method. */
+SD_INLINE vf decode_codes(softdot_dtype dtype, vi codes) {
+    if (dtype == SOFTDOT_E2M1)
+        return vf_decode_e2m1(codes);
+    const sd_format f = sd_mx_format(dtype);
+    const vi magnitude = vi_and(codes, vi_set((1U << (f.bits - 1)) - 1));
+    const vf normal = vi_float(
+        vi_add(vi_shl(magnitude, 23 - f.mantissa), vi_set((uint32_t)(127 - f.bias) << 23)));
+    const vf subnormal = vf_fms(normal, vf_set(2), vf_set(sd_float((uint32_t)(128 - f.bias) << 23)));
+    const vi sign = vi_and(vi_shl(codes, 32 - f.bits), vi_set(SD_F32_SIGN));
+    return vi_float(vi_or(vf_bits(vf_min(subnormal, normal)), sign));
+}
+
+/* Vector `j` of a contiguous block, before its scale. */
+SD_INLINE vf decode_along_k(softdot_dtype dtype, const char *block, int64_t j) {
+    const int bits = sd_dtype_bits(dtype);
+    const uint8_t *from = (const uint8_t *)block + j * VL * bits / 8;
+    if (bits > 8)
+        return vf_load_as(dtype, from);
+    return bits == 8 ? vf_decode_bytes(dtype, from) : decode_codes(dtype, vi_load_packed(bits, from));
+}
+
+/* Element `k` of VL rows that are neighbours in memory, before their scales. */
+SD_INLINE vf decode_across_rows(softdot_dtype dtype, const char *block, int64_t unit_stride,
+                                int64_t k) {
+    const int bits = sd_dtype_bits(dtype);
+    if (bits >= 8)
+        return decode_along_k(dtype, block + k * unit_stride, 0);
+    const uint8_t *from = (const uint8_t *)block + k * bits / 8 * unit_stride;
+    const int shift = (int)(k * bits % 8);
+    vi codes = vi_load_bytes(from);
+    if (shift + bits > 8)
+        codes = vi_or(codes, vi_shl(vi_load_bytes(from + unit_stride), 8));
+    return decode_codes(dtype, vi_shr(codes, shift));
+}
+
+/* The block of `row` that starts at `k`. */
+SD_INLINE const char *block_at(softdot_dtype dtype, const sd_matrix *m, int64_t row, int64_t k) {
+    return m->data + row * m->row_stride + k / BLOCK * sd_units(dtype, BLOCK) * m->unit_stride;
+}
+
+SD_INLINE float scale_at(const sd_matrix *m, int64_t row, int64_t k) {
+    return m->scales ? sd_scale_value(m->scales[row * m->scale_row_stride + k / BLOCK * m->scale_stride])
+                     : 1;
+}
+
+/* The same block as a whole, contiguous one: in place if it is one, else gathered in `spare` and
+ * padded with zeros after `count` elements. */
+static inline const char *whole_block(softdot_dtype dtype, const sd_matrix *m, int64_t row, int64_t k,
+                                  int64_t count, float *spare) {
+    const char *from = block_at(dtype, m, row, k);
+    const int64_t bytes = sd_unit_bytes(dtype), units = sd_units(dtype, count);
+    if (count == BLOCK && m->unit_stride == bytes)
+        return from;
+    uint8_t *to = memset(spare, 0, (size_t)(sd_units(dtype, BLOCK) * bytes));
+    for (int64_t u = 0; u < units; u++)
+        memcpy(to + u * bytes, from + u * m->unit_stride, (size_t)bytes);
+    const int64_t last_bits = count * sd_dtype_bits(dtype) % 8;
+    if (last_bits)
+        to[units - 1] &= (uint8_t)((1U << last_bits) - 1);
+    return (const char *)to;
+}
+
+#endif

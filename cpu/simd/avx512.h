@@ -1,0 +1,132 @@
+/* AVX-512 F, BW, DQ and VL. portable.h says what each operation means. */
+#ifndef SOFTDOT_CPU_SIMD_AVX512_H
+#define SOFTDOT_CPU_SIMD_AVX512_H
+
+#include <immintrin.h>
+
+#include "backends/formats.h"
+
+#define VL INT64_C(16)
+#define DOT_ROWS INT64_C(12)
+
+typedef __m512 vf;
+typedef __m512i vi;
+
+#define vf_set _mm512_set1_ps
+#define vf_load _mm512_loadu_ps
+#define vf_store _mm512_storeu_ps
+#define vf_add _mm512_add_ps
+#define vf_sub _mm512_sub_ps
+#define vf_mul _mm512_mul_ps
+#define vf_max _mm512_max_ps
+#define vf_min _mm512_min_ps
+#define vf_fma _mm512_fmadd_ps
+#define vf_fms _mm512_fmsub_ps
+#define vf_sum _mm512_reduce_add_ps
+#define vf_largest _mm512_reduce_max_ps
+#define vf_bits _mm512_castps_si512
+#define vf_fence _mm_sfence
+#define vi_float _mm512_castsi512_ps
+#define vi_add _mm512_add_epi32
+#define vi_and _mm512_and_si512
+#define vi_or _mm512_or_si512
+
+SD_INLINE vi vi_set(uint32_t value) { return _mm512_set1_epi32((int)value); }
+SD_INLINE vi vi_shl(vi a, int count) { return _mm512_slli_epi32(a, (unsigned)count); }
+SD_INLINE vi vi_shr(vi a, int count) { return _mm512_srli_epi32(a, (unsigned)count); }
+
+SD_INLINE vf widen(softdot_dtype dtype, __m256i halves) {
+    return dtype == SOFTDOT_F16 ? _mm512_cvtph_ps(halves)
+                                : vi_float(vi_shl(_mm512_cvtepu16_epi32(halves), 16));
+}
+
+SD_INLINE __m256i narrow(softdot_dtype dtype, vf v) {
+    if (dtype == SOFTDOT_F16)
+        return _mm512_maskz_cvtps_ph(0xFFFF, v, _MM_FROUND_TO_NEAREST_INT);
+    /* Rounding must leave a NaN alone: the carry could reach the sign. */
+    const vi bias = vi_add(vi_and(vi_shr(vf_bits(v), 16), vi_set(1)), vi_set(0x7FFF));
+    const __mmask16 numbers = _mm512_cmp_ps_mask(v, v, _CMP_ORD_Q);
+    return _mm512_cvtepi32_epi16(
+        vi_shr(_mm512_mask_add_epi32(vi_set(SD_F32_NAN), numbers, vf_bits(v), bias), 16));
+}
+
+SD_INLINE vf vf_load_as(softdot_dtype dtype, const void *from) {
+    return dtype == SOFTDOT_F32 ? vf_load(from) : widen(dtype, _mm256_loadu_si256(from));
+}
+
+SD_INLINE void vf_store_as(softdot_dtype dtype, void *to, vf v, bool stream) {
+    if (dtype == SOFTDOT_F32)
+        stream ? _mm512_stream_ps(to, v) : vf_store(to, v);
+    else
+        stream ? _mm256_stream_si256(to, narrow(dtype, v))
+               : _mm256_storeu_si256(to, narrow(dtype, v));
+}
+
+SD_INLINE __mmask16 first_lanes(int64_t count) { return (__mmask16)((1U << count) - 1); }
+
+SD_INLINE vf vf_load_part(softdot_dtype dtype, const void *from, int64_t count, vf fill) {
+    const __mmask16 mask = first_lanes(count);
+    if (dtype == SOFTDOT_F32)
+        return _mm512_mask_loadu_ps(fill, mask, from);
+    return _mm512_mask_mov_ps(fill, mask, widen(dtype, _mm256_maskz_loadu_epi16(mask, from)));
+}
+
+SD_INLINE void vf_store_part(softdot_dtype dtype, void *to, vf v, int64_t count) {
+    if (dtype == SOFTDOT_F32)
+        _mm512_mask_storeu_ps(to, first_lanes(count), v);
+    else
+        _mm256_mask_storeu_epi16(to, first_lanes(count), narrow(dtype, v));
+}
+
+SD_INLINE vi vi_load_bytes(const uint8_t *from) {
+    return _mm512_cvtepu8_epi32(_mm_loadu_si128((const void *)from));
+}
+
+SD_INLINE vi vi_load_packed(int bits, const uint8_t *from) {
+    uint32_t word[4];
+    if (bits == 4) {
+        memcpy(word, from, 8);
+        const vi words = _mm512_mask_set1_epi32(vi_set(word[0]), 0xFF00, (int)word[1]);
+        return _mm512_srlv_epi32(words, _mm512_broadcast_i32x8(_mm256_setr_epi32(0, 4, 8, 12, 16, 20, 24, 28)));
+    }
+    /* Quarter q of the vector takes bytes 3q to 3q + 2 into each of its four lanes. */
+    const vi bytes = _mm512_broadcast_i32x4(_mm_maskz_loadu_epi8(0x0FFF, from));
+    const vi quarter = _mm512_setr_epi32(0, 0, 0, 0, 1, 1, 1, 1, 2, 2, 2, 2, 3, 3, 3, 3);
+    const vi picks = vi_add(_mm512_mullo_epi32(quarter, vi_set(0x030303)), vi_set(0x020100));
+    return _mm512_srlv_epi32(_mm512_shuffle_epi8(bytes, picks), _mm512_setr4_epi32(0, 6, 12, 18));
+}
+
+SD_INLINE vf vf_decode_e2m1(vi codes) {
+    return _mm512_permutexvar_ps(codes, _mm512_setr_ps(0.0F, 0.5F, 1, 1.5F, 2, 3, 4, 6, -0.0F,
+                                                       -0.5F, -1, -1.5F, -2, -3, -4, -6));
+}
+
+SD_INLINE vf vf_decode_bytes(softdot_dtype dtype, const uint8_t *from) {
+    const __m128i bytes = _mm_loadu_si128((const void *)from);
+    if (dtype == SOFTDOT_INT8)
+        return vf_mul(_mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(bytes)), vf_set(1.0F / 64));
+    if (dtype == SOFTDOT_E5M2)
+        return _mm512_cvtph_ps(_mm256_slli_epi16(_mm256_cvtepu8_epi16(bytes), 8));
+    /* E4M3 goes through f16, as avx2.h explains. */
+    const __m256i moved = _mm256_slli_epi16(_mm256_cvtepi8_epi16(bytes), 7);
+    const __m256i top = _mm256_and_si256(_mm256_add_epi16(moved, _mm256_set1_epi16(0x80)),
+                                         _mm256_set1_epi16(0x4000));
+    return vf_mul(_mm512_cvtph_ps(_mm256_xor_si256(moved, top)), vf_set(256));
+}
+
+/* Four perfect shuffles of the rows make a transposition. */
+SD_INLINE void vf_transpose(vf *v) {
+    const vi low = _mm512_setr_epi32(0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23);
+    const vi high = vi_add(low, vi_set(8));
+    for (int round = 0; round < 4; round++) {
+        vf mixed[16];
+        for (int64_t i = 0; i < 8; i++) {
+            mixed[2 * i] = _mm512_permutex2var_ps(v[i], low, v[i + 8]);
+            mixed[2 * i + 1] = _mm512_permutex2var_ps(v[i], high, v[i + 8]);
+        }
+        for (int i = 0; i < 16; i++)
+            v[i] = mixed[i];
+    }
+}
+
+#endif

@@ -1,0 +1,23 @@
+/* Chooses among the softmax loop nests. */
+#include "cpu/softmax/softmax.h"
+
+#define GRAIN 16384 /* elements */
+
+void sd_cpu_plan_softmax(const sd_cpu *cpu, const sd_softmax_problem *p, sd_cpu_plan *plan) {
+    const int64_t elements = p->lines.count * p->length;
+    plan->threads = sd_threads_for(cpu, (double)elements, GRAIN);
+
+    /* An ordinary store reads its line first. That is wasted on an output which will not stay in
+     * the cache, but free in place, where the line has just been read. */
+    const bool in_place = p->data[SD_OUT] == p->data[SD_IN] || p->data[SD_OUT] == p->data[SD_GRAD];
+    const int64_t bytes =
+        elements * (sd_softmax_bytes(p, SD_OUT) + sd_softmax_bytes(p, SD_IN) * (1 + p->backward));
+    plan->stream = !in_place && bytes > cpu->topology->cache_bytes;
+
+    if (sd_softmax_needs_f64(p))
+        sd_cpu_plan_f64(plan);
+    else if (sd_softmax_adjacent(p, p->step) && p->length >= cpu->kernels.lanes / 2 + 1)
+        sd_cpu_plan_rows(cpu, p, plan);
+    else
+        sd_cpu_plan_columns(cpu, p, plan);
+}

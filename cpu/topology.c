@@ -1,0 +1,109 @@
+#include "cpu/topology.h"
+
+#include <pthread.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+#include "backends/formats.h"
+
+#ifdef SD_HAVE_HWLOC
+#include <hwloc.h>
+
+static int count_within(hwloc_topology_t machine, hwloc_const_cpuset_t set, hwloc_obj_type_t type) {
+    int count = 0;
+    hwloc_obj_t object = NULL;
+    while ((object = hwloc_get_next_obj_covering_cpuset_by_type(machine, set, type, object)))
+        count++;
+    return count;
+}
+
+static void read_cache(hwloc_topology_t machine, hwloc_const_cpuset_t allowed,
+                       hwloc_obj_type_t type, sd_topology *t) {
+    hwloc_obj_t cache = hwloc_get_next_obj_covering_cpuset_by_type(machine, allowed, type, NULL);
+    if (!cache || cache->attr->cache.size == 0)
+        return;
+    const int64_t size = (int64_t)cache->attr->cache.size;
+    t->share_bytes = size / sd_max(count_within(machine, cache->cpuset, HWLOC_OBJ_CORE), 1);
+    t->cache_bytes = size * count_within(machine, allowed, type);
+    if (type == HWLOC_OBJ_L2CACHE)
+        t->l2_bytes = t->share_bytes;
+}
+
+static void read_machine(hwloc_topology_t machine, hwloc_cpuset_t allowed, sd_topology *t) {
+    if (hwloc_get_cpubind(machine, allowed, HWLOC_CPUBIND_PROCESS) != 0)
+        hwloc_bitmap_fill(allowed);
+    const int cores = count_within(machine, allowed, HWLOC_OBJ_CORE);
+    if (cores > 0)
+        t->cores = cores;
+    read_cache(machine, allowed, HWLOC_OBJ_L2CACHE, t);
+    read_cache(machine, allowed, HWLOC_OBJ_L3CACHE, t);
+    hwloc_obj_t package = hwloc_get_obj_by_type(machine, HWLOC_OBJ_PACKAGE, 0);
+    const char *model = package ? hwloc_obj_get_info_by_name(package, "CPUModel") : NULL;
+    if (model)
+        snprintf(t->model, sizeof t->model, "%s", model);
+}
+
+static void ask_hwloc(sd_topology *t) {
+    hwloc_topology_t machine;
+    if (hwloc_topology_init(&machine) != 0)
+        return;
+#if HWLOC_API_VERSION >= 0x20500
+    /* Otherwise discovery moves the calling thread to each core in turn. */
+    hwloc_topology_set_flags(machine, HWLOC_TOPOLOGY_FLAG_DONT_CHANGE_BINDING);
+#endif
+    hwloc_cpuset_t allowed = hwloc_bitmap_alloc();
+    if (allowed && hwloc_topology_load(machine) == 0)
+        read_machine(machine, allowed, t);
+    hwloc_bitmap_free(allowed);
+    hwloc_topology_destroy(machine);
+}
+#endif
+
+/* The first two numbers of a file; 0 for each that is missing, or is a word such as "max". */
+static void read_numbers(const char *path, int64_t *numbers) {
+    char line[64] = "", *rest;
+    FILE *file = fopen(path, "re");
+    if (file) {
+        if (!fgets(line, sizeof line, file))
+            line[0] = '\0';
+        fclose(file);
+    }
+    numbers[0] = strtoll(line, &rest, 10);
+    numbers[1] = strtoll(rest, NULL, 10);
+}
+
+/* The cores that a container's CPU quota pays for, or 0 if there is no quota. */
+static int64_t quota_cores(void) {
+    int64_t limit[2], period[2];
+    read_numbers("/sys/fs/cgroup/cpu.max", limit);
+    if (limit[0] <= 0) {
+        read_numbers("/sys/fs/cgroup/cpu/cpu.cfs_quota_us", limit);
+        read_numbers("/sys/fs/cgroup/cpu/cpu.cfs_period_us", period);
+        limit[1] = period[0];
+    }
+    return limit[0] > 0 && limit[1] > 0 ? sd_ceil_div(limit[0], limit[1]) : 0;
+}
+
+static sd_topology host;
+
+static void load_host(void) {
+    host = (sd_topology){.cores = (int)sd_max(sysconf(_SC_NPROCESSORS_ONLN), 1),
+                         .l2_bytes = 512 << 10,
+                         .share_bytes = 2 << 20,
+                         .cache_bytes = 32 << 20,
+                         .model = "CPU"};
+#ifdef SD_HAVE_HWLOC
+    ask_hwloc(&host);
+#endif
+    host.share_bytes = sd_max(host.share_bytes, host.l2_bytes);
+    const int64_t quota = quota_cores();
+    if (quota)
+        host.cores = (int)sd_min(host.cores, quota);
+}
+
+const sd_topology *sd_host_topology(void) {
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, load_host);
+    return &host;
+}
