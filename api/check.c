@@ -12,7 +12,9 @@ static const char *const dtype_names[] = {
     [SOFTDOT_E3M2] = "e3m2", [SOFTDOT_E2M3] = "e2m3", [SOFTDOT_E2M1] = "e2m1",
     [SOFTDOT_INT8] = "int8", [SOFTDOT_E8M0] = "e8m0"};
 
-const char *sd_dtype_name(softdot_dtype dtype) { return dtype_names[dtype]; }
+const char *sd_dtype_name(softdot_dtype dtype) {
+    return dtype_names[dtype];
+}
 
 sd_text sd_list_text(int count, const int64_t *values) {
     sd_text t = {"["};
@@ -168,10 +170,9 @@ softdot_status sd_check_operand(const softdot_operand *operand, sd_operand_names
                        sd_list_text(elements->rank, elements->shape).text);
     const int64_t k = elements->shape[last];
     if (scales->shape[last] != SOFTDOT_MX_SCALES(k))
-        return sd_fail(SOFTDOT_ERROR_ARGUMENT,
-                       "%s has %" PRId64 " columns, but K = %" PRId64
-                       " in blocks of %d needs %" PRId64,
-                       names.scales, scales->shape[last], k, SOFTDOT_MX_BLOCK,
-                       SOFTDOT_MX_SCALES(k));
+        return sd_fail(
+            SOFTDOT_ERROR_ARGUMENT,
+            "%s has %" PRId64 " columns, but K = %" PRId64 " in blocks of %d needs %" PRId64,
+            names.scales, scales->shape[last], k, SOFTDOT_MX_BLOCK, SOFTDOT_MX_SCALES(k));
     return SOFTDOT_OK;
 }

@@ -77,6 +77,7 @@ static void log_plan(const sd_call *call, const softdot_plan *plan) {
 softdot_status sd_dispatch(const sd_call *call, const sd_problem *problem) {
     SD_TRY(sd_check_pointer(call->ctx, "ctx"));
     softdot_exec exec = SOFTDOT_EXEC_INIT;
+    // NOLINTNEXTLINE(bugprone-sizeof-expression): the last field is a pointer
     SD_TRY(sd_read_struct(call->exec, &exec, SD_SIZE_THROUGH(softdot_exec, dry_run), "exec",
                           "SOFTDOT_EXEC_INIT"));
     SD_TRY(check_overlap(call));

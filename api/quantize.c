@@ -53,8 +53,8 @@ softdot_status softdot_dequantize(const softdot_context *ctx, const softdot_oper
     sd_enter(__func__);
     sd_view views[3];
     sd_view *plain = &views[0], *elements = &views[1], *scales = &views[2];
-    SD_TRY(sd_check_operand(q, SD_OPERAND_NAMES("q"), SD_MX_TYPES | SD_FLOAT_TYPES, elements,
-                            scales));
+    SD_TRY(
+        sd_check_operand(q, SD_OPERAND_NAMES("q"), SD_MX_TYPES | SD_FLOAT_TYPES, elements, scales));
     SD_TRY(sd_check_view(x, "x", SD_FLOAT_TYPES, plain));
     SD_TRY(sd_check_same_shape(plain, elements));
     softdot_dequantize_options o = SOFTDOT_DEQUANTIZE_OPTIONS_INIT;

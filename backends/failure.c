@@ -6,7 +6,9 @@
 static _Thread_local const char *current_function = "softdot";
 static _Thread_local char sentence[512];
 
-void sd_enter(const char *function) { current_function = function; }
+void sd_enter(const char *function) {
+    current_function = function;
+}
 
 void sd_explain(const char *format, ...) {
     const int prefix = snprintf(sentence, sizeof sentence, "%s: ", current_function);
@@ -16,4 +18,6 @@ void sd_explain(const char *format, ...) {
     va_end(arguments);
 }
 
-const char *softdot_last_error(void) { return sentence; }
+const char *softdot_last_error(void) {
+    return sentence;
+}

@@ -23,11 +23,21 @@
 #define SD_SCALE_ONE 127
 #define SD_SCALE_NAN 255
 
-SD_INLINE int64_t sd_min(int64_t a, int64_t b) { return a < b ? a : b; }
-SD_INLINE int64_t sd_max(int64_t a, int64_t b) { return a > b ? a : b; }
-SD_INLINE int64_t sd_abs(int64_t a) { return a < 0 ? -a : a; }
-SD_INLINE int64_t sd_ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
-SD_INLINE int64_t sd_round_up(int64_t a, int64_t b) { return sd_ceil_div(a, b) * b; }
+SD_INLINE int64_t sd_min(int64_t a, int64_t b) {
+    return a < b ? a : b;
+}
+SD_INLINE int64_t sd_max(int64_t a, int64_t b) {
+    return a > b ? a : b;
+}
+SD_INLINE int64_t sd_abs(int64_t a) {
+    return a < 0 ? -a : a;
+}
+SD_INLINE int64_t sd_ceil_div(int64_t a, int64_t b) {
+    return (a + b - 1) / b;
+}
+SD_INLINE int64_t sd_round_up(int64_t a, int64_t b) {
+    return sd_ceil_div(a, b) * b;
+}
 
 SD_INLINE uint32_t sd_bits(float value) {
     uint32_t bits;
@@ -60,7 +70,9 @@ SD_INLINE int sd_dtype_bits(softdot_dtype dtype) {
 }
 
 /* The bytes in the unit that strides count: one element, or one byte of a packed type. */
-SD_INLINE int sd_unit_bytes(softdot_dtype dtype) { return (sd_dtype_bits(dtype) + 7) / 8; }
+SD_INLINE int sd_unit_bytes(softdot_dtype dtype) {
+    return (sd_dtype_bits(dtype) + 7) / 8;
+}
 
 /* The units that `count` elements take, from the start of a row or block. */
 SD_INLINE int64_t sd_units(softdot_dtype dtype, int64_t count) {
@@ -74,7 +86,9 @@ SD_INLINE bool sd_is_mx(softdot_dtype dtype) {
 
 /* ---- 16-bit floats ---- */
 
-SD_INLINE float sd_from_bf16(uint32_t code) { return sd_float(code << 16); }
+SD_INLINE float sd_from_bf16(uint32_t code) {
+    return sd_float(code << 16);
+}
 
 SD_INLINE uint16_t sd_to_bf16(float value) {
     const uint32_t bits = sd_bits(value);

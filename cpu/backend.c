@@ -28,14 +28,16 @@ static softdot_status cpu_open(int index, const sd_caps *caps, sd_device **devic
     return SOFTDOT_OK;
 }
 
-static void cpu_close(sd_device *device) { free(device); }
+static void cpu_close(sd_device *device) {
+    free(device);
+}
 
 static softdot_status cpu_alloc(sd_device *device, size_t bytes, void **memory) {
     (void)device;
     *memory = aligned_alloc(SD_ALIGNMENT, (size_t)sd_round_up((int64_t)bytes, SD_ALIGNMENT));
     return *memory ? SOFTDOT_OK
-                   : sd_fail(SOFTDOT_ERROR_OUT_OF_MEMORY, "cannot allocate %zu bytes of host memory",
-                             bytes);
+                   : sd_fail(SOFTDOT_ERROR_OUT_OF_MEMORY,
+                             "cannot allocate %zu bytes of host memory", bytes);
 }
 
 static softdot_status cpu_free(sd_device *device, void *memory) {
@@ -76,7 +78,6 @@ static void cpu_plan(const sd_device *device, const sd_problem *problem, sd_plan
 
 static softdot_status cpu_run(sd_device *device, const sd_problem *problem, const sd_plan *plan,
                               void *stream, void *workspace) {
-    (void)device;
     (void)stream;
     /* Aligned by hand: aligned_alloc leaves fragments that keep the next call from reusing the
      * pages, and fresh pages cost more than a small call. */
@@ -88,8 +89,9 @@ static softdot_status cpu_run(sd_device *device, const sd_problem *problem, cons
                            plan->workspace_bytes);
         workspace = own + (-(uintptr_t)own & (SD_ALIGNMENT - 1));
     }
-    sd_cpu_job job = {&((const sd_cpu *)device)->kernels, problem, {0}, workspace};
-    memcpy(&job.plan, plan->detail, sizeof job.plan);
+    sd_cpu_plan detail;
+    memcpy(&detail, plan->detail, sizeof detail);
+    const sd_cpu_job job = {&((const sd_cpu *)device)->kernels, problem, detail, workspace};
     job.plan.run(&job);
     free(own);
     return SOFTDOT_OK;

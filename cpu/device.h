@@ -22,11 +22,11 @@ typedef struct sd_cpu_plan {
     int64_t shared_bytes, thread_bytes; /* scratch for all threads together, and for each */
     int64_t tile_rows, tile_columns;
     int64_t packed_columns; /* scaled dot: rows of B that are packed at a time */
-    int64_t fold;     /* softmax: rows of a narrow view that lie side by side in a panel */
-    int64_t segments; /* softmax: the pieces of a split line */
-    int64_t wave;     /* softmax: the lines or tiles that are split at a time */
-    bool stream;      /* softmax: output bypasses the caches */
-    bool keep;        /* softmax: held values stay in scratch between the phases */
+    int64_t fold;           /* softmax: rows of a narrow view that lie side by side in a panel */
+    int64_t segments;       /* softmax: the pieces of a split line */
+    int64_t wave;           /* softmax: the lines or tiles that are split at a time */
+    bool stream;            /* softmax: output bypasses the caches */
+    bool keep;              /* softmax: held values stay in scratch between the phases */
 } sd_cpu_plan;
 
 struct sd_cpu_job {
@@ -43,7 +43,8 @@ static inline void *sd_thread_scratch(const sd_cpu_job *job, int thread) {
 /* As many threads as have `grain` of the work each. Below that, waking one costs more than it
  * saves. */
 static inline int sd_threads_for(const sd_cpu *cpu, double work, double grain) {
-    return work >= grain * cpu->base.threads ? cpu->base.threads : (int)sd_max((int64_t)(work / grain), 1);
+    return work >= grain * cpu->base.threads ? cpu->base.threads
+                                             : (int)sd_max((int64_t)(work / grain), 1);
 }
 
 void sd_cpu_plan_softmax(const sd_cpu *cpu, const sd_softmax_problem *p, sd_cpu_plan *plan);

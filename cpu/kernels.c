@@ -1,9 +1,9 @@
 #include "cpu/kernels.h"
 
 #define INSTALL(name, kernels)                                                                     \
-    ((kernels)->level = #name, sd_install_rows_##name(kernels), sd_install_columns_##name(kernels), \
-     sd_install_pack_##name(kernels), sd_install_multiply_##name(kernels),                         \
-     sd_install_convert_##name(kernels))
+    ((kernels)->level = #name, sd_install_rows_##name(kernels),                                    \
+     sd_install_columns_##name(kernels), sd_install_pack_##name(kernels),                          \
+     sd_install_multiply_##name(kernels), sd_install_convert_##name(kernels))
 
 #ifdef SD_HAVE_X86_LEVELS
 #include <cpuid.h>

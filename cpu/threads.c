@@ -37,6 +37,7 @@ static void run_range(const region *r, int thread, int64_t begin, int64_t end) {
 #ifdef _OPENMP
 #include <omp.h>
 #include <pthread.h>
+#include <stdatomic.h>
 #if defined(__GLIBC__) && (__GLIBC__ > 2 || __GLIBC_MINOR__ >= 32)
 #include <sys/single_threaded.h>
 #define MAY_HAVE_THREADS (!__libc_single_threaded)
@@ -44,12 +45,32 @@ static void run_range(const region *r, int thread, int64_t begin, int64_t end) {
 #define MAY_HAVE_THREADS true
 #endif
 
+/* items * chunk / chunks, without the overflow. */
+static int64_t first_item(int64_t items, int64_t chunk, int64_t chunks) {
+    return items / chunks * chunk + items % chunks * chunk / chunks;
+}
+
+#define CHUNKS 8 /* in each thread's share */
+
+/* A thread does its own share first, which keeps data in its cache from one call to the next. It
+ * then helps with the others', since cores differ in speed and some are shared. */
 static void *run_team(void *argument) {
     const region *r = argument;
+    const int64_t most = r->items / r->threads, chunks = most < CHUNKS ? most : CHUNKS;
+    const int64_t total = chunks * r->threads;
+    atomic_int taken[r->threads];
+    for (int share = 0; share < r->threads; share++)
+        atomic_init(&taken[share], 0);
 #pragma omp parallel num_threads(r->threads)
-    {
-        const int team = omp_get_num_threads(), thread = omp_get_thread_num();
-        run_range(r, thread, r->items * thread / team, r->items * (thread + 1) / team);
+    for (int i = 0, thread = omp_get_thread_num(); i < r->threads; i++) {
+        const int share = (thread + i) % r->threads;
+        while (atomic_load_explicit(&taken[share], memory_order_relaxed) < chunks) {
+            const int64_t own = atomic_fetch_add_explicit(&taken[share], 1, memory_order_relaxed);
+            const int64_t chunk = share * chunks + own;
+            if (own < chunks)
+                run_range(r, thread, first_item(r->items, chunk, total),
+                          first_item(r->items, chunk + 1, total));
+        }
     }
     return NULL;
 }
@@ -58,8 +79,12 @@ static void *run_team(void *argument) {
  * it for ever. That thread therefore hands its regions to a new one, which gets a new team. */
 static _Thread_local bool had_threads, team_is_lost;
 
-static void before_fork(void) { had_threads = MAY_HAVE_THREADS; }
-static void in_child(void) { team_is_lost |= had_threads; }
+static void before_fork(void) {
+    had_threads = MAY_HAVE_THREADS;
+}
+static void in_child(void) {
+    team_is_lost |= had_threads;
+}
 
 __attribute__((constructor)) static void watch_forks(void) {
     pthread_atfork(before_fork, NULL, in_child);

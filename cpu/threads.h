@@ -12,7 +12,8 @@ typedef void sd_task(const void *job, int thread, int64_t begin, int64_t end);
  * IEEE rounding and subnormals, whatever mode the caller is in. */
 void sd_parallel(int threads, int64_t items, sd_task *task, const void *job);
 
-/* The threads that a context uses: `requested` unless it is 0, else OMP_NUM_THREADS, else `cores`. */
+/* The threads that a context uses: `requested` unless it is 0, else OMP_NUM_THREADS, else `cores`.
+ */
 int sd_thread_limit(int requested, int cores);
 
 #endif

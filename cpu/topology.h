@@ -5,7 +5,7 @@
 #include <stdint.h>
 
 typedef struct sd_topology {
-    int cores; /* physical, within the affinity mask and the cgroup's quota */
+    int cores;           /* physical, within the affinity mask and the cgroup's quota */
     int64_t l2_bytes;    /* of one core */
     int64_t share_bytes; /* one core's share of the last-level cache, and at least its L2 */
     int64_t cache_bytes; /* all last-level caches together */

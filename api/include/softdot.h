@@ -42,7 +42,8 @@ extern "C" {
 /* The version of the library that is running, as "major.minor.patch". */
 SOFTDOT_API const char *softdot_version(void);
 
-/* ---- Errors --------------------------------------------------------------------------------------
+/* ---- Errors
+ * --------------------------------------------------------------------------------------
  *
  * The library never aborts, and prints only under SOFTDOT_VERBOSE=1. A call that fails with any
  * code but SOFTDOT_ERROR_DEVICE has written nothing.
@@ -61,7 +62,8 @@ typedef enum softdot_status {
 /* A sentence on this thread's latest failure, or "". Valid until its next failure. */
 SOFTDOT_API const char *softdot_last_error(void);
 
-/* ---- Contexts ------------------------------------------------------------------------------------
+/* ---- Contexts
+ * ------------------------------------------------------------------------------------
  *
  * A context does not change after creation. Any number of threads and streams may share one.
  */
@@ -108,7 +110,8 @@ SOFTDOT_API int softdot_thread_count(const softdot_context *ctx);
 SOFTDOT_API int softdot_device_count(void);
 SOFTDOT_API const char *softdot_device_name(int index);
 
-/* ---- Tensors ---------------------------------------------------------------------------------- */
+/* ---- Tensors ----------------------------------------------------------------------------------
+ */
 
 typedef enum softdot_dtype {
     SOFTDOT_F32 = 1,
@@ -116,11 +119,11 @@ typedef enum softdot_dtype {
     SOFTDOT_BF16 = 3,
     SOFTDOT_F64 = 4,
     /* Elements of the OCP Microscaling formats. */
-    SOFTDOT_E4M3 = 5, /* MXFP8 */
-    SOFTDOT_E5M2 = 6, /* MXFP8 */
-    SOFTDOT_E3M2 = 7, /* MXFP6: four elements in three bytes, low bits first */
-    SOFTDOT_E2M3 = 8, /* MXFP6 */
-    SOFTDOT_E2M1 = 9, /* MXFP4: two elements in a byte, low bits first */
+    SOFTDOT_E4M3 = 5,  /* MXFP8 */
+    SOFTDOT_E5M2 = 6,  /* MXFP8 */
+    SOFTDOT_E3M2 = 7,  /* MXFP6: four elements in three bytes, low bits first */
+    SOFTDOT_E2M3 = 8,  /* MXFP6 */
+    SOFTDOT_E2M1 = 9,  /* MXFP4: two elements in a byte, low bits first */
     SOFTDOT_INT8 = 10, /* MXINT8: two's complement, in units of 1/64 */
     /* Block scales: byte s means 2^(s - 127), and 255 means NaN. */
     SOFTDOT_E8M0 = 11
@@ -155,7 +158,8 @@ SOFTDOT_API softdot_tensor softdot_contiguous(const void *data, softdot_dtype dt
 SOFTDOT_API softdot_tensor softdot_matrix(const void *data, softdot_dtype dtype, int64_t rows,
                                           int64_t cols);
 
-/* ---- Execution -------------------------------------------------------------------------------- */
+/* ---- Execution --------------------------------------------------------------------------------
+ */
 
 /* What a call would do. The strings are for logs and tests: kernel names change between versions.
  * They are static. */
@@ -186,7 +190,8 @@ typedef struct softdot_exec {
 #define SOFTDOT_EXEC_INIT                                                                          \
     { sizeof(softdot_exec), NULL, NULL, 0, NULL }
 
-/* ---- Softmax ---------------------------------------------------------------------------------- */
+/* ---- Softmax ----------------------------------------------------------------------------------
+ */
 
 typedef struct softdot_softmax_options {
     size_t size;
@@ -216,14 +221,12 @@ SOFTDOT_API softdot_status softdot_softmax(const softdot_context *ctx, const sof
  * y and dy share a shape and a type. dx has them too, or is F32 if they are 16-bit. dx may be the
  * same view as y or as dy.
  */
-SOFTDOT_API softdot_status softdot_softmax_backward(const softdot_context *ctx,
-                                                    const softdot_tensor *y,
-                                                    const softdot_tensor *dy,
-                                                    const softdot_tensor *dx,
-                                                    const softdot_softmax_options *options,
-                                                    const softdot_exec *exec);
+SOFTDOT_API softdot_status softdot_softmax_backward(
+    const softdot_context *ctx, const softdot_tensor *y, const softdot_tensor *dy,
+    const softdot_tensor *dx, const softdot_softmax_options *options, const softdot_exec *exec);
 
-/* ---- Block-scaled operands -------------------------------------------------------------------- */
+/* ---- Block-scaled operands --------------------------------------------------------------------
+ */
 
 /* The elements that share one E8M0 scale, and the number of scales in a row of k elements. */
 #define SOFTDOT_MX_BLOCK 32
@@ -242,7 +245,11 @@ typedef struct softdot_operand {
 } softdot_operand;
 
 #define SOFTDOT_NO_TENSOR                                                                          \
-    { NULL, (softdot_dtype)0, 0, {0}, {0} }
+    {                                                                                              \
+        NULL, (softdot_dtype)0, 0, {0}, {                                                          \
+            0                                                                                      \
+        }                                                                                          \
+    }
 #define SOFTDOT_OPERAND_INIT                                                                       \
     { sizeof(softdot_operand), SOFTDOT_NO_TENSOR, SOFTDOT_NO_TENSOR }
 
@@ -290,7 +297,8 @@ SOFTDOT_API softdot_status softdot_dequantize(const softdot_context *ctx, const 
                                               const softdot_dequantize_options *options,
                                               const softdot_exec *exec);
 
-/* ---- Scaled dot ------------------------------------------------------------------------------- */
+/* ---- Scaled dot -------------------------------------------------------------------------------
+ */
 
 typedef enum softdot_precision {
     SOFTDOT_PRECISION_EXACT = 0, /* no operand is rounded, and sums are kept in f32 */
@@ -316,7 +324,8 @@ SOFTDOT_API softdot_status softdot_scaled_dot(const softdot_context *ctx, const 
                                               const softdot_scaled_dot_options *options,
                                               const softdot_exec *exec);
 
-/* ---- Memory --------------------------------------------------------------------------------------
+/* ---- Memory
+ * --------------------------------------------------------------------------------------
  *
  * With these, one program runs on either backend without CUDA's headers. They act on the context's
  * device; for "auto" that is the first GPU, or the CPU if there is none. Memory from any other

@@ -58,7 +58,7 @@ SD_INLINE void encode_as(softdot_dtype dtype, const sd_matrix *row, int64_t k, c
 
 static void quantize(const sd_convert_problem *p, const int64_t *offset, int64_t k, int64_t count) {
     const sd_matrix row = sd_matrix_at(&p->q, offset[SD_ELEMENTS], offset[SD_SCALES]);
-    _Alignas(SD_CACHE_LINE) float values[BATCH];
+    _Alignas(SD_CACHE_LINE) float values[BATCH] = {0};
     for (const int64_t end = k + count; k < end; k += BATCH) {
         const int64_t n = sd_min(BATCH, end - k);
         const char *from = p->plain + offset[SD_PLAIN] + k * p->plain_stride;

@@ -15,7 +15,8 @@ SD_INLINE vf decode_codes(softdot_dtype dtype, vi codes) {
     const vi magnitude = vi_and(codes, vi_set((1U << (f.bits - 1)) - 1));
     const vf normal = vi_float(
         vi_add(vi_shl(magnitude, 23 - f.mantissa), vi_set((uint32_t)(127 - f.bias) << 23)));
-    const vf subnormal = vf_fms(normal, vf_set(2), vf_set(sd_float((uint32_t)(128 - f.bias) << 23)));
+    const vf subnormal =
+        vf_fms(normal, vf_set(2), vf_set(sd_float((uint32_t)(128 - f.bias) << 23)));
     const vi sign = vi_and(vi_shl(codes, 32 - f.bits), vi_set(SD_F32_SIGN));
     return vi_float(vi_or(vf_bits(vf_min(subnormal, normal)), sign));
 }
@@ -26,7 +27,8 @@ SD_INLINE vf decode_along_k(softdot_dtype dtype, const char *block, int64_t j) {
     const uint8_t *from = (const uint8_t *)block + j * VL * bits / 8;
     if (bits > 8)
         return vf_load_as(dtype, from);
-    return bits == 8 ? vf_decode_bytes(dtype, from) : decode_codes(dtype, vi_load_packed(bits, from));
+    return bits == 8 ? vf_decode_bytes(dtype, from)
+                     : decode_codes(dtype, vi_load_packed(bits, from));
 }
 
 /* Element `k` of VL rows that are neighbours in memory, before their scales. */
@@ -49,14 +51,15 @@ SD_INLINE const char *block_at(softdot_dtype dtype, const sd_matrix *m, int64_t 
 }
 
 SD_INLINE float scale_at(const sd_matrix *m, int64_t row, int64_t k) {
-    return m->scales ? sd_scale_value(m->scales[row * m->scale_row_stride + k / BLOCK * m->scale_stride])
-                     : 1;
+    return m->scales
+               ? sd_scale_value(m->scales[row * m->scale_row_stride + k / BLOCK * m->scale_stride])
+               : 1;
 }
 
 /* The same block as a whole, contiguous one: in place if it is one, else gathered in `spare` and
  * padded with zeros after `count` elements. */
-static inline const char *whole_block(softdot_dtype dtype, const sd_matrix *m, int64_t row, int64_t k,
-                                  int64_t count, float *spare) {
+static inline const char *whole_block(softdot_dtype dtype, const sd_matrix *m, int64_t row,
+                                      int64_t k, int64_t count, float *spare) {
     const char *from = block_at(dtype, m, row, k);
     const int64_t bytes = sd_unit_bytes(dtype), units = sd_units(dtype, count);
     if (count == BLOCK && m->unit_stride == bytes)

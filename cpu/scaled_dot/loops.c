@@ -25,7 +25,9 @@ static int64_t tile_count(const sd_dot_problem *p, const sd_cpu_plan *plan) {
 }
 
 /* One line more than the width spreads a tile's rows over the cache sets. */
-static int64_t sums_pitch(const sd_cpu_plan *plan) { return plan->tile_columns + 16; }
+static int64_t sums_pitch(const sd_cpu_plan *plan) {
+    return plan->tile_columns + 16;
+}
 
 static tile tile_at(const sd_cpu_job *job, int thread, int64_t index) {
     const sd_dot_problem *p = &job->problem->dot;
@@ -112,10 +114,12 @@ static void stream_task(const void *argument, int thread, int64_t begin, int64_t
             const int64_t depth = sd_min(STREAM_DEPTH, p->k - k);
             job->kernels->decode_rows(&(sd_window){&t.a, 0, t.rows, k, depth}, a, a_pitch);
             for (int64_t j = 0; j < t.columns; j += STREAM_GROUP) {
-                const sd_window b = {&t.b, t.column + j, sd_min(STREAM_GROUP, t.columns - j), k, depth};
+                const sd_window b = {&t.b, t.column + j, sd_min(STREAM_GROUP, t.columns - j), k,
+                                     depth};
                 for (int64_t i = 0; i < t.rows; i += SD_STREAM_ROWS)
-                    job->kernels->stream_dot(&b, a + i * a_pitch, sd_min(SD_STREAM_ROWS, t.rows - i),
-                                             a_pitch, t.sums + i * t.pitch + j, t.pitch);
+                    job->kernels->stream_dot(&b, a + i * a_pitch,
+                                             sd_min(SD_STREAM_ROWS, t.rows - i), a_pitch,
+                                             t.sums + i * t.pitch + j, t.pitch);
             }
         }
         write_tile(job, &t);
@@ -134,16 +138,19 @@ static int64_t even_size(int64_t extent, int64_t pieces, int64_t multiple) {
 
 /* Tries grids from the coarsest that the scratch allows, and keeps the one on which the busiest
  * thread has least to do. Packing a row costs about as much as multiplying it by 16 others. */
-static void choose_tiles(const sd_cpu_kernels *kernels, const sd_dot_problem *p, sd_cpu_plan *plan) {
+static void choose_tiles(const sd_cpu_kernels *kernels, const sd_dot_problem *p,
+                         sd_cpu_plan *plan) {
     int64_t down = sd_ceil_div(p->m, LARGEST_TILE), across = sd_ceil_div(p->n, LARGEST_TILE);
     sd_cpu_plan trial = *plan;
     double best = 0;
     for (int attempt = 0; attempt < 8 + plan->threads; attempt++) {
         trial.tile_rows = even_size(p->m, down, kernels->dot_rows);
-        trial.tile_columns = even_size(p->n, across, sd_max(kernels->dot_columns, SD_WIDEST_VECTOR));
+        trial.tile_columns =
+            even_size(p->n, across, sd_max(kernels->dot_columns, SD_WIDEST_VECTOR));
         const int64_t work =
             trial.tile_rows * trial.tile_columns + 16 * (trial.tile_rows + trial.tile_columns);
-        const double cost = (double)sd_ceil_div(tile_count(p, &trial), plan->threads) * (double)work;
+        const double cost =
+            (double)sd_ceil_div(tile_count(p, &trial), plan->threads) * (double)work;
         if (attempt == 0 || cost < best) {
             best = cost;
             *plan = trial;
@@ -154,7 +161,8 @@ static void choose_tiles(const sd_cpu_kernels *kernels, const sd_dot_problem *p,
 
 void sd_cpu_plan_dot(const sd_cpu *cpu, const sd_dot_problem *p, sd_cpu_plan *plan) {
     /* However few rows A has, decoding B costs as much as several. */
-    const double work = (double)p->batch.count * (double)(p->m + 4) * (double)p->n * (double)(p->k + 8);
+    const double work =
+        (double)p->batch.count * (double)(p->m + 4) * (double)p->n * (double)(p->k + 8);
     plan->threads = sd_threads_for(cpu, work, GRAIN);
     int64_t floats;
     if (p->m <= STREAM_LIMIT && p->b.unit_stride == sd_unit_bytes(p->b.type)) {

@@ -3,7 +3,7 @@
 
 SD_INLINE void outer_product(const float *a, const float *b, vf sum[DOT_ROWS][2]) {
     const vf left = vf_load(b), right = vf_load(b + VL);
-    SD_UNROLL for (int64_t i = 0; i < DOT_ROWS; i++) {
+    EACH (i, DOT_ROWS) {
         const vf value = vf_set(a[i * SD_DOT_PITCH]);
         sum[i][0] = vf_fma(value, left, sum[i][0]);
         sum[i][1] = vf_fma(value, right, sum[i][1]);
@@ -13,7 +13,7 @@ SD_INLINE void outer_product(const float *a, const float *b, vf sum[DOT_ROWS][2]
 static void dot_tile(const float *a, const float *panel, int64_t depth, float *c, int64_t c_pitch,
                      bool add) {
     vf sum[DOT_ROWS][2];
-    SD_UNROLL for (int64_t i = 0; i < DOT_ROWS; i++) {
+    EACH (i, DOT_ROWS) {
         sd_prefetch(c + i * c_pitch);
         sd_prefetch(c + i * c_pitch + VL);
         sum[i][0] = sum[i][1] = vf_set(0);
@@ -21,10 +21,11 @@ static void dot_tile(const float *a, const float *panel, int64_t depth, float *c
 #pragma GCC unroll 4
     for (int64_t k = 0; k < depth; k++)
         outer_product(a + k, panel + k * 2 * VL, sum);
-    SD_UNROLL for (int64_t i = 0; i < DOT_ROWS; i++) SD_UNROLL for (int64_t j = 0; j < 2; j++) {
-        float *to = c + i * c_pitch + j * VL;
-        vf_store(to, add ? vf_add(vf_load(to), sum[i][j]) : sum[i][j]);
-    }
+    EACH (i, DOT_ROWS)
+        EACH (j, 2) {
+            float *to = c + i * c_pitch + j * VL;
+            vf_store(to, add ? vf_add(vf_load(to), sum[i][j]) : sum[i][j]);
+        }
 }
 
 /* Independent sums for each row of A, enough to cover the latency of an FMA. */
@@ -32,11 +33,11 @@ static void dot_tile(const float *a, const float *panel, int64_t depth, float *c
 
 SD_INLINE void multiply_block(softdot_dtype dtype, int64_t a_rows, const char *block, float scale,
                               const float *a, int64_t a_pitch, vf sum[SD_STREAM_ROWS][4]) {
-    SD_UNROLL for (int64_t j = 0; j < BLOCK_VECTORS; j++) {
+    EACH (j, BLOCK_VECTORS) {
         const vf b = vf_mul(decode_along_k(dtype, block, j), vf_set(scale));
         const int64_t chain = j % CHAINS(a_rows);
-        SD_UNROLL for (int64_t i = 0; i < a_rows; i++) sum[i][chain] =
-            vf_fma(vf_load(a + i * a_pitch + j * VL), b, sum[i][chain]);
+        EACH (i, a_rows)
+            sum[i][chain] = vf_fma(vf_load(a + i * a_pitch + j * VL), b, sum[i][chain]);
     }
 }
 
@@ -52,8 +53,8 @@ SD_INLINE void stream_as(softdot_dtype dtype, int64_t a_rows, const sd_window *w
         const uint8_t *scale =
             m.scales ? m.scales + row * m.scale_row_stride + w->k / BLOCK * scale_stride : &one;
         vf sum[SD_STREAM_ROWS][4];
-        SD_UNROLL for (int64_t i = 0; i < a_rows; i++) sum[i][0] = sum[i][1] = sum[i][2] =
-            sum[i][3] = vf_set(0);
+        EACH (i, a_rows)
+            sum[i][0] = sum[i][1] = sum[i][2] = sum[i][3] = vf_set(0);
         for (int64_t k = 0; k < whole; k += BLOCK, block += block_bytes, scale += scale_stride) {
             sd_prefetch(block + 2 * m.row_stride);
             multiply_block(dtype, a_rows, block, sd_scale_value(*scale), a + k, a_pitch, sum);
@@ -63,7 +64,8 @@ SD_INLINE void stream_as(softdot_dtype dtype, int64_t a_rows, const sd_window *w
             block = whole_block(dtype, &m, row, w->k + whole, w->depth - whole, spare);
             multiply_block(dtype, a_rows, block, sd_scale_value(*scale), a + whole, a_pitch, sum);
         }
-        SD_UNROLL for (int64_t i = 0; i < a_rows; i++) c[i * c_pitch + r] += vf_sum(vf_add4(sum[i]));
+        EACH (i, a_rows)
+            c[i * c_pitch + r] += vf_sum(vf_add4(sum[i]));
     }
 }
 

@@ -16,7 +16,7 @@ SD_INLINE void read_along_k(softdot_dtype dtype, const sd_matrix *m, patch p, fl
         float spare[BLOCK];
         const char *block = whole_block(dtype, m, p.row + r, p.k, p.count, spare);
         const vf scale = vf_set(scale_at(m, p.row + r, p.k));
-        SD_UNROLL for (int64_t j = 0; j < BLOCK_VECTORS; j++)
+        EACH (j, BLOCK_VECTORS)
             vf_store(out + r * pitch + j * VL, vf_mul(decode_along_k(dtype, block, j), scale));
     }
 }
@@ -31,15 +31,18 @@ SD_INLINE void read_across_rows(softdot_dtype dtype, const sd_matrix *m, patch p
     const char *block = block_at(dtype, m, p.row, p.k);
     const int64_t stride = m->unit_stride;
     for (int64_t k = 0; k < BLOCK; k += 4)
-        SD_UNROLL for (int64_t i = 0; i < 4; i++)
-            vf_store(out + (k + i) * pitch, vf_mul(decode_across_rows(dtype, block, stride, k + i), scale));
+        EACH (i, 4)
+            vf_store(out + (k + i) * pitch,
+                     vf_mul(decode_across_rows(dtype, block, stride, k + i), scale));
 }
 
 SD_INLINE void transpose(const float *from, int64_t from_pitch, float *to, int64_t to_pitch) {
     vf v[VL];
-    SD_UNROLL for (int64_t i = 0; i < VL; i++) v[i] = vf_load(from + i * from_pitch);
+    EACH (i, VL)
+        v[i] = vf_load(from + i * from_pitch);
     vf_transpose(v);
-    SD_UNROLL for (int64_t i = 0; i < VL; i++) vf_store(to + i * to_pitch, v[i]);
+    EACH (i, VL)
+        vf_store(to + i * to_pitch, v[i]);
 }
 
 SD_INLINE bool rows_are_adjacent(softdot_dtype dtype, const sd_matrix *m) {
@@ -73,8 +76,10 @@ SD_INLINE void pack_as(softdot_dtype dtype, bool panels, const sd_window *w, flo
     const bool rows_first = rows_are_adjacent(dtype, &m);
     int64_t r = 0, k = 0;
     while (r < rows && k < w->depth) {
-        const patch p = {w->row + r, sd_min(VL, w->rows - r), w->k + k, sd_min(BLOCK, w->depth - k)};
-        const int64_t at = panels ? r / PANEL_WIDTH * PANEL_WIDTH * SD_DOT_DEPTH + k * PANEL_WIDTH + r % PANEL_WIDTH
+        const patch p = {w->row + r, sd_min(VL, w->rows - r), w->k + k,
+                         sd_min(BLOCK, w->depth - k)};
+        const int64_t at = panels ? r / PANEL_WIDTH * PANEL_WIDTH * SD_DOT_DEPTH + k * PANEL_WIDTH +
+                                        r % PANEL_WIDTH
                                   : r * pitch + k;
         pack_patch(dtype, panels, &m, p, out + at, pitch);
         if (rows_first) {

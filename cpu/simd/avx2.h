@@ -31,7 +31,9 @@ typedef __m256i vi;
 #define vi_shl _mm256_slli_epi32
 #define vi_shr _mm256_srli_epi32
 
-SD_INLINE vi vi_set(uint32_t value) { return _mm256_set1_epi32((int)value); }
+SD_INLINE vi vi_set(uint32_t value) {
+    return _mm256_set1_epi32((int)value);
+}
 
 SD_INLINE float vf_sum(vf v) {
     __m128 x = _mm_add_ps(_mm256_castps256_ps128(v), _mm256_extractf128_ps(v, 1));
@@ -129,7 +131,8 @@ SD_INLINE vi vi_load_packed(int bits, const uint8_t *from) {
 }
 
 SD_INLINE vf vf_decode_e2m1(vi codes) {
-    const vf magnitude = _mm256_permutevar8x32_ps(_mm256_setr_ps(0, 0.5F, 1, 1.5F, 2, 3, 4, 6), codes);
+    const vf magnitude =
+        _mm256_permutevar8x32_ps(_mm256_setr_ps(0, 0.5F, 1, 1.5F, 2, 3, 4, 6), codes);
     return vi_float(vi_or(vf_bits(magnitude), vi_and(vi_shl(codes, 28), vi_set(SD_F32_SIGN))));
 }
 
@@ -143,7 +146,8 @@ SD_INLINE vf vf_decode_bytes(softdot_dtype dtype, const uint8_t *from) {
      * exponent bit. Adding 1 to the code carries into that bit for NaN alone, so the XOR clears
      * it for numbers and sets it for NaN. */
     const __m128i moved = _mm_slli_epi16(_mm_cvtepi8_epi16(bytes), 7);
-    const __m128i top = _mm_and_si128(_mm_add_epi16(moved, _mm_set1_epi16(0x80)), _mm_set1_epi16(0x4000));
+    const __m128i top =
+        _mm_and_si128(_mm_add_epi16(moved, _mm_set1_epi16(0x80)), _mm_set1_epi16(0x4000));
     return vf_mul(_mm256_cvtph_ps(_mm_xor_si128(moved, top)), vf_set(256));
 }
 

@@ -31,9 +31,15 @@ typedef __m512i vi;
 #define vi_and _mm512_and_si512
 #define vi_or _mm512_or_si512
 
-SD_INLINE vi vi_set(uint32_t value) { return _mm512_set1_epi32((int)value); }
-SD_INLINE vi vi_shl(vi a, int count) { return _mm512_slli_epi32(a, (unsigned)count); }
-SD_INLINE vi vi_shr(vi a, int count) { return _mm512_srli_epi32(a, (unsigned)count); }
+SD_INLINE vi vi_set(uint32_t value) {
+    return _mm512_set1_epi32((int)value);
+}
+SD_INLINE vi vi_shl(vi a, int count) {
+    return _mm512_slli_epi32(a, (unsigned)count);
+}
+SD_INLINE vi vi_shr(vi a, int count) {
+    return _mm512_srli_epi32(a, (unsigned)count);
+}
 
 SD_INLINE vf widen(softdot_dtype dtype, __m256i halves) {
     return dtype == SOFTDOT_F16 ? _mm512_cvtph_ps(halves)
@@ -62,7 +68,9 @@ SD_INLINE void vf_store_as(softdot_dtype dtype, void *to, vf v, bool stream) {
                : _mm256_storeu_si256(to, narrow(dtype, v));
 }
 
-SD_INLINE __mmask16 first_lanes(int64_t count) { return (__mmask16)((1U << count) - 1); }
+SD_INLINE __mmask16 first_lanes(int64_t count) {
+    return (__mmask16)((1U << count) - 1);
+}
 
 SD_INLINE vf vf_load_part(softdot_dtype dtype, const void *from, int64_t count, vf fill) {
     const __mmask16 mask = first_lanes(count);
@@ -87,7 +95,8 @@ SD_INLINE vi vi_load_packed(int bits, const uint8_t *from) {
     if (bits == 4) {
         memcpy(word, from, 8);
         const vi words = _mm512_mask_set1_epi32(vi_set(word[0]), 0xFF00, (int)word[1]);
-        return _mm512_srlv_epi32(words, _mm512_broadcast_i32x8(_mm256_setr_epi32(0, 4, 8, 12, 16, 20, 24, 28)));
+        return _mm512_srlv_epi32(
+            words, _mm512_broadcast_i32x8(_mm256_setr_epi32(0, 4, 8, 12, 16, 20, 24, 28)));
     }
     /* Quarter q of the vector takes bytes 3q to 3q + 2 into each of its four lanes. */
     const vi bytes = _mm512_broadcast_i32x4(_mm_maskz_loadu_epi8(0x0FFF, from));

@@ -13,8 +13,12 @@
 typedef float vf __attribute__((vector_size(16)));
 typedef uint32_t vi __attribute__((vector_size(16)));
 
-SD_INLINE vf vf_set(float value) { return (vf){value, value, value, value}; }
-SD_INLINE vi vi_set(uint32_t value) { return (vi){value, value, value, value}; }
+SD_INLINE vf vf_set(float value) {
+    return (vf){value, value, value, value};
+}
+SD_INLINE vi vi_set(uint32_t value) {
+    return (vi){value, value, value, value};
+}
 
 SD_INLINE vf vf_load(const float *from) {
     vf r;
@@ -22,37 +26,70 @@ SD_INLINE vf vf_load(const float *from) {
     return r;
 }
 
-SD_INLINE void vf_store(float *to, vf v) { memcpy(to, &v, sizeof v); }
+SD_INLINE void vf_store(float *to, vf v) {
+    memcpy(to, &v, sizeof v);
+}
 
-SD_INLINE vi vf_bits(vf v) { return (vi)v; }
-SD_INLINE vf vi_float(vi v) { return (vf)v; }
-SD_INLINE vf vf_add(vf a, vf b) { return a + b; }
-SD_INLINE vf vf_sub(vf a, vf b) { return a - b; }
-SD_INLINE vf vf_mul(vf a, vf b) { return a * b; }
-SD_INLINE vi vi_add(vi a, vi b) { return a + b; }
-SD_INLINE vi vi_and(vi a, vi b) { return a & b; }
-SD_INLINE vi vi_or(vi a, vi b) { return a | b; }
-SD_INLINE vi vi_shl(vi a, int count) { return a << count; }
-SD_INLINE vi vi_shr(vi a, int count) { return a >> count; }
+SD_INLINE vi vf_bits(vf v) {
+    return (vi)v;
+}
+SD_INLINE vf vi_float(vi v) {
+    return (vf)v;
+}
+SD_INLINE vf vf_add(vf a, vf b) {
+    return a + b;
+}
+SD_INLINE vf vf_sub(vf a, vf b) {
+    return a - b;
+}
+SD_INLINE vf vf_mul(vf a, vf b) {
+    return a * b;
+}
+SD_INLINE vi vi_add(vi a, vi b) {
+    return a + b;
+}
+SD_INLINE vi vi_and(vi a, vi b) {
+    return a & b;
+}
+SD_INLINE vi vi_or(vi a, vi b) {
+    return a | b;
+}
+SD_INLINE vi vi_shl(vi a, int count) {
+    return a << count;
+}
+SD_INLINE vi vi_shr(vi a, int count) {
+    return a >> count;
+}
 
-SD_INLINE vf choose(vi mask, vf a, vf b) { return (vf)(((vi)a & mask) | ((vi)b & ~mask)); }
+SD_INLINE vf choose(vi mask, vf a, vf b) {
+    return (vf)(((vi)a & mask) | ((vi)b & ~mask));
+}
 
 /* Where either is NaN these give b. */
-SD_INLINE vf vf_max(vf a, vf b) { return choose((vi)(a > b), a, b); }
-SD_INLINE vf vf_min(vf a, vf b) { return choose((vi)(a < b), a, b); }
+SD_INLINE vf vf_max(vf a, vf b) {
+    return choose((vi)(a > b), a, b);
+}
+SD_INLINE vf vf_min(vf a, vf b) {
+    return choose((vi)(a < b), a, b);
+}
 
 /* a * b + c and a * b - c, fused where the processor can. */
 SD_INLINE vf vf_fma(vf a, vf b, vf c) {
 #ifdef FP_FAST_FMAF
-    return (vf){fmaf(a[0], b[0], c[0]), fmaf(a[1], b[1], c[1]), fmaf(a[2], b[2], c[2]), fmaf(a[3], b[3], c[3])};
+    return (vf){fmaf(a[0], b[0], c[0]), fmaf(a[1], b[1], c[1]), fmaf(a[2], b[2], c[2]),
+                fmaf(a[3], b[3], c[3])};
 #else
     return a * b + c;
 #endif
 }
 
-SD_INLINE vf vf_fms(vf a, vf b, vf c) { return vf_fma(a, b, -c); }
+SD_INLINE vf vf_fms(vf a, vf b, vf c) {
+    return vf_fma(a, b, -c);
+}
 
-SD_INLINE vi vi_load_bytes(const uint8_t *from) { return (vi){from[0], from[1], from[2], from[3]}; }
+SD_INLINE vi vi_load_bytes(const uint8_t *from) {
+    return (vi){from[0], from[1], from[2], from[3]};
+}
 
 /* The vector form of sd_from_f16. */
 SD_INLINE vf from_f16(vi codes) {
@@ -84,7 +121,9 @@ SD_INLINE vf vf_decode_bytes(softdot_dtype dtype, const uint8_t *from) {
     return from_f16(moved | ((moved + 0x80) & 0x4000) | (codes & 0x80) << 8) * 256;
 }
 
-SD_INLINE float vf_sum(vf v) { return (v[0] + v[2]) + (v[1] + v[3]); }
+SD_INLINE float vf_sum(vf v) {
+    return (v[0] + v[2]) + (v[1] + v[3]);
+}
 
 SD_INLINE float vf_largest(vf v) {
     float largest = v[0];
@@ -126,7 +165,8 @@ static inline void vf_store_part(softdot_dtype dtype, void *to, vf v, int64_t co
 
 /* VL packed codes of 4 or 6 bits, one in the low bits of each lane. Higher bits are arbitrary. */
 SD_INLINE vi vi_load_packed(int bits, const uint8_t *from) {
-    const uint32_t word = from[0] | (uint32_t)from[1] << 8 | (bits == 6 ? (uint32_t)from[2] << 16 : 0);
+    const uint32_t word =
+        from[0] | (uint32_t)from[1] << 8 | (bits == 6 ? (uint32_t)from[2] << 16 : 0);
     return (vi){word, word >> bits, word >> 2 * bits, word >> 3 * bits};
 }
 
@@ -135,7 +175,7 @@ SD_INLINE vf vf_decode_e2m1(vi codes) {
     static const float values[16] = {0.0F,  0.5F,  1,  1.5F,  2,  3,  4,  6,
                                      -0.0F, -0.5F, -1, -1.5F, -2, -3, -4, -6};
     return (vf){values[codes[0] & 15], values[codes[1] & 15], values[codes[2] & 15],
-                 values[codes[3] & 15]};
+                values[codes[3] & 15]};
 }
 
 /* Transposes VL vectors in place. */

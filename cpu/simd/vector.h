@@ -22,11 +22,17 @@
 #endif
 
 #ifdef __GNUC__
-#define sd_prefetch(address) __builtin_prefetch(address, 0, 2)
-#define SD_UNROLL _Pragma("GCC unroll 32")
+#define sd_prefetch(address) __builtin_prefetch(address)
 #else
 #define sd_prefetch(address) ((void)(address))
-#define SD_UNROLL
+#endif
+
+/* A loop over registers, which must unroll. Clang does that unasked, and if asked does it before it
+ * knows the count. */
+#if defined(__GNUC__) && !defined(__clang__)
+#define EACH(i, count) _Pragma("GCC unroll 32") for (int64_t i = 0; (i) < (count); (i)++)
+#else
+#define EACH(i, count) for (int64_t i = 0; (i) < (count); (i)++)
 #endif
 
 /* Calls `function` with `dtype` as a constant first argument. */
@@ -51,14 +57,18 @@ typedef struct vsum {
     vf total, excess;
 } vsum;
 
-SD_INLINE vsum vsum_zero(void) { return (vsum){vf_set(0), vf_set(0)}; }
+SD_INLINE vsum vsum_zero(void) {
+    return (vsum){vf_set(0), vf_set(0)};
+}
 
 SD_INLINE vsum vsum_add(vsum sum, vf term) {
     const vf corrected = vf_sub(term, sum.excess), total = vf_add(sum.total, corrected);
     return (vsum){total, vf_sub(vf_sub(total, sum.total), corrected)};
 }
 
-SD_INLINE vf vf_add4(const vf *v) { return vf_add(vf_add(v[0], v[1]), vf_add(v[2], v[3])); }
+SD_INLINE vf vf_add4(const vf *v) {
+    return vf_add(vf_add(v[0], v[1]), vf_add(v[2], v[3]));
+}
 
 /* Stores `count` floats as `dtype`, `stride` bytes apart. */
 SD_INLINE void store_run(softdot_dtype dtype, char *to, int64_t stride, const float *from,

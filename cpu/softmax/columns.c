@@ -43,15 +43,11 @@ static int64_t panel_floats(const sd_cpu_plan *plan) {
 }
 
 static void start_thread(tile *t, const sd_cpu_job *job, int thread) {
-    t->job = job;
-    t->p = &job->problem->softmax;
-    t->math = sd_math_of(job);
+    *t = (tile){.job = job, .p = &job->problem->softmax, .math = sd_math_of(job)};
     float *scratch = sd_thread_scratch(job, thread);
     t->panel[SD_IN].values = scratch;
     t->panel[SD_GRAD].values = scratch + (t->p->backward ? panel_floats(&job->plan) : 0);
     t->panel[SD_OUT].values = t->panel[SD_GRAD].values;
-    memset(t->factor, 0, sizeof t->factor);
-    memset(t->offset, 0, sizeof t->offset);
 }
 
 static void start_tile(tile *t, int64_t index) {
@@ -143,7 +139,8 @@ static void run_whole(const sd_cpu_job *job) {
     sd_parallel(job->plan.threads, tile_count(&job->problem->softmax, &job->plan), whole_task, job);
 }
 
-/* ---- A tile is many panels: one phase for the segments' statistics, and one for the output ---- */
+/* ---- A tile is many panels: one phase for the segments' statistics, and one for the output ----
+ */
 
 typedef struct wave {
     const sd_cpu_job *job;
@@ -167,7 +164,7 @@ static void segments_task(const void *argument, int thread, int64_t begin, int64
     tile t;
     start_thread(&t, w->job, thread);
     const int64_t panels = panel_count(t.p, plan);
-    sd_partial whole[SD_PANEL_WIDTH];
+    sd_partial whole[SD_PANEL_WIDTH] = {{0, 0}};
     for (int64_t item = begin; item < end; item++) {
         const int64_t s = item % plan->segments;
         sd_partial *own = w->partials + item * plan->tile_columns;
@@ -234,7 +231,8 @@ void sd_cpu_plan_columns(const sd_cpu *cpu, const sd_softmax_problem *p, sd_cpu_
         plan->tile_rows = SPLIT_ROWS;
         plan->tile_columns = sd_min(SD_PANEL_WIDTH, lines);
         plan->segments = sd_min(panel_count(p, plan), SEGMENTS);
-        plan->wave = sd_min(tile_count(p, plan), sd_ceil_div(INT64_C(8) * plan->threads, plan->segments));
+        plan->wave =
+            sd_min(tile_count(p, plan), sd_ceil_div(INT64_C(8) * plan->threads, plan->segments));
         plan->shared_bytes =
             plan->wave * plan->segments * plan->tile_columns * (int64_t)sizeof(sd_partial);
     }

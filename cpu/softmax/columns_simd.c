@@ -38,12 +38,18 @@ static void panel_load(softdot_dtype dtype, const sd_panel *panel, float fill, f
     SD_WITH_FLOAT_TYPE(dtype, load_as, panel, fill, max);
 }
 
-/* One term of the column sums, at offset `at` of the panels and column `c`. */
-SD_INLINE vf term_at(bool backward, bool log, const exp_constants *constants, float *x,
-                     const float *other, int64_t at, int64_t c) {
+/* The terms of `count` rows from `row`, in the vector of columns at `c`. */
+SD_INLINE void terms_at(bool backward, bool log, const exp_constants *constants, int count,
+                        vf *term, float *x, const float *other, int64_t pitch, int64_t row,
+                        int64_t c) {
+    const int64_t at = row * pitch + c;
+    EACH (j, count)
+        term[j] = vf_load(x + at + j * pitch);
     if (backward)
-        return gradient_term(log, vf_load(x + at), vf_load(other + at));
-    return hold(constants, log, vf_load(x + at), vf_load(other + c), x + at);
+        EACH (j, count)
+            term[j] = gradient_term(log, term[j], vf_load(other + at + j * pitch));
+    else
+        hold(constants, log, count, term, vf_load(other + c), x + at, pitch);
 }
 
 /* `other` is each column's shift going forward, and the panel of dy going backward. */
@@ -59,14 +65,16 @@ SD_INLINE void sum_columns(bool backward, bool log, const sd_softmax_math *math,
     for (; r + 4 <= rows; r += 4)
         for (int64_t c = 0; c < pitch; c += VL) {
             vf term[4];
-            SD_UNROLL for (int j = 0; j < 4; j++) term[j] =
-                term_at(backward, log, &constants, x, other, (r + j) * pitch + c, c);
+            terms_at(backward, log, &constants, 4, term, x, other, pitch, r, c);
             sums[c / VL] = vsum_add(sums[c / VL], vf_add4(term));
         }
     for (int64_t c = 0; c < pitch; c += VL) {
         vsum total = sums[c / VL];
-        for (int64_t rest = r; rest < rows; rest++)
-            total = vsum_add(total, term_at(backward, log, &constants, x, other, rest * pitch + c, c));
+        for (int64_t rest = r; rest < rows; rest++) {
+            vf term;
+            terms_at(backward, log, &constants, 1, &term, x, other, pitch, rest, c);
+            total = vsum_add(total, term);
+        }
         vf_store(sum + c, total.total);
     }
 }
@@ -105,7 +113,8 @@ SD_INLINE void write_as(softdot_dtype dtype, const sd_panel *given, const float 
                         const float *offset, bool may_stream) {
     const sd_panel panel = *given;
     const int64_t bytes = sd_unit_bytes(dtype);
-    const uintptr_t edges = (uintptr_t)panel.data | (uintptr_t)(panel.row_stride | panel.width * bytes);
+    const uintptr_t edges =
+        (uintptr_t)panel.data | (uintptr_t)(panel.row_stride | panel.width * bytes);
     const bool adjacent = panel.column_stride == bytes;
     const bool stream = may_stream && adjacent && edges % SD_CACHE_LINE == 0;
     for (int64_t r = 0; r < panel.rows; r++) {

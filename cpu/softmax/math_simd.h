@@ -16,21 +16,32 @@ SD_INLINE exp_constants exp_constants_of(sd_softmax_factors f) {
                            vf_set(-127 / f.gain2)};
 }
 
-/* 2^(t * gain2), for t up to 127 / gain2. NaN stays NaN, and -inf gives exactly 0. */
-SD_INLINE vf exp_of(const exp_constants *c, vf t) {
-    t = vf_max(c->lowest, t);
+/* Vectors that go through exp together. One alone is a chain of latencies longer than some
+ * processors look ahead, so each step is written for all of them before the next. */
+#define WAYS 8
+
+/* Replaces t by 2^(t * gain2), for t up to 127 / gain2. NaN stays NaN, and -inf gives exactly 0. */
+SD_INLINE void exp_of(const exp_constants *c, int count, vf *t) {
     /* Adding 1.5 * 2^23 rounds to an integer n; the extra 127 leaves 2^n's exponent field in the
      * low bits. */
     const vf magic = vf_set(0x1.8p23F + 127);
-    const vf biased = vf_fma(t, c->gain2, magic);
-    const vf r = vf_fms(t, c->gain2, vf_sub(biased, magic));
     /* The minimax fit to 2^r on [-1/2, 1/2] with p(0) = 1: relative error 1.82 * 2^-24. */
-    vf p = vf_fma(vf_set(0x1.5bba12p-10F), r, vf_set(0x1.3cea88p-7F));
-    p = vf_fma(p, r, vf_set(0x1.c6b752p-5F));
-    p = vf_fma(p, r, vf_set(0x1.ebf9bcp-3F));
-    p = vf_fma(p, r, vf_set(0x1.62e42ap-1F));
-    p = vf_fma(p, r, vf_set(1));
-    return vf_mul(p, vi_float(vi_shl(vf_bits(biased), 23)));
+    const float fit[] = {0x1.5bba12p-10F, 0x1.3cea88p-7F, 0x1.c6b752p-5F,
+                         0x1.ebf9bcp-3F,  0x1.62e42ap-1F, 1};
+    vf biased[WAYS], p[WAYS];
+    EACH (j, count)
+        t[j] = vf_max(c->lowest, t[j]);
+    EACH (j, count)
+        biased[j] = vf_fma(t[j], c->gain2, magic);
+    EACH (j, count)
+        t[j] = vf_fms(t[j], c->gain2, vf_sub(biased[j], magic));
+    EACH (j, count)
+        p[j] = vf_set(fit[0]);
+    EACH (i, 5)
+        EACH (j, count)
+            p[j] = vf_fma(p[j], t[j], vf_set(fit[i + 1]));
+    EACH (j, count)
+        t[j] = vf_mul(p[j], vi_float(vi_shl(vf_bits(biased[j]), 23)));
 }
 
 /* What to subtract from x * shrink. A part that is all -inf has max -inf, and -inf - -inf is NaN:
@@ -39,15 +50,24 @@ SD_INLINE vf shift_of(const exp_constants *c, vf max) {
     return vf_mul(vf_max(vf_set(-FLT_MAX), max), c->shrink);
 }
 
-/* exp(scale * (x - max)). Stores the value that the last step needs at `held`. */
-SD_INLINE vf hold(const exp_constants *c, bool log, vf x, vf shift, float *held) {
-    const vf t = vf_fms(x, c->shrink, shift), e = exp_of(c, t);
-    vf_store(held, log ? vf_mul(t, c->gain) : e);
-    return e;
+/* Replaces x by exp(scale * (x - max)), and stores what the last step needs at held[j * pitch]. */
+SD_INLINE void hold(const exp_constants *c, bool log, int count, vf *x, vf shift, float *held,
+                    int64_t pitch) {
+    EACH (j, count)
+        x[j] = vf_fms(x[j], c->shrink, shift);
+    if (log)
+        EACH (j, count)
+            vf_store(held + j * pitch, vf_mul(x[j], c->gain));
+    exp_of(c, count, x);
+    if (!log)
+        EACH (j, count)
+            vf_store(held + j * pitch, x[j]);
 }
 
 /* A term of the backward sum. */
-SD_INLINE vf gradient_term(bool log, vf y, vf dy) { return log ? dy : vf_mul(y, dy); }
+SD_INLINE vf gradient_term(bool log, vf y, vf dy) {
+    return log ? dy : vf_mul(y, dy);
+}
 
 /* The gradient before its scale. */
 SD_INLINE vf gradient_of(bool log, vf y, vf dy, vf sum) {
@@ -55,8 +75,10 @@ SD_INLINE vf gradient_of(bool log, vf y, vf dy, vf sum) {
         return vf_mul(y, vf_sub(dy, sum));
     /* exp(y) may underflow where its product with the sum does not, so it comes in two halves.
      * A log-probability is at most 0, but a larger y must still not wrap the exponent. */
-    const exp_constants halved = exp_constants_of((sd_softmax_factors){.gain2 = (float)(SD_LOG2E / 2)});
-    const vf root = exp_of(&halved, vf_min(vf_set(176), y));
+    const exp_constants halved =
+        exp_constants_of((sd_softmax_factors){.gain2 = (float)(SD_LOG2E / 2)});
+    vf root = vf_min(vf_set(176), y);
+    exp_of(&halved, 1, &root);
     return vf_sub(dy, vf_mul(vf_mul(root, sum), root));
 }
 

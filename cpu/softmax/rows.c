@@ -9,7 +9,9 @@
 #define SEGMENTS 256        /* the most partial results that are kept for a row */
 #define WAVE 64             /* rows that are split at a time */
 
-static int64_t blocks_of(const sd_softmax_problem *p) { return sd_ceil_div(p->length, BLOCK); }
+static int64_t blocks_of(const sd_softmax_problem *p) {
+    return sd_ceil_div(p->length, BLOCK);
+}
 
 static int64_t held_floats(int64_t length) {
     return sd_round_up(length, SD_WIDEST_VECTOR) + SD_WIDEST_VECTOR;
@@ -59,8 +61,8 @@ static void forward_task(const void *argument, int thread, int64_t begin, int64_
         for (int64_t b = 0; b < blocks; b++) {
             const int64_t count = block_at(p, row, b, at);
             const char *ahead = b + 1 < blocks ? at[SD_IN] + count * p->step[SD_IN] : next[SD_IN];
-            const sd_partial part = job->kernels->row_hold(&math, at[SD_IN], count, held + b * BLOCK,
-                                                           ahead, r > begin ? &outputs[b] : NULL);
+            const sd_partial part = job->kernels->row_hold(
+                &math, at[SD_IN], count, held + b * BLOCK, ahead, r > begin ? &outputs[b] : NULL);
             whole = sd_merge(p, whole, part);
             max[b] = part.max;
             outputs[b].to = at[SD_OUT];

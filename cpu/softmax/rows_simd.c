@@ -1,8 +1,8 @@
 /* Kernels for lines that are contiguous. */
 #include "cpu/softmax/math_simd.h"
 
-#define STEP (4 * VL) /* elements in one turn of a main loop */
-#define GROUP 8       /* short rows in flight together */
+#define STEP (WAYS * VL) /* elements in one turn of a main loop */
+#define GROUP 8          /* short rows in flight together */
 
 /* Calls `function` with the input and output types and `log` as constant first arguments. */
 #define WITH_MODE(math, function, ...)                                                             \
@@ -58,27 +58,36 @@ SD_INLINE span whole_lines(softdot_dtype dtype, const char *to, int64_t count) {
 SD_INLINE float row_max(softdot_dtype in, const char *x, int64_t count) {
     vf max[4] = {vf_set(-INFINITY), vf_set(-INFINITY), vf_set(-INFINITY), vf_set(-INFINITY)};
     int64_t i = 0;
-    for (; i + STEP <= count; i += STEP)
-        SD_UNROLL for (int j = 0; j < 4; j++) max[j] = vf_max(max[j], load_at(in, x, i + j * VL));
+    for (; i + 4 * VL <= count; i += 4 * VL)
+        EACH (j, 4)
+            max[j] = vf_max(max[j], load_at(in, x, i + j * VL));
     for (; i < count; i += VL)
         max[0] = vf_max(max[0], load_until(in, x, i, count, -INFINITY));
     return vf_largest(vf_max(vf_max(max[0], max[1]), vf_max(max[2], max[3])));
 }
 
+SD_INLINE vf add_ways(const vf *v) {
+    return vf_add(vf_add4(v), vf_add4(v + 4));
+}
+
 SD_INLINE vf hold_step(softdot_dtype in, bool log, const exp_constants *c, vf shift, const char *x,
                        float *held, int64_t i) {
-    vf e[4];
-    SD_UNROLL for (int j = 0; j < 4; j++) e[j] =
-        hold(c, log, load_at(in, x, i + j * VL), shift, held + i + j * VL);
-    return vf_add4(e);
+    vf e[WAYS];
+    EACH (j, WAYS)
+        e[j] = load_at(in, x, i + j * VL);
+    hold(c, log, WAYS, e, shift, held + i, VL);
+    return add_ways(e);
 }
 
 /* The fewer than STEP elements from i on. */
 SD_INLINE vf hold_rest(softdot_dtype in, bool log, const exp_constants *c, vf shift, const char *x,
                        float *held, int64_t i, int64_t count) {
     vf sum = vf_set(0);
-    for (; i < count; i += VL)
-        sum = vf_add(sum, hold(c, log, load_until(in, x, i, count, -INFINITY), shift, held + i));
+    for (; i < count; i += VL) {
+        vf e = load_until(in, x, i, count, -INFINITY);
+        hold(c, log, 1, &e, shift, held + i, VL);
+        sum = vf_add(sum, e);
+    }
     return sum;
 }
 
@@ -111,12 +120,18 @@ SD_INLINE sd_partial hold_as(softdot_dtype in, softdot_dtype out, bool log,
         write_range(out, held, &output, 0, lines.begin, false);
         for (; lines.begin + i + STEP <= lines.end; i += STEP) {
             prefetch_step(in, next, i);
-            SD_UNROLL for (int j = 0; j < 4; j++) {
+            /* Loads come first: one that follows a store at the same offset in another page waits
+             * for it. */
+            vf e[WAYS];
+            EACH (j, WAYS)
+                e[j] = load_at(in, x, i + j * VL);
+            EACH (j, WAYS) {
                 const int64_t at = lines.begin + i + j * VL;
                 vf_store_as(out, output.to + at * sd_unit_bytes(out),
                             vf_fma(vf_load(held + at), factor, offset), stream);
             }
-            sum = vsum_add(sum, hold_step(in, log, &c, shift, x, held, i));
+            hold(&c, log, WAYS, e, shift, held + i, VL);
+            sum = vsum_add(sum, add_ways(e));
         }
         write_range(out, held, &output, lines.begin + i, lines.end, stream);
         write_range(out, held, &output, lines.end, count, false);
@@ -149,6 +164,7 @@ static void row_write(const sd_softmax_math *math, const float *held, int64_t co
 
 /* One short row is a chain of latencies: maximum, exp, sum, division. Taking each step for a
  * group of rows lets the chains overlap. */
+// NOLINTBEGIN(readability-non-const-parameter): y is written through sd_row_output
 SD_INLINE void short_rows_as(softdot_dtype in, softdot_dtype out, bool log,
                              const sd_softmax_math *math, const char *x, int64_t x_stride, char *y,
                              int64_t y_stride, int64_t rows, int64_t length) {
@@ -169,8 +185,8 @@ SD_INLINE void short_rows_as(softdot_dtype in, softdot_dtype out, bool log,
                 prefetch_step(in, next, i);
                 total = vsum_add(total, hold_step(in, log, &c, shift, row, held[r], i));
             }
-            sum[r] = vf_sum(
-                vf_add(total.total, hold_rest(in, log, &c, shift, row, held[r], i, length)));
+            sum[r] =
+                vf_sum(vf_add(total.total, hold_rest(in, log, &c, shift, row, held[r], i, length)));
         }
         for (int64_t r = 0; r < group; r++) {
             /* A row that is all -inf sums to 0, and either finish then gives NaN. */
@@ -180,6 +196,8 @@ SD_INLINE void short_rows_as(softdot_dtype in, softdot_dtype out, bool log,
         }
     }
 }
+
+// NOLINTEND(readability-non-const-parameter)
 
 static void short_rows(const sd_softmax_math *math, const char *x, int64_t x_stride, char *y,
                        int64_t y_stride, int64_t rows, int64_t length) {
@@ -191,11 +209,11 @@ static void short_rows(const sd_softmax_math *math, const char *x, int64_t x_str
 SD_INLINE double sum_as(softdot_dtype in, bool log, const char *y, const char *dy, int64_t count) {
     vsum sum = vsum_zero();
     int64_t i = 0;
-    for (; i + 2 * STEP <= count; i += 2 * STEP) {
-        vf term[8];
-        SD_UNROLL for (int j = 0; j < 8; j++) term[j] =
-            gradient_term(log, load_at(in, y, i + j * VL), load_at(in, dy, i + j * VL));
-        sum = vsum_add(sum, vf_add(vf_add4(term), vf_add4(term + 4)));
+    for (; i + STEP <= count; i += STEP) {
+        vf term[WAYS];
+        EACH (j, WAYS)
+            term[j] = gradient_term(log, load_at(in, y, i + j * VL), load_at(in, dy, i + j * VL));
+        sum = vsum_add(sum, add_ways(term));
     }
     for (; i < count; i += VL)
         sum = vsum_add(sum, gradient_term(log, load_until(in, y, i, count, 0),
@@ -230,8 +248,13 @@ SD_INLINE void gradient_as(softdot_dtype in, softdot_dtype out, bool log,
     for (; i + STEP <= lines.end; i += STEP) {
         prefetch_step(in, next_y, i);
         prefetch_step(in, next_dy, i);
-        SD_UNROLL for (int j = 0; j < 4; j++)
-            gradient_range(in, out, log, at, scale, sum, i + j * VL, i + j * VL + VL, stream);
+        vf dx[WAYS];
+        EACH (j, WAYS)
+            dx[j] = gradient_of(log, load_at(in, at[SD_IN], i + j * VL),
+                                load_at(in, at[SD_GRAD], i + j * VL), sum);
+        EACH (j, WAYS)
+            vf_store_as(out, at[SD_OUT] + (i + j * VL) * sd_unit_bytes(out), vf_mul(dx[j], scale),
+                        stream);
     }
     gradient_range(in, out, log, at, scale, sum, i, lines.end, stream);
     gradient_range(in, out, log, at, scale, sum, lines.end, count, false);
@@ -242,7 +265,9 @@ static void row_gradient(const sd_softmax_math *math, char *const *at, const int
     WITH_MODE(math, gradient_as, math, at, ahead, count, sum);
 }
 
-static void fence(void) { vf_fence(); }
+static void fence(void) {
+    vf_fence();
+}
 
 void SD_AT_LEVEL(sd_install_rows)(sd_cpu_kernels *kernels) {
     kernels->lanes = VL;
