@@ -1,0 +1,191 @@
+/* Eight consecutive elements of a row, of any type, as the bits that memory holds. */
+#ifndef SOFTDOT_CUDA_CHUNK_CUH
+#define SOFTDOT_CUDA_CHUNK_CUH
+
+#include <type_traits>
+
+#include "cuda/kernels.h"
+#include "cuda/pack.cuh"
+
+namespace sd {
+
+template <softdot_dtype Type>
+using type_constant = std::integral_constant<softdot_dtype, Type>;
+
+template <softdot_dtype Type>
+constexpr int bits_of = Type == SOFTDOT_F32                            ? 32
+                        : Type == SOFTDOT_F16 || Type == SOFTDOT_BF16  ? 16
+                        : Type == SOFTDOT_E3M2 || Type == SOFTDOT_E2M3 ? 6
+                        : Type == SOFTDOT_E2M1                         ? 4
+                                                                       : 8;
+
+/* These call `body` with the type as a constant. */
+template <class Body>
+SD_DEVICE void with_mx_type(softdot_dtype type, Body body) {
+    switch (type) {
+    case SOFTDOT_E4M3: body(type_constant<SOFTDOT_E4M3>{}); break;
+    case SOFTDOT_E5M2: body(type_constant<SOFTDOT_E5M2>{}); break;
+    case SOFTDOT_E3M2: body(type_constant<SOFTDOT_E3M2>{}); break;
+    case SOFTDOT_E2M3: body(type_constant<SOFTDOT_E2M3>{}); break;
+    case SOFTDOT_E2M1: body(type_constant<SOFTDOT_E2M1>{}); break;
+    default: body(type_constant<SOFTDOT_INT8>{}); break;
+    }
+}
+
+template <class Body>
+SD_DEVICE void with_float_type(softdot_dtype type, Body body) {
+    switch (type) {
+    case SOFTDOT_F32: body(type_constant<SOFTDOT_F32>{}); break;
+    case SOFTDOT_F16: body(type_constant<SOFTDOT_F16>{}); break;
+    default: body(type_constant<SOFTDOT_BF16>{}); break;
+    }
+}
+
+template <class Body>
+SD_DEVICE void with_operand_type(softdot_dtype type, Body body) {
+    if (sd_is_mx(type))
+        with_mx_type(type, body);
+    else
+        with_float_type(type, body);
+}
+
+/* `Words` may exceed what a type needs, so that one variable serves whichever type comes. */
+template <int Words>
+struct chunk {
+    uint32_t word[Words];
+
+    template <int Bits>
+    static constexpr int unit_bytes = (Bits + 7) / 8;
+    template <int Bits>
+    static constexpr int units = Bits / unit_bytes<Bits>;
+    template <int Bits>
+    using unit =
+        std::conditional_t<Bits == 32, uint32_t, std::conditional_t<Bits == 16, uint16_t, uint8_t>>;
+
+    SD_DEVICE void clear() {
+#pragma unroll
+        for (int w = 0; w < Words; w++)
+            word[w] = 0;
+    }
+
+    /* Field i of `Bits` bits. */
+    template <int Bits>
+    SD_DEVICE uint32_t field(int i) const {
+        const int w = i * Bits / 32, shift = i * Bits % 32;
+        const uint32_t low = shift + Bits > 32
+                                 ? __funnelshift_r(word[w], word[(w + 1) % Words], shift)
+                                 : word[w] >> shift;
+        return low & static_cast<uint32_t>((1ULL << Bits) - 1);
+    }
+
+    /* The field must be clear. */
+    template <int Bits>
+    SD_DEVICE void set_field(int i, uint32_t value) {
+        const int w = i * Bits / 32, shift = i * Bits % 32;
+        word[w] |= value << shift;
+        if (shift + Bits > 32)
+            word[(w + 1) % Words] |= value >> (32 - shift) % 32;
+    }
+
+    /* Element i, before its scale. */
+    template <softdot_dtype Type>
+    SD_DEVICE float value(int i) const {
+        if constexpr (bits_of<Type> >= 16)
+            return pack<Type, 1>{{field<bits_of<Type>>(i)}}[0];
+        else
+            return sd_decode(Type, field<bits_of<Type>>(i));
+    }
+
+    /* A whole chunk of a packed view. */
+    template <int Bits>
+    SD_DEVICE void load_packed(const char *from) {
+        if constexpr (Bits == 4) {
+            word[0] = __ldg(reinterpret_cast<const uint32_t *>(from));
+        } else if constexpr (Bits == 6) {
+            const auto *halves = reinterpret_cast<const uint16_t *>(from);
+            word[0] = __ldg(halves) | static_cast<uint32_t>(__ldg(halves + 1)) << 16;
+            word[1] = __ldg(halves + 2);
+        } else if constexpr (Bits == 8) {
+            const uint2 v = __ldg(reinterpret_cast<const uint2 *>(from));
+            word[0] = v.x, word[1] = v.y;
+        } else {
+#pragma unroll
+            for (int w = 0; w < Bits / 4; w += 4) {
+                const uint4 v = __ldg(reinterpret_cast<const uint4 *>(from) + w / 4);
+                word[w] = v.x, word[w + 1] = v.y, word[w + 2] = v.z, word[w + 3] = v.w;
+            }
+        }
+    }
+
+    template <int Bits>
+    SD_DEVICE void store_packed(char *to) const {
+        if constexpr (Bits == 4) {
+            *reinterpret_cast<uint32_t *>(to) = word[0];
+        } else if constexpr (Bits == 6) {
+#pragma unroll
+            for (int i = 0; i < 3; i++)
+                reinterpret_cast<uint16_t *>(to)[i] = static_cast<uint16_t>(field<16>(i));
+        } else if constexpr (Bits == 8) {
+            *reinterpret_cast<uint2 *>(to) = make_uint2(word[0], word[1]);
+        } else {
+#pragma unroll
+            for (int w = 0; w < Bits / 4; w += 4)
+                reinterpret_cast<uint4 *>(to)[w / 4] =
+                    make_uint4(word[w], word[w + 1], word[w + 2], word[w + 3]);
+        }
+    }
+
+    /* The first `count` elements, from units `stride` bytes apart. The others become zero. */
+    template <int Bits>
+    SD_DEVICE void gather(const char *from, int64_t stride, int count) {
+        constexpr int unit_bits = 8 * unit_bytes<Bits>;
+        clear();
+#pragma unroll
+        for (int u = 0; u < units<Bits>; u++) {
+            const int left = count * Bits - u * unit_bits;
+            uint32_t bits =
+                left > 0 ? __ldg(reinterpret_cast<const unit<Bits> *>(from + u * stride)) : 0;
+            if (Bits < 8 && left < 8)
+                bits &= (1U << max(left, 0)) - 1;
+            set_field<unit_bits>(u, bits);
+        }
+    }
+
+    template <int Bits>
+    SD_DEVICE void scatter(char *to, int64_t stride, int count) const {
+        constexpr int unit_bits = 8 * unit_bytes<Bits>;
+#pragma unroll
+        for (int u = 0; u < units<Bits>; u++)
+            if (u * unit_bits < count * Bits)
+                *reinterpret_cast<unit<Bits> *>(to + u * stride) =
+                    static_cast<unit<Bits>>(field<unit_bits>(u));
+    }
+
+    /* Chunk `index` of a row, of which `count` elements exist. */
+    template <int Bits>
+    SD_DEVICE void load(const char *row, int64_t stride, int64_t index, int count, bool packed) {
+        if (packed && count == SD_CHUNK)
+            load_packed<Bits>(row + index * Bits);
+        else
+            gather<Bits>(row + index * units<Bits> * stride, stride, count);
+    }
+
+    template <int Bits>
+    SD_DEVICE void store(char *row, int64_t stride, int64_t index, int count, bool packed) const {
+        if (packed && count == SD_CHUNK)
+            store_packed<Bits>(row + index * Bits);
+        else
+            scatter<Bits>(row + index * units<Bits> * stride, stride, count);
+    }
+};
+
+constexpr int chunks_per_block = SOFTDOT_MX_BLOCK / SD_CHUNK;
+
+/* The elements of chunk `index` in a row of k. */
+SD_DEVICE int chunk_count(int64_t k, int64_t index) {
+    return static_cast<int>(sd_max(sd_min(k - index * SD_CHUNK, SD_CHUNK), 0));
+}
+
+} // namespace sd
+
+#endif

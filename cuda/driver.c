@@ -1,0 +1,99 @@
+#include "cuda/driver.h"
+
+#include <cuda.h>
+#include <cuda_runtime_api.h>
+#include <pthread.h>
+#include <stdio.h>
+
+#include "backends/backend.h"
+
+/* Entry points are looked up, not linked, so that the library loads where there is no driver. */
+static struct {
+    int count;
+    char why[200];
+    CUresult (*pointer_attributes)(unsigned, CUpointer_attribute *, void **, CUdeviceptr);
+    CUresult (*get_context)(CUcontext *);
+    CUresult (*set_context)(CUcontext);
+} driver;
+
+static cudaError_t look_up(const char *name, void *slot) {
+    enum cudaDriverEntryPointQueryResult found;
+#if CUDART_VERSION >= 12050
+    const cudaError_t error =
+        cudaGetDriverEntryPointByVersion(name, slot, 12000, cudaEnableDefault, &found);
+#else
+    const cudaError_t error = cudaGetDriverEntryPoint(name, slot, cudaEnableDefault, &found);
+#endif
+    return error == cudaSuccess && found != cudaDriverEntryPointSuccess ? cudaErrorSymbolNotFound
+                                                                        : error;
+}
+
+static void explain(cudaError_t error) {
+    int version = 0;
+    cudaDriverGetVersion(&version);
+    if (version == 0 || error == cudaErrorStubLibrary)
+        snprintf(driver.why, sizeof driver.why, "no NVIDIA driver is installed");
+    else if (error == cudaErrorInsufficientDriver)
+        snprintf(driver.why, sizeof driver.why,
+                 "the NVIDIA driver supports CUDA %d.%d, and this build needs CUDA %d",
+                 version / 1000, version % 1000 / 10, CUDART_VERSION / 1000);
+    else if (error == cudaSuccess || error == cudaErrorNoDevice)
+        snprintf(driver.why, sizeof driver.why, "the NVIDIA driver finds no device");
+    else
+        snprintf(driver.why, sizeof driver.why, "the NVIDIA driver failed to start: %s",
+                 cudaGetErrorString(error));
+}
+
+static void start_driver(void) {
+    int count = 0;
+    cudaError_t error = cudaGetDeviceCount(&count);
+    if (error == cudaSuccess)
+        error = look_up("cuPointerGetAttributes", &driver.pointer_attributes);
+    if (error == cudaSuccess)
+        error = look_up("cuCtxGetCurrent", &driver.get_context);
+    if (error == cudaSuccess)
+        error = look_up("cuCtxSetCurrent", &driver.set_context);
+    driver.count = error == cudaSuccess ? (int)sd_min(count, SD_MAX_DEVICES) : 0;
+    if (driver.count == 0)
+        explain(error);
+}
+
+static int device_count(void) {
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, start_driver);
+    return driver.count;
+}
+
+int sd_cuda_count(char *why, size_t why_size) {
+    const int count = device_count();
+    snprintf(why, why_size, "%s", driver.why);
+    return count;
+}
+
+int sd_cuda_locate(const void *pointer) {
+    if (device_count() == 0)
+        return -1;
+    CUpointer_attribute asked[] = {CU_POINTER_ATTRIBUTE_MEMORY_TYPE,
+                                   CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL};
+    unsigned type = 0;
+    int ordinal = -1;
+    void *answers[] = {&type, &ordinal};
+    if (driver.pointer_attributes(2, asked, answers, (CUdeviceptr)pointer) != CUDA_SUCCESS)
+        return -1;
+    return type == CU_MEMORYTYPE_DEVICE && ordinal < SD_MAX_DEVICES ? ordinal : -1;
+}
+
+int sd_cuda_enter(int device, sd_cuda_visit *visit) {
+    CUcontext previous = NULL;
+    int current = -1;
+    driver.get_context(&previous);
+    if (previous)
+        cudaGetDevice(&current);
+    *visit = (sd_cuda_visit){previous, current != device};
+    return (int)(visit->switched ? cudaSetDevice(device) : cudaSuccess);
+}
+
+void sd_cuda_leave(const sd_cuda_visit *visit) {
+    if (visit->switched)
+        driver.set_context(visit->previous);
+}

@@ -1,0 +1,139 @@
+/* Instructions that CUDA C++ has no direct spelling for. Hopper's are empty in other code, whose
+ * plans never ask for them. */
+#ifndef SOFTDOT_CUDA_PTX_CUH
+#define SOFTDOT_CUDA_PTX_CUH
+
+#include <stdint.h>
+
+#define SD_DEVICE __device__ __forceinline__
+
+#if __CUDA_ARCH__ >= 900
+#define SD_ON_HOPPER(...) __VA_ARGS__
+#else
+#define SD_ON_HOPPER(...)
+#endif
+
+namespace sd {
+
+constexpr unsigned all_lanes = 0xFFFFFFFF;
+
+SD_DEVICE uint32_t shared_address(const void *pointer) {
+    return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+/* Within 2 units in the last place; results below 2^-126 are zero. */
+SD_DEVICE float fast_exp2(float x) {
+    float y;
+    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+    return y;
+}
+
+/* Within 1 unit in the last place. */
+SD_DEVICE float fast_reciprocal(float x) {
+    float y;
+    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+    return y;
+}
+
+/* __syncthreads for a block whose warps run different code. */
+SD_DEVICE void meet_block() {
+    asm volatile("barrier.sync 1;" ::: "memory");
+}
+
+/* ---- Asynchronous copies ---- */
+
+SD_DEVICE void copy_16_async(void *shared, const void *global) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(shared)),
+                 "l"(global)
+                 : "memory");
+}
+
+SD_DEVICE void wait_for_copies() {
+    asm volatile("cp.async.wait_all;" ::: "memory");
+}
+
+/* ---- Clusters ---- */
+
+/* Receives values from the blocks of a cluster, once. Every thread of the cluster calls open, then
+ * wait_for_peers before the first send, and wait_for_all before reading. A block cannot exit while
+ * a value is on its way to it, since it waits for them all. This avoids a second cluster barrier,
+ * whose release is a fence across the whole GPU. */
+struct mailbox {
+    uint64_t barrier;
+
+    SD_DEVICE void open([[maybe_unused]] int values) {
+#if __CUDA_ARCH__ >= 900
+        if (threadIdx.x == 0)
+            asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;\n"
+                         "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;\n"
+                         "fence.mbarrier_init.release.cluster;" ::"r"(shared_address(&barrier)),
+                         "r"(values * 8)
+                         : "memory");
+        __syncwarp();
+        asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory");
+#endif
+    }
+
+    static SD_DEVICE void wait_for_peers() {
+        SD_ON_HOPPER(asm volatile("barrier.cluster.wait.aligned;" ::: "memory"));
+    }
+
+    /* Writes to the same shared-memory address in block `rank`. */
+    SD_DEVICE void send([[maybe_unused]] float2 *shared, [[maybe_unused]] int rank,
+                        [[maybe_unused]] float2 value) {
+        SD_ON_HOPPER(asm volatile("{ .reg .u32 to, barrier; .reg .b64 value;\n"
+                                  "mapa.shared::cluster.u32 to, %0, %2;\n"
+                                  "mapa.shared::cluster.u32 barrier, %1, %2;\n"
+                                  "mov.b64 value, {%3, %4};\n"
+                                  "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b64 "
+                                  "[to], value, [barrier]; }" ::"r"(shared_address(shared)),
+                                  "r"(shared_address(&barrier)), "r"(rank), "f"(value.x),
+                                  "f"(value.y)
+                                  : "memory"));
+    }
+
+    SD_DEVICE void wait_for_all() {
+#if __CUDA_ARCH__ >= 900
+        for (uint32_t done = 0; !done;)
+            asm volatile("{ .reg .pred p;\n"
+                         "mbarrier.try_wait.parity.shared::cta.b64 p, [%1], 0;\n"
+                         "selp.u32 %0, 1, 0, p; }"
+                         : "=r"(done)
+                         : "r"(shared_address(&barrier))
+                         : "memory");
+        __syncwarp();
+#endif
+    }
+};
+
+/* ---- Kernels that overlap on a stream ---- */
+
+SD_DEVICE void let_next_kernel_start() {
+    SD_ON_HOPPER(asm volatile("griddepcontrol.launch_dependents;"));
+}
+
+SD_DEVICE void wait_for_previous_kernel() {
+    SD_ON_HOPPER(asm volatile("griddepcontrol.wait;" ::: "memory"));
+}
+
+/* ---- Tensor cores ---- */
+
+/* Loads 8x8 matrices of 16-bit values. Lanes 8i to 8i + 7 give the row addresses of matrix i. */
+SD_DEVICE void load_matrices(uint32_t (&r)[4], const void *row) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3])
+                 : "r"(shared_address(row))
+                 : "memory");
+}
+
+/* c[16][8] += a[16][16] * b[8][16]^T, in bf16. */
+SD_DEVICE void mma_bf16(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+    asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 "
+        "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+        : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+
+} // namespace sd
+
+#endif

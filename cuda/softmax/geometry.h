@@ -1,0 +1,46 @@
+/* From a choice of sizes to a complete softmax plan. What to choose is plan.c's business. */
+#ifndef SOFTDOT_CUDA_SOFTMAX_GEOMETRY_H
+#define SOFTDOT_CUDA_SOFTMAX_GEOMETRY_H
+
+#include "cuda/plan.h"
+
+typedef struct sd_sizes {
+    int registers;
+    int threads; /* the most in a block */
+    int lines;   /* column kernels: in a tile */
+    int skew;    /* row kernel */
+    /* If not 0, segments are launched apart instead of as a cluster, and each of the column
+     * kernels' segments fills the registers this many times. */
+    int rounds;
+} sd_sizes;
+
+/* Whether the rows are evenly spaced, and whole aligned packs in every view. */
+bool sd_rows_are_plain(const sd_softmax_problem *p);
+
+/* Whether every row of the output starts on a multiple of `bytes`. */
+bool sd_rows_start_on(const sd_softmax_problem *p, int bytes);
+
+/* Whether the lines come in aligned, contiguous fours. */
+bool sd_lines_come_in_fours(const sd_softmax_problem *p);
+
+/* The `inner` of a dense [outer][length][inner] layout that all views share, or 0. */
+int64_t sd_dense_inner(const sd_softmax_problem *p);
+
+/* Each uses as few segments, and then as few threads, as hold a line. */
+sd_cuda_plan sd_rows_geometry(const sd_softmax_problem *p, sd_sizes sizes);
+sd_cuda_plan sd_columns_geometry(const sd_softmax_problem *p, sd_cuda_kernel kernel,
+                                 sd_sizes sizes);
+
+/* `lanes` take a line, and a block takes about `tile_bytes` of each input. */
+sd_cuda_plan sd_flat_geometry(const sd_softmax_problem *p, int threads, int lanes, int tile_bytes);
+
+sd_cuda_plan sd_f64_geometry(const sd_softmax_problem *p, int lanes);
+
+static inline int sd_power_of_two_from(int64_t least) {
+    int power = 1;
+    while (power < least)
+        power *= 2;
+    return power;
+}
+
+#endif
