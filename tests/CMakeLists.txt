@@ -1,0 +1,81 @@
+add_executable(softdot-tests
+    harness/array.c harness/coverage.c harness/main.c harness/oracle.c
+    api/contexts.c api/errors.c api/threads.c
+    cuda/planner.c
+    mx/operand.c mx/quantize.c mx/scaled_dot.c
+    softmax/check.c softmax/large.c softmax/shapes.c softmax/thresholds.c softmax/values.c)
+target_include_directories(softdot-tests PRIVATE ${PROJECT_SOURCE_DIR})
+target_link_libraries(softdot-tests PRIVATE softdot::softdot_static m pthread)
+if(softdot_has_CUDA)
+    target_sources(softdot-tests PRIVATE cuda/streams.c)
+    target_compile_definitions(softdot-tests PRIVATE SD_HAVE_CUDA)
+    target_include_directories(softdot-tests SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})
+endif()
+
+# Runs each of GROUPS on TARGET as the test NAME.GROUP.
+function(softdot_add_groups name)
+    cmake_parse_arguments(arg "" "TARGET" "GROUPS;LABELS;ENVIRONMENT" ${ARGN})
+    foreach(group ${arg_GROUPS})
+        add_test(NAME ${name}.${group} COMMAND softdot-tests ${arg_TARGET} ${group})
+        set_tests_properties(${name}.${group} PROPERTIES
+            SKIP_RETURN_CODE 77 TIMEOUT 600 LABELS "${arg_LABELS}" ENVIRONMENT "${arg_ENVIRONMENT}")
+        if("large" IN_LIST arg_LABELS)
+            set_tests_properties(${name}.${group} PROPERTIES RESOURCE_LOCK memory)
+        endif()
+    endforeach()
+endfunction()
+
+set(operations softmax_values softmax_shapes softmax_thresholds quantize scaled_dot)
+
+foreach(level portable avx2 avx512)
+    softdot_add_groups(${level} TARGET ${level} GROUPS ${operations} threads LABELS cpu)
+endforeach()
+softdot_add_groups(cpu TARGET cpu GROUPS errors contexts planner LABELS cpu)
+softdot_add_groups(cpu TARGET cpu GROUPS softmax_large LABELS cpu large)
+
+if(softdot_has_CUDA)
+    softdot_add_groups(cuda TARGET cuda GROUPS ${operations} errors contexts streams LABELS gpu)
+    softdot_add_groups(cuda TARGET cuda GROUPS softmax_large LABELS gpu large)
+    softdot_add_groups(sm80 TARGET cuda GROUPS ${operations} streams LABELS gpu
+                       ENVIRONMENT SOFTDOT_MAX_ARCH=sm80)
+endif()
+
+add_executable(softdot-header-c99 api/header.c)
+set_target_properties(softdot-header-c99 PROPERTIES C_STANDARD 99 C_EXTENSIONS OFF)
+target_link_libraries(softdot-header-c99 PRIVATE softdot::softdot)
+add_test(NAME header.c99 COMMAND softdot-header-c99)
+
+include(CheckLanguage)
+check_language(CXX)
+if(CMAKE_CXX_COMPILER)
+    enable_language(CXX)
+    configure_file(api/header.c header.cpp COPYONLY)
+    add_executable(softdot-header-cxx ${CMAKE_CURRENT_BINARY_DIR}/header.cpp)
+    set_target_properties(softdot-header-cxx PROPERTIES CXX_STANDARD 11 CXX_EXTENSIONS OFF)
+    target_compile_options(softdot-header-cxx PRIVATE -Wall -Wextra -Wpedantic)
+    target_link_libraries(softdot-header-cxx PRIVATE softdot::softdot)
+    add_test(NAME header.cxx COMMAND softdot-header-cxx)
+endif()
+
+# Clients outside the tree. FetchContent builds the library again, which takes as long as this build.
+find_package(Git QUIET)
+find_package(PkgConfig QUIET)
+function(softdot_add_client route)
+    add_test(NAME package.${route}
+             COMMAND ${CMAKE_COMMAND} -DROUTE=${route} -DSOURCE=${PROJECT_SOURCE_DIR}
+                     -DBUILD=${PROJECT_BINARY_DIR} -DLIBDIR=${CMAKE_INSTALL_LIBDIR}
+                     -DCC=${CMAKE_C_COMPILER} -DNM=${CMAKE_NM} -DCUDA=${softdot_has_CUDA}
+                     -P ${CMAKE_CURRENT_SOURCE_DIR}/package/check.cmake)
+    set_tests_properties(package.${route} PROPERTIES LABELS "package;${ARGN}" RESOURCE_LOCK install)
+endfunction()
+
+if(SOFTDOT_INSTALL AND NOT CMAKE_CROSSCOMPILING)
+    softdot_add_client(exports)
+    softdot_add_client(find_package)
+    if(PKG_CONFIG_FOUND)
+        softdot_add_client(pkg_config)
+    endif()
+    if(GIT_FOUND)
+        softdot_add_client(fetch_content large)
+    endif()
+endif()

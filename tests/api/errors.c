@@ -1,0 +1,267 @@
+/* Bad input: the right code, a sentence that names the cause, and not a byte written. */
+#include "tests/harness/array.h"
+
+#define ROOM 4096 /* bytes for each of the arena's views */
+
+static array arena;
+static char *memory;
+
+static void start(void) {
+    arena = make_array(SOFTDOT_INT8, SHAPE(INT64_C(8) * ROOM), DENSE, OUTPUT);
+    memory = upload(&arena).data;
+}
+
+static void finish(void) {
+    free_array(&arena);
+}
+
+static softdot_tensor matrix(int64_t slot, softdot_dtype dtype, int64_t rows, int64_t cols) {
+    return softdot_matrix(memory + slot * ROOM, dtype, rows, cols);
+}
+
+static softdot_operand mx(int64_t slot, softdot_dtype dtype, int64_t rows, int64_t k) {
+    return softdot_operand_matrix(memory + slot * ROOM, memory + (slot + 1) * ROOM, dtype, rows, k);
+}
+
+static void check_refusal(int line, softdot_status status, softdot_status expected,
+                          const char *words) {
+    describe("line %d", line);
+    CHECK(status == expected, "the status is %d, not %d: %s", status, expected,
+          softdot_last_error());
+    CHECK(strstr(softdot_last_error(), words), "\"%s\" lacks \"%s\"", softdot_last_error(), words);
+    check_unchanged(&arena);
+}
+
+#define REFUSED(call, code, words) check_refusal(__LINE__, call, SOFTDOT_ERROR_##code, words)
+
+static softdot_status softmax(softdot_tensor x, softdot_tensor y) {
+    return softdot_softmax(target, &x, &y, NULL, NULL);
+}
+
+static softdot_status dot(softdot_operand a, softdot_operand b, softdot_tensor c) {
+    return softdot_scaled_dot(target, &a, &b, &c, NULL, NULL);
+}
+
+static void null_pointers(void) {
+    start();
+    const softdot_tensor x = matrix(0, SOFTDOT_F32, 4, 8), y = matrix(1, SOFTDOT_F32, 4, 8);
+    const softdot_operand q = mx(2, SOFTDOT_E4M3, 4, 8);
+    REFUSED(softdot_softmax(NULL, &x, &y, NULL, NULL), ARGUMENT, "softdot_softmax: ctx is NULL");
+    REFUSED(softdot_softmax(target, NULL, &y, NULL, NULL), ARGUMENT, "x is NULL");
+    REFUSED(softdot_softmax(target, &x, NULL, NULL, NULL), ARGUMENT, "y is NULL");
+    REFUSED(softdot_softmax_backward(target, &x, NULL, &y, NULL, NULL), ARGUMENT, "dy is NULL");
+    REFUSED(softdot_quantize(target, &x, NULL, NULL, NULL), ARGUMENT,
+            "softdot_quantize: q is NULL");
+    REFUSED(softdot_dequantize(target, &q, NULL, NULL, NULL), ARGUMENT, "x is NULL");
+    REFUSED(softdot_scaled_dot(target, &q, NULL, &y, NULL, NULL), ARGUMENT, "b is NULL");
+    REFUSED(softmax(softdot_matrix(NULL, SOFTDOT_F32, 4, 8), y), ARGUMENT, "x.data is NULL");
+    REFUSED(dot(softdot_operand_matrix(memory, NULL, SOFTDOT_E2M1, 4, 8), q, y), ARGUMENT,
+            "a.scales is not set, but e2m1 elements need scales");
+    REFUSED(softdot_create("cpu", NULL, NULL), ARGUMENT, "ctx is NULL");
+    REFUSED(softdot_alloc(target, 1, NULL), ARGUMENT, "memory is NULL");
+    REFUSED(softdot_copy(target, memory, NULL, 1, NULL), ARGUMENT, "from is NULL");
+    REFUSED(softdot_synchronize(NULL, NULL), ARGUMENT, "ctx is NULL");
+    finish();
+}
+
+static void bad_types(void) {
+    start();
+    const softdot_tensor x = matrix(0, SOFTDOT_F32, 4, 8), half = matrix(1, SOFTDOT_F16, 4, 8);
+    softdot_operand q = mx(2, SOFTDOT_BF16, 4, 8);
+    REFUSED(softmax(matrix(1, (softdot_dtype)0, 4, 8), x), DTYPE, "x.dtype is 0");
+    REFUSED(softmax(matrix(1, (softdot_dtype)99, 4, 8), x), DTYPE, "x.dtype is 99");
+    REFUSED(softmax(matrix(1, SOFTDOT_E4M3, 4, 8), x), DTYPE,
+            "x.dtype is e4m3, but must be f32, f16, bf16 or f64");
+    REFUSED(softmax(x, half), DTYPE, "y.dtype is f16, but must be f32");
+    REFUSED(softdot_softmax_backward(target, &x, &half, &x, NULL, NULL), DTYPE, "dy.dtype is f16");
+    REFUSED(softdot_quantize(target, &x, &q, NULL, NULL), DTYPE, "q.elements.dtype is bf16");
+    REFUSED(dot(q, mx(4, SOFTDOT_F64, 8, 8), x), DTYPE, "b.elements.dtype is f64");
+    REFUSED(dot(q, mx(4, SOFTDOT_E2M1, 8, 8), matrix(0, SOFTDOT_INT8, 4, 8)), DTYPE,
+            "c.dtype is int8");
+    q.scales.dtype = SOFTDOT_F32;
+    REFUSED(softdot_dequantize(target, &q, &x, NULL, NULL), DTYPE,
+            "q.scales.dtype is f32, but must be e8m0");
+    finish();
+}
+
+static void bad_shapes(void) {
+    start();
+    const softdot_tensor y = matrix(0, SOFTDOT_F32, 4, 8), c = matrix(0, SOFTDOT_F32, 2, 2);
+    softdot_tensor x = matrix(1, SOFTDOT_F32, 8, 4);
+    REFUSED(softmax(x, y), ARGUMENT, "y has shape [4, 8], but must have the shape of x, [8, 4]");
+    REFUSED(softdot_softmax_backward(target, &y, &x, &y, NULL, NULL), ARGUMENT,
+            "dy has shape [8, 4]");
+    REFUSED(softmax(matrix(1, SOFTDOT_F32, -4, 8), y), ARGUMENT, "x.shape[0] is -4");
+    REFUSED(softmax(softdot_matrix(memory + ROOM + 2, SOFTDOT_F32, 4, 8), y), ARGUMENT,
+            "aligned to 4 bytes");
+    x.rank = 9;
+    REFUSED(softmax(x, y), ARGUMENT, "x.rank is 9");
+    REFUSED(softmax(softdot_contiguous(memory, SOFTDOT_F32, 2, NULL), y), ARGUMENT, "x.rank is 0");
+
+    const softdot_operand a = mx(1, SOFTDOT_E2M1, 2, 2880);
+    softdot_operand b = mx(3, SOFTDOT_E2M1, 2, 2880);
+    REFUSED(dot(a, mx(3, SOFTDOT_E2M1, 2, 64), c), ARGUMENT, "a has K = 2880, but b has K = 64");
+    REFUSED(dot(a, b, y), ARGUMENT,
+            "c has shape [4, 8], but must have the shape of the product, [2, 2]");
+    REFUSED(softdot_dequantize(target, &a, &y, NULL, NULL), ARGUMENT, "x has shape [4, 8]");
+    b.scales.shape[1] = 89;
+    REFUSED(dot(a, b, c), ARGUMENT,
+            "softdot_scaled_dot: b.scales has 89 columns, but K = 2880 in blocks of 32 needs 90");
+    b.scales.shape[0] = 1;
+    REFUSED(dot(a, b, c), ARGUMENT, "b.scales has shape [1, 89]");
+
+    softdot_operand left = SOFTDOT_OPERAND_INIT, right = SOFTDOT_OPERAND_INIT;
+    left.elements = softdot_contiguous(memory + ROOM, SOFTDOT_F32, 3, SHAPE(2, 2, 4).extent);
+    right.elements = softdot_contiguous(memory + ROOM, SOFTDOT_F32, 3, SHAPE(3, 2, 4).extent);
+    REFUSED(dot(left, right, c), ARGUMENT, "do not broadcast");
+    right.elements.rank = 1;
+    REFUSED(dot(left, right, c), ARGUMENT, "b.elements has rank 1");
+    finish();
+}
+
+static void sizes_that_overflow(void) {
+    start();
+    const int64_t big = INT64_C(1) << 32;
+    softdot_tensor x = matrix(0, SOFTDOT_F32, big, big);
+    REFUSED(softmax(x, x), ARGUMENT, "overflows the limit of 2^48 elements");
+    x = matrix(0, SOFTDOT_E2M3, INT64_MAX, INT64_MAX);
+    x.dtype = SOFTDOT_F32;
+    REFUSED(softmax(x, x), ARGUMENT, "overflows");
+    const int64_t strides[] = {INT64_MAX, INT64_MIN, INT64_C(1) << 62, INT64_C(1) << 46};
+    for (int i = 0; i < COUNT(strides); i++) {
+        x = matrix(0, SOFTDOT_F32, 5, 8);
+        x.strides[0] = strides[i];
+        REFUSED(softmax(x, matrix(1, SOFTDOT_F32, 5, 8)), ARGUMENT,
+                "overflow the limit of 2^48 bytes");
+    }
+    void *allocated = memory;
+    REFUSED(softdot_alloc(target, SIZE_MAX, &allocated), OUT_OF_MEMORY, "limit");
+    CHECK(allocated == NULL, "a failed allocation left a pointer");
+    finish();
+}
+
+static void bad_options(void) {
+    start();
+    const softdot_tensor x = matrix(0, SOFTDOT_F32, 4, 8), y = matrix(1, SOFTDOT_F32, 4, 8);
+    softdot_softmax_options options = {0};
+    REFUSED(softdot_softmax(target, &x, &y, &options, NULL), ARGUMENT,
+            "SOFTDOT_SOFTMAX_OPTIONS_INIT");
+    REFUSED(softdot_softmax(target, &x, &y, NULL, &(softdot_exec){0}), ARGUMENT,
+            "SOFTDOT_EXEC_INIT");
+    REFUSED(softdot_quantize(target, &x, &(softdot_operand){0}, NULL, NULL), ARGUMENT,
+            "SOFTDOT_OPERAND_INIT");
+    softdot_plan plan;
+    const softdot_exec exec = dry_run(&plan);
+    plan.size = 0;
+    REFUSED(softdot_softmax(target, &x, &y, NULL, &exec), ARGUMENT, "SOFTDOT_PLAN_INIT");
+
+    options = (softdot_softmax_options)SOFTDOT_SOFTMAX_OPTIONS_INIT;
+    for (options.axis = -3; options.axis <= 2; options.axis += 5)
+        REFUSED(softdot_softmax(target, &x, &y, &options, NULL), ARGUMENT, "must be from -2 to 1");
+    const double scales[] = {0, -1, NAN, INFINITY};
+    options.axis = 0;
+    for (int i = 0; i < COUNT(scales); i++) {
+        options.scale = scales[i];
+        REFUSED(softdot_softmax(target, &x, &y, &options, NULL), ARGUMENT,
+                "must be finite and positive");
+    }
+    const softdot_operand q = mx(2, SOFTDOT_E4M3, 4, 8), b = mx(4, SOFTDOT_E4M3, 8, 8);
+    const softdot_quantize_options rounding = {sizeof rounding, 2};
+    REFUSED(softdot_quantize(target, &x, &q, &rounding, NULL), ARGUMENT, "options.rounding is 2");
+    const softdot_scaled_dot_options precision = {sizeof precision, -1};
+    REFUSED(softdot_scaled_dot(target, &q, &b, &y, &precision, NULL), ARGUMENT,
+            "options.precision is -1");
+
+    /* A program built against a later header works until it uses a later field. */
+    struct {
+        softdot_softmax_options known;
+        int64_t later;
+    } newer = {SOFTDOT_SOFTMAX_OPTIONS_INIT, 1};
+    newer.known.size = sizeof newer;
+    REFUSED(softdot_softmax(target, &x, &y, &newer.known, NULL), ARGUMENT, "does not have");
+    newer.later = 0;
+    CHECK_OK(softdot_softmax(target, &x, &y, &newer.known, NULL));
+    finish();
+}
+
+static void overlap(void) {
+    start();
+    const softdot_tensor x = matrix(0, SOFTDOT_F32, 8, 8);
+    softdot_tensor y = softdot_matrix(memory + 4, SOFTDOT_F32, 8, 8);
+    REFUSED(softmax(x, y), ARGUMENT, "overlaps x");
+    REFUSED(softmax(matrix(0, SOFTDOT_F16, 8, 8), x), ARGUMENT, "overlaps x");
+    REFUSED(softdot_softmax_backward(target, &x, &y, &x, NULL, NULL), ARGUMENT, "overlaps dy");
+    y = x;
+    y.strides[0] = 1;
+    y.strides[1] = 8;
+    REFUSED(softmax(x, y), ARGUMENT, "the same view or share no memory");
+    for (int stride = 0; stride < 8; stride += 7) {
+        y = matrix(1, SOFTDOT_F32, 8, 8);
+        y.strides[0] = stride;
+        REFUSED(softmax(x, y), ARGUMENT, "y overlaps itself");
+    }
+    const softdot_operand plain = softdot_operand_matrix(memory, NULL, SOFTDOT_F32, 8, 8);
+    REFUSED(dot(mx(2, SOFTDOT_E4M3, 8, 8), plain, x), ARGUMENT, "overlaps b.elements");
+    const softdot_operand q =
+        softdot_operand_matrix(memory + ROOM, memory + ROOM + 63, SOFTDOT_E4M3, 8, 8);
+    REFUSED(softdot_quantize(target, &x, &q, NULL, NULL), ARGUMENT, "overlaps q.scales");
+    REFUSED(softdot_copy(target, memory + 1, memory, 2, NULL), ARGUMENT, "overlap");
+    finish();
+}
+
+static softdot_tensor random_view(char *base, softdot_dtype dtype, shape s) {
+    softdot_tensor t = softdot_contiguous(base + 1024 + 4 * random_below(24), dtype, 2, s.extent);
+    t.strides[1] = 1 + random_below(3);
+    t.strides[0] = (t.strides[1] * s.extent[1] + random_below(9)) * (random_below(2) ? 1 : -1);
+    return t;
+}
+
+/* Views that interleave are accepted exactly when they share no byte. */
+static void overlap_is_exact(void) {
+    start();
+    softdot_plan plan;
+    const softdot_exec exec = dry_run(&plan);
+    for (int trial = 0; trial < 5000; trial++) {
+        const shape s = SHAPE(1 + random_below(4), 1 + random_below(4));
+        const softdot_tensor views[] = {random_view(memory, SOFTDOT_F16, s),
+                                        random_view(memory, SOFTDOT_F32, s)};
+        char users[ROOM] = {0};
+        bool shared = false;
+        for (int64_t v = 0, bytes = 2; v < 2; v++, bytes = 4)
+            for (int64_t i = 0; i < s.extent[0] * s.extent[1] * bytes; i++) {
+                const int64_t row = i / bytes / s.extent[1], column = i / bytes % s.extent[1];
+                const int64_t offset =
+                    (row * views[v].strides[0] + column * views[v].strides[1]) * bytes;
+                shared |= users[(char *)views[v].data - memory + offset + i % bytes]++;
+            }
+        CHECK((softdot_softmax(target, &views[0], &views[1], NULL, &exec) != SOFTDOT_OK) == shared,
+              "trial %d: the views %s", trial, shared ? "overlap" : "are apart");
+    }
+    finish();
+}
+
+static void memory_of_another_device(void) {
+    if (!golden)
+        return;
+    start();
+    float host[32] = {0};
+    const softdot_tensor outside = softdot_matrix(host, SOFTDOT_F32, 4, 8),
+                         inside = matrix(0, SOFTDOT_F32, 4, 8);
+    REFUSED(softmax(outside, outside), LOCATION,
+            "y is in host memory, but this context runs on cuda:0");
+    REFUSED(softmax(outside, inside), LOCATION, "x is in cpu memory, but y is in cuda:0 memory");
+    const softdot_operand q = softdot_operand_matrix(memory + ROOM, host, SOFTDOT_E4M3, 4, 8);
+    REFUSED(softdot_dequantize(target, &q, &inside, NULL, NULL), LOCATION,
+            "q.scales is in cpu memory");
+    void *allocated;
+    REFUSED(softdot_alloc(target, (size_t)1 << 46, &allocated), OUT_OF_MEMORY, "out of memory");
+    CHECK(host[0] == 0, "host memory was written");
+    CHECK_OK(softmax(inside, inside));
+    finish();
+}
+
+const test_case error_cases[] = {
+    CASE(null_pointers), CASE(bad_types), CASE(bad_shapes),       CASE(sizes_that_overflow),
+    CASE(bad_options),   CASE(overlap),   CASE(overlap_is_exact), CASE(memory_of_another_device),
+    END_OF_CASES,
+};

@@ -1,0 +1,126 @@
+/* The CPU gives the same bits however it is threaded, and wherever it is called from. */
+#include <fenv.h>
+#include <pthread.h>
+#include <sys/wait.h>
+#include <unistd.h>
+#ifdef __x86_64__
+#include <xmmintrin.h>
+#endif
+
+#include "tests/harness/array.h"
+
+#define INPUT_FLOATS 1200000
+
+static float *input;
+
+static uint64_t checksum(uint64_t sum, const void *data, size_t bytes) {
+    for (size_t i = 0; i < bytes; i++)
+        sum = (sum ^ ((const unsigned char *)data)[i]) * 0x100000001B3;
+    return sum;
+}
+
+/* A checksum over one call of each loop nest. */
+static uint64_t run_everything(const softdot_context *ctx) {
+    const int64_t shapes[][3] = {{999, 100, 1}, {7, 9000, 1},   {1, 131072, 1}, {2, 540000, 1},
+                                 {1, 500, 300}, {1, 30000, 40}, {1, 20000, 10}};
+    float *out = allocate(sizeof(float) * INPUT_FLOATS);
+    uint64_t sum = 0;
+    softdot_softmax_options options = SOFTDOT_SOFTMAX_OPTIONS_INIT;
+    options.axis = 1;
+    for (int s = 0; s < COUNT(shapes); s++) {
+        const softdot_tensor x = softdot_contiguous(input, SOFTDOT_F32, 3, shapes[s]);
+        const softdot_tensor y = softdot_contiguous(out, SOFTDOT_F32, 3, shapes[s]);
+        const size_t bytes = sizeof(float) * (size_t)(shapes[s][0] * shapes[s][1] * shapes[s][2]);
+        CHECK_OK(softdot_softmax(ctx, &x, &y, &options, NULL));
+        sum = checksum(sum, out, bytes);
+        CHECK_OK(softdot_softmax_backward(ctx, &y, &x, &y, &options, NULL));
+        sum = checksum(sum, out, bytes);
+    }
+    const int64_t n = 700, k = 600;
+    uint8_t *bytes = allocate((size_t)(n * k * 2));
+    const softdot_tensor weights = softdot_matrix(input, SOFTDOT_F32, n, k);
+    const softdot_operand b = softdot_operand_matrix(bytes, bytes + n * k, SOFTDOT_E4M3, n, k);
+    CHECK_OK(softdot_quantize(ctx, &weights, &b, NULL, NULL));
+    sum = checksum(sum, bytes, (size_t)(n * k * 2));
+    for (int64_t m = 3; m < 200; m += 97) {
+        const softdot_operand a = softdot_operand_matrix(input, NULL, SOFTDOT_F32, m, k);
+        const softdot_tensor c = softdot_matrix(out, SOFTDOT_F32, m, n);
+        CHECK_OK(softdot_scaled_dot(ctx, &a, &b, &c, NULL, NULL));
+        sum = checksum(sum, out, sizeof(float) * (size_t)(m * n));
+    }
+    free(bytes);
+    free(out);
+    return sum;
+}
+
+/* The checksum on the target, over an input with a block of subnormals. */
+static uint64_t reference(void) {
+    if (!input)
+        input = allocate(sizeof(float) * INPUT_FLOATS);
+    for (int i = 0; i < INPUT_FLOATS; i++)
+        input[i] = (float)(random_normal() * (i < 32 ? 1e-39 : 3));
+    return run_everything(target);
+}
+
+static void any_thread_count(void) {
+    const uint64_t expected = reference();
+    const int counts[] = {1, 2, 16};
+    for (int i = 0; i < COUNT(counts); i++) {
+        softdot_context *ctx = open_target(counts[i]);
+        CHECK(run_everything(ctx) == expected, "%d threads give other bits", counts[i]);
+        softdot_destroy(ctx);
+    }
+}
+
+static void *run_in_thread(void *sum) {
+    *(uint64_t *)sum = run_everything(target);
+    return NULL;
+}
+
+static void threads_share_a_context(void) {
+    const uint64_t expected = reference();
+    pthread_t threads[4];
+    uint64_t sums[4] = {0};
+    for (int i = 0; i < COUNT(threads); i++)
+        pthread_create(&threads[i], NULL, run_in_thread, &sums[i]);
+    for (int i = 0; i < COUNT(threads); i++) {
+        pthread_join(threads[i], NULL);
+        CHECK(sums[i] == expected, "thread %d got other bits", i);
+    }
+}
+
+static void a_forked_child_finishes(void) {
+    const uint64_t expected = reference();
+    const pid_t child = fork();
+    if (child == 0) {
+        alarm(60);
+        _exit(run_everything(target) != expected);
+    }
+    int status = -1;
+    CHECK(waitpid(child, &status, 0) == child && status == 0, "the child ended with status %#x",
+          status);
+}
+
+static void the_callers_float_mode_is_ignored_and_kept(void) {
+    const uint64_t expected = reference();
+    fenv_t saved;
+    fegetenv(&saved);
+#ifdef __x86_64__
+    const unsigned flush = 0x8040;
+    _mm_setcsr(_mm_getcsr() | flush);
+    CHECK(run_everything(target) == expected && (_mm_getcsr() & flush) == flush,
+          "flush-to-zero matters");
+#endif
+    fesetround(FE_TOWARDZERO);
+    CHECK(run_everything(target) == expected && fegetround() == FE_TOWARDZERO,
+          "the rounding mode matters");
+    fesetenv(&saved);
+}
+
+const test_case thread_cases[] = {
+    CASE(any_thread_count),
+    CASE(threads_share_a_context),
+    CASE(a_forked_child_finishes),
+    CASE(the_callers_float_mode_is_ignored_and_kept),
+    END_OF_CASES,
+};

@@ -1,0 +1,158 @@
+#include "tests/harness/array.h"
+
+#include <inttypes.h>
+
+#include "backends/formats.h"
+#include "tests/harness/oracle.h"
+
+#define GUARD 256 /* bytes on each side */
+
+static int64_t units_along(const softdot_tensor *t, int d) {
+    return d == t->rank - 1 ? sd_units(t->dtype, t->shape[d]) : t->shape[d];
+}
+
+/* Sets the strides, and returns the units that they span. */
+static int64_t lay_out(softdot_tensor *t, layout l) {
+    int64_t span = l == SCATTERED ? 2 : 1;
+    for (int position = t->rank - 1; position >= 0; position--) {
+        const bool swapped = l == TRANSPOSED && t->rank > 1 && position >= t->rank - 2;
+        const int d = swapped ? 2 * t->rank - 3 - position : position;
+        t->strides[d] = l == REVERSED ? -span : l == REPEATED ? 0 : span;
+        span *= sd_max(units_along(t, d), 1);
+        if (l == SCATTERED)
+            span += 3;
+        if (l == PADDED && position == t->rank - 1)
+            span = sd_round_up(span + 1, 16);
+    }
+    return span;
+}
+
+array make_array(softdot_dtype dtype, shape s, layout l, poison fill) {
+    array a = {.view = softdot_contiguous(NULL, dtype, s.rank, s.extent), .count = 1, .fill = fill};
+    for (int d = 0; d < s.rank; d++)
+        a.count *= s.extent[d];
+    const int64_t span = lay_out(&a.view, l), unit = sd_unit_bytes(dtype);
+    const int64_t first = l == SHIFTED ? 1 : l == SHIFTED_2 ? 2 : l == REVERSED ? span - 1 : 0;
+    a.bytes = (size_t)sd_round_up((span + 2) * unit + GUARD + GUARD, GUARD);
+    a.storage = aligned_alloc(GUARD, a.bytes);
+    if (!CHECK(a.storage, "cannot allocate %zu bytes", a.bytes))
+        exit(EXIT_FAILURE);
+    memset(a.storage, (int)fill, a.bytes);
+    a.view.data = a.storage + GUARD + first * unit;
+    return a;
+}
+
+void free_array(array *a) {
+    CHECK_OK(softdot_free(target, a->mirror));
+    free(a->storage);
+}
+
+softdot_tensor upload(array *a) {
+    if (!a->mirror && !CHECK_OK(softdot_alloc(target, a->bytes, (void **)&a->mirror)))
+        exit(EXIT_FAILURE);
+    CHECK_OK(softdot_copy(target, a->mirror, a->storage, a->bytes, NULL));
+    softdot_tensor view = a->view;
+    view.data = a->mirror + ((unsigned char *)a->view.data - a->storage);
+    return view;
+}
+
+/* The offset in bytes of the first unit of a row. */
+static int64_t row_offset(const softdot_tensor *t, int64_t row) {
+    int64_t offset = 0;
+    for (int d = t->rank - 2; d > 0; row /= t->shape[d--])
+        offset += row % t->shape[d] * t->strides[d];
+    return (offset + row * t->strides[0]) * sd_unit_bytes(t->dtype);
+}
+
+void download(array *a) {
+    const softdot_tensor *t = &a->view;
+    CHECK_OK(softdot_copy(target, a->storage, a->mirror, a->bytes, NULL));
+    unsigned char *outside = memcpy(allocate(a->bytes), a->storage, a->bytes);
+    unsigned char *first = outside + ((unsigned char *)t->data - a->storage);
+    const int64_t unit = sd_unit_bytes(t->dtype), units = units_along(t, t->rank - 1);
+    const int64_t stride = t->strides[t->rank - 1], run = stride == 1 ? units : 1;
+    for (int64_t row = 0; a->count && row < a->count / t->shape[t->rank - 1]; row++)
+        for (int64_t u = 0, offset = row_offset(t, row); u < units; u += run)
+            memset(first + offset + u * stride * unit, (int)a->fill, (size_t)(run * unit));
+    CHECK(outside[0] == a->fill && memcmp(outside, outside + 1, a->bytes - 1) == 0,
+          "a byte outside the view was written");
+    free(outside);
+}
+
+void check_unchanged(const array *a) {
+    void *now = allocate(a->bytes);
+    CHECK_OK(softdot_copy(target, now, a->mirror, a->bytes, NULL));
+    CHECK(memcmp(now, a->storage, a->bytes) == 0, "memory that must not change was written");
+    free(now);
+}
+
+/* The unit that holds bit `bit` of element `index`, and the bit's place in it. */
+static unsigned char *locate(const array *a, int64_t index, int bit, int *place) {
+    const softdot_tensor *t = &a->view;
+    const int64_t length = t->shape[t->rank - 1], bits = sd_dtype_bits(t->dtype);
+    const int64_t row = index / length, position = (index - row * length) * bits + bit;
+    *place = (int)(position % 8);
+    /* A stride counts units, and the bytes before an element are a whole number of them. */
+    return (unsigned char *)t->data + row_offset(t, row) + position / 8 * t->strides[t->rank - 1];
+}
+
+uint64_t get_code(const array *a, int64_t index) {
+    const int bits = sd_dtype_bits(a->view.dtype);
+    uint64_t code = 0;
+    int place;
+    if (bits >= 8)
+        memcpy(&code, locate(a, index, 0, &place), (size_t)bits / 8);
+    for (int bit = 0; bits < 8 && bit < bits; bit++) {
+        const unsigned char byte = *locate(a, index, bit, &place);
+        code |= (uint64_t)(byte >> place & 1) << bit;
+    }
+    return code;
+}
+
+void set_code(array *a, int64_t index, uint64_t code) {
+    const int bits = sd_dtype_bits(a->view.dtype);
+    int place;
+    if (bits >= 8)
+        memcpy(locate(a, index, 0, &place), &code, (size_t)bits / 8);
+    for (int bit = 0; bits < 8 && bit < bits; bit++) {
+        unsigned char *byte = locate(a, index, bit, &place);
+        *byte = (unsigned char)((*byte & ~(1U << place)) | (code >> bit & 1) << place);
+    }
+}
+
+double get_value(const array *a, int64_t index) {
+    return oracle_decode(a->view.dtype, get_code(a, index));
+}
+
+void set_value(array *a, int64_t index, double value) {
+    uint64_t code = 0;
+    if (a->view.dtype == SOFTDOT_F64)
+        memcpy(&code, &value, sizeof value);
+    else if (a->view.dtype == SOFTDOT_F32)
+        code = sd_bits((float)value);
+    else
+        code = a->view.dtype == SOFTDOT_F16 ? sd_to_f16((float)value) : sd_to_bf16((float)value);
+    set_code(a, index, code);
+}
+
+const char *dtype_name(softdot_dtype dtype) {
+    static const char *const names[] = {"",     "f32",  "f16",  "bf16", "f64",  "e4m3",
+                                        "e5m2", "e3m2", "e2m3", "e2m1", "int8", "e8m0"};
+    return names[dtype];
+}
+
+const char *shape_text(shape s) {
+    static _Thread_local char text[SOFTDOT_MAX_RANK * 22];
+    size_t used = 0;
+    for (int d = 0; d < s.rank; d++)
+        used += (size_t)snprintf(text + used, sizeof text - used, "%s%" PRId64, d ? "x" : "",
+                                 s.extent[d]);
+    return text;
+}
+
+softdot_exec dry_run(softdot_plan *plan) {
+    *plan = (softdot_plan)SOFTDOT_PLAN_INIT;
+    softdot_exec exec = SOFTDOT_EXEC_INIT;
+    exec.dry_run = plan;
+    return exec;
+}

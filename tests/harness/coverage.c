@@ -1,0 +1,42 @@
+/* Which kernels the cases have reached. */
+#include "cuda/plan.h"
+#include "tests/harness/test.h"
+
+static const char *reached[128];
+static int reached_count;
+
+bool was_reached(const char *name) {
+    for (int i = 0; i < reached_count; i++)
+        if (strcmp(reached[i], name) == 0)
+            return true;
+    return false;
+}
+
+void note_kernel(const char *name) {
+    if (!was_reached(name) && reached_count < COUNT(reached))
+        reached[reached_count++] = name;
+}
+
+static void check_kernel(const char *name, const char *prefix) {
+    if (strncmp(name, prefix, strlen(prefix)) == 0)
+        CHECK(was_reached(name), "no case reached the kernel %s", name);
+}
+
+void check_reached(const char *prefix) {
+    static const char *const cpu_kernels[] = {"softmax_short_rows",
+                                              "softmax_rows",
+                                              "softmax_rows_split",
+                                              "softmax_columns",
+                                              "softmax_columns_split",
+                                              "softmax_f64",
+                                              "quantize",
+                                              "dequantize",
+                                              "dot_stream",
+                                              "dot_packed"};
+    describe("kernel coverage");
+    for (int i = 0; !golden && i < COUNT(cpu_kernels); i++)
+        check_kernel(cpu_kernels[i], prefix);
+    for (const sd_cuda_variant *v = sd_cuda_variants; golden && v->name; v++)
+        if (v->scope != SD_SCOPE_CLUSTER || strcmp(target_level, "sm90") == 0)
+            check_kernel(v->name, prefix);
+}

@@ -1,0 +1,159 @@
+#include "tests/harness/oracle.h"
+
+#include <math.h>
+#include <string.h>
+
+static const struct {
+    int exponent_bits, mantissa_bits;
+    int largest_code;
+} floats[] = {
+    [SOFTDOT_F16] = {5, 10, 0x7BFF}, [SOFTDOT_BF16] = {8, 7, 0x7F7F}, [SOFTDOT_E4M3] = {4, 3, 0x7E},
+    [SOFTDOT_E5M2] = {5, 2, 0x7B},   [SOFTDOT_E3M2] = {3, 2, 0x1F},   [SOFTDOT_E2M3] = {2, 3, 0x1F},
+    [SOFTDOT_E2M1] = {2, 1, 0x7},    [SOFTDOT_INT8] = {0, 0, 127},
+};
+
+static double power_of_two(int exponent) {
+    const uint64_t bits = (uint64_t)(exponent + 1023) << 52;
+    double value;
+    memcpy(&value, &bits, sizeof value);
+    return value;
+}
+
+static int bias_of(softdot_dtype dtype) {
+    return (1 << floats[dtype].exponent_bits) / 2 - 1;
+}
+
+static double decode_small_float(softdot_dtype dtype, int code) {
+    const int m = floats[dtype].mantissa_bits, width = floats[dtype].exponent_bits + m;
+    const int magnitude = code % (1 << width), exponent = magnitude >> m,
+              fraction = magnitude % (1 << m);
+    const double sign = code >> width ? -1 : 1;
+    if (magnitude > floats[dtype].largest_code)
+        return fraction == 0 ? sign * INFINITY : NAN;
+    if (exponent == 0)
+        return sign * fraction * power_of_two(1 - bias_of(dtype) - m);
+    return sign * (fraction + (1 << m)) * power_of_two(exponent - bias_of(dtype) - m);
+}
+
+double oracle_decode(softdot_dtype dtype, uint64_t code) {
+    const union {
+        uint64_t code;
+        double f64;
+        float f32;
+    } as = {code};
+    switch (dtype) {
+    case SOFTDOT_F64: return as.f64;
+    case SOFTDOT_F32: return as.f32;
+    case SOFTDOT_INT8: return ((double)code - (code < 128 ? 0 : 256)) / 64;
+    case SOFTDOT_E8M0: return code == 255 ? NAN : power_of_two((int)code - 127);
+    default: return decode_small_float(dtype, (int)code);
+    }
+}
+
+double oracle_round(softdot_dtype dtype, double value) {
+    if (dtype == SOFTDOT_F64 || !isfinite(value) || value == 0)
+        return value;
+    if (dtype == SOFTDOT_F32)
+        return (float)value;
+    const int exponent = ilogb(value), lowest = 1 - bias_of(dtype);
+    const double step =
+        power_of_two((exponent > lowest ? exponent : lowest) - floats[dtype].mantissa_bits);
+    const double rounded = rint(value / step) * step;
+    return fabs(rounded) >= power_of_two(bias_of(dtype) + 1) ? value * INFINITY : rounded;
+}
+
+bool oracle_accepts(softdot_dtype dtype, double actual, double exact, double bound) {
+    if (!isfinite(exact))
+        return isnan(exact) ? isnan(actual) : actual == exact;
+    if (fabs(actual - exact) <= bound)
+        return true;
+    /* An f32 bound covers the last rounding already, unless the result overflows. */
+    const bool rounds = dtype == SOFTDOT_F16 || dtype == SOFTDOT_BF16 || isinf(actual);
+    return rounds && actual >= oracle_round(dtype, exact - bound) &&
+           actual <= oracle_round(dtype, exact + bound);
+}
+
+/* Magnitudes rise with their codes, so this walks up to the nearest, and takes the even one of two.
+ */
+static int nearest_code(softdot_dtype dtype, double value) {
+    int code = 0;
+    for (; code < floats[dtype].largest_code; code++) {
+        const double middle =
+            (oracle_decode(dtype, (uint64_t)code) + oracle_decode(dtype, (uint64_t)code + 1)) / 2;
+        if (fabs(value) < middle || (fabs(value) == middle && code % 2 == 0))
+            break;
+    }
+    if (!signbit(value))
+        return code;
+    return dtype == SOFTDOT_INT8
+               ? (256 - code) % 256
+               : code + (1 << (floats[dtype].exponent_bits + floats[dtype].mantissa_bits));
+}
+
+int oracle_quantize(softdot_dtype dtype, bool rceil, const double *values, int count, int *codes) {
+    const double largest = oracle_decode(dtype, (uint64_t)floats[dtype].largest_code);
+    double amax = 0;
+    for (int i = 0; i < count; i++) {
+        amax = isfinite(values[i]) ? fmax(amax, fabs(values[i])) : INFINITY;
+        codes[i] = 0;
+    }
+    if (isinf(amax))
+        return 255;
+    int exponent = -127;
+    while (exponent < 127 && (rceil ? amax > largest * power_of_two(exponent)
+                                    : amax >= power_of_two(exponent + 1 + ilogb(largest))))
+        exponent++;
+    for (int i = 0; i < count; i++)
+        codes[i] = nearest_code(dtype, values[i] / power_of_two(exponent));
+    return exponent + 127;
+}
+
+static void forward(double u, double tiny, const softdot_softmax_options *o, int64_t length,
+                    const double *x, double *exact, double *bound) {
+    double max = -INFINITY;
+    for (int64_t i = 0; i < length; i++)
+        max = x[i] > max ? x[i] : max;
+    long double sum = 0;
+    for (int64_t i = 0; i < length; i++) {
+        const double d = bound[i] = (double)(o->scale * ((long double)x[i] - max));
+        sum += exact[i] = exp(d);
+    }
+    const double log_sum = log((double)sum);
+    for (int64_t i = 0; i < length; i++) {
+        const double d = bound[i];
+        exact[i] = o->log ? d - log_sum : exact[i] / (double)sum;
+        bound[i] = o->log           ? 16 * u * fmax(1, fabs(exact[i]))
+                   : d == -INFINITY ? 0
+                                    : (16 + 4 * fabs(d)) * u * exact[i] + tiny;
+    }
+}
+
+static void backward(double u, double tiny, const softdot_softmax_options *o, int64_t length,
+                     const double *y, const double *dy, double *exact, double *bound) {
+    long double long_sum = 0;
+    double magnitude = 0;
+    for (int64_t i = 0; i < length; i++) {
+        const double term = o->log ? dy[i] : y[i] * dy[i];
+        long_sum += term;
+        magnitude += fabs(term);
+    }
+    const double sum = (double)long_sum;
+    for (int64_t i = 0; i < length; i++) {
+        const double p = o->log ? exp(y[i]) : y[i];
+        exact[i] = o->scale * (o->log ? dy[i] - p * sum : p * (dy[i] - sum));
+        const double units =
+            o->log ? 16 * fabs(dy[i]) + (p == 0 ? 0 : (16 + 4 * fabs(y[i])) * p * magnitude)
+                   : 16 * p * (fabs(dy[i]) + magnitude);
+        bound[i] = u * o->scale * units + tiny;
+    }
+}
+
+void oracle_softmax(softdot_dtype dtype, const softdot_softmax_options *options, int64_t length,
+                    const double *x, const double *dy, double *exact, double *bound) {
+    const double u = dtype == SOFTDOT_F64 ? 0x1p-53 : 0x1p-24;
+    const double tiny = dtype == SOFTDOT_F64 ? 0x1p-1022 : 0x1p-126;
+    if (dy)
+        backward(u, tiny, options, length, x, dy, exact, bound);
+    else
+        forward(u, tiny, options, length, x, exact, bound);
+}

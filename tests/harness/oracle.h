@@ -1,0 +1,24 @@
+/* The definitions of docs/numerics.md in plain float64. Nothing here is shared with the library. */
+#ifndef SOFTDOT_TESTS_HARNESS_ORACLE_H
+#define SOFTDOT_TESTS_HARNESS_ORACLE_H
+
+#include <stdbool.h>
+
+#include "softdot.h"
+
+double oracle_decode(softdot_dtype dtype, uint64_t code);
+
+/* The nearest F32, F16, BF16 or F64 value, ties to even. */
+double oracle_round(softdot_dtype dtype, double value);
+
+/* Whether `actual` is some value within `bound` of `exact`, rounded to `dtype`. */
+bool oracle_accepts(softdot_dtype dtype, double actual, double exact, double bound);
+
+/* Quantises one block, and returns its scale byte. */
+int oracle_quantize(softdot_dtype dtype, bool rceil, const double *values, int count, int *codes);
+
+/* One line: its exact result and each element's error bound. `dy` is NULL going forward. */
+void oracle_softmax(softdot_dtype dtype, const softdot_softmax_options *options, int64_t length,
+                    const double *x, const double *dy, double *exact, double *bound);
+
+#endif

@@ -1,0 +1,326 @@
+#include <inttypes.h>
+
+#include "backends/formats.h"
+#include "tests/harness/oracle.h"
+#include "tests/mx/operand.h"
+
+#define CHECKED_PRODUCTS 40000000 /* beyond this, the oracle samples the columns of each row */
+
+typedef struct product {
+    operand a, b;
+    array c, cpu;
+    int64_t m, n, k;
+    bool random; /* the normwise bound applies */
+} product;
+
+static int64_t extent_at(const softdot_tensor *t, int back) {
+    return back <= t->rank ? t->shape[t->rank - back] : 1;
+}
+
+static product make_product(operand a, operand b, softdot_dtype c_type, layout c_layout) {
+    const softdot_tensor *x = &a.elements.view, *y = &b.elements.view;
+    shape s = {(int)sd_max(x->rank, y->rank), {0}};
+    for (int back = 3; back <= s.rank; back++)
+        s.extent[s.rank - back] = extent_at(x, back) == 1 ? extent_at(y, back) : extent_at(x, back);
+    const int64_t m = s.extent[s.rank - 2] = extent_at(x, 2),
+                  n = s.extent[s.rank - 1] = extent_at(y, 2);
+    return (product){a,
+                     b,
+                     make_array(c_type, s, c_layout, OUTPUT),
+                     make_array(c_type, s, DENSE, OUTPUT),
+                     m,
+                     n,
+                     extent_at(x, 1),
+                     false};
+}
+
+static void free_product(product *p) {
+    free_operand(&p->a);
+    free_operand(&p->b);
+    free_array(&p->c);
+    free_array(&p->cpu);
+}
+
+/* The operand's matrix that serves matrix `batch` of c. */
+static int64_t matrix_for(const softdot_tensor *operand_view, const softdot_tensor *c,
+                          int64_t batch) {
+    int64_t index = 0, step = 1;
+    for (int back = 3; back <= c->rank; batch /= extent_at(c, back++)) {
+        index += batch % extent_at(c, back) % extent_at(operand_view, back) * step;
+        step *= extent_at(operand_view, back);
+    }
+    return index;
+}
+
+static double *values_of(const operand *o) {
+    double *values = allocate(sizeof(double) * (size_t)o->elements.count);
+    for (int64_t i = 0; i < o->elements.count; i++) {
+        const double value = operand_value(o, i);
+        values[i] = fabs(value) >= 0x1p128 ? value * INFINITY : value;
+    }
+    return values;
+}
+
+/* Values and products below 2^-126 may count as zero, which widens the bound by their terms. */
+static double dot(const double *a, const double *b, int64_t k, double *bound) {
+    double sum = 0, magnitude = 0, optional = 0;
+    for (int64_t i = 0; i < k; i++) {
+        const double term = a[i] * b[i];
+        sum += term;
+        magnitude += fabs(term);
+        if (fabs(a[i]) < 0x1p-126 || fabs(b[i]) < 0x1p-126 || fabs(term) < 0x1p-126)
+            optional += fabs(term);
+    }
+    *bound = (double)(k + 8) * 0x1p-24 * magnitude + optional;
+    return sum;
+}
+
+static void compare(const product *p) {
+    double *a = values_of(&p->a), *b = values_of(&p->b), error = 0, norm = 0, gap = 0;
+    const softdot_dtype dtype = p->c.view.dtype;
+    const int64_t step = p->c.count * p->k / CHECKED_PRODUCTS + 1;
+    bool right = true;
+    for (int64_t row = 0; row * p->n < p->c.count && right; row++) {
+        const double *left =
+            a +
+            (matrix_for(&p->a.elements.view, &p->c.view, row / p->m) * p->m + row % p->m) * p->k;
+        const double *matrix =
+            b + matrix_for(&p->b.elements.view, &p->c.view, row / p->m) * p->n * p->k;
+        for (int64_t j = row % step; j < p->n && right; j += step) {
+            double bound;
+            const double exact = dot(left, matrix + j * p->k, p->k, &bound);
+            const double actual = get_value(&p->c, row * p->n + j);
+            const double other = golden ? get_value(&p->cpu, row * p->n + j) : actual;
+            right = CHECK(oracle_accepts(dtype, actual, exact, bound) &&
+                              oracle_accepts(dtype, other, exact, bound),
+                          "c[%" PRId64 ", %" PRId64 "] is %.9g (CPU: %.9g), not %.9g within %.3g",
+                          row, j, actual, other, exact, bound);
+            error += pow(actual - exact, 2);
+            norm += pow(exact, 2);
+        }
+    }
+    if (p->random && dtype == SOFTDOT_F32 && p->c.count >= 16) {
+        for (int64_t i = 0; golden && i < p->c.count; i++)
+            gap += pow(get_value(&p->c, i) - get_value(&p->cpu, i), 2) / (double)step;
+        CHECK(sqrt(error) <= 1e-5 * sqrt(norm), "the relative error is %.3g", sqrt(error / norm));
+        CHECK(sqrt(gap) <= 2e-5 * sqrt(norm), "the distance from the CPU is %.3g",
+              sqrt(gap / norm));
+    }
+    free(a);
+    free(b);
+}
+
+static void check_product(product *p) {
+    const softdot_operand a = upload_operand(&p->a), b = upload_operand(&p->b);
+    const softdot_tensor c = upload(&p->c);
+    softdot_plan plan;
+    const softdot_exec exec = dry_run(&plan);
+    if (CHECK_OK(softdot_scaled_dot(target, &a, &b, &c, NULL, &exec)))
+        note_kernel(plan.kernel);
+    describe("%s x %s to %s, %" PRId64 " x %" PRId64 " x %" PRId64 ", rank %d, K strides %" PRId64
+             " and %" PRId64 ", %s",
+             dtype_name(a.elements.dtype), dtype_name(b.elements.dtype), dtype_name(c.dtype), p->m,
+             p->n, p->k, c.rank, a.elements.strides[a.elements.rank - 1],
+             b.elements.strides[b.elements.rank - 1], plan.kernel);
+    CHECK_OK(softdot_scaled_dot(target, &a, &b, &c, NULL, NULL));
+    download(&p->c);
+    if (golden) {
+        const softdot_operand host_a = host_operand(&p->a), host_b = host_operand(&p->b);
+        CHECK_OK(softdot_scaled_dot(golden, &host_a, &host_b, &p->cpu.view, NULL, NULL));
+    }
+    compare(p);
+}
+
+static operand random_operand(softdot_dtype dtype, shape s, layout l) {
+    operand o = make_operand(dtype, s, l, random_below(2), INPUT);
+    fill_operand(&o);
+    return o;
+}
+
+static void check_random(operand a, operand b, softdot_dtype c_type, layout c_layout) {
+    product p = make_product(a, b, c_type, c_layout);
+    p.random = true;
+    check_product(&p);
+    free_product(&p);
+}
+
+static void check_dense(softdot_dtype a, softdot_dtype b, int64_t m, int64_t n, int64_t k) {
+    check_random(random_operand(a, SHAPE(m, k), DENSE), random_operand(b, SHAPE(n, k), DENSE),
+                 SOFTDOT_F32, DENSE);
+}
+
+static void every_pairing(void) {
+    for (int pair = 0; pair < OPERAND_TYPES * OPERAND_TYPES; pair++) {
+        const softdot_dtype a = operand_types[pair / OPERAND_TYPES],
+                            b = operand_types[pair % OPERAND_TYPES];
+        check_dense(a, b, 1 + pair % 8, 37, 160);
+        check_dense(a, b, 35, 70, 131);
+        check_random(random_operand(a, SHAPE(33, 96), pair % 2 ? TRANSPOSED : DENSE),
+                     random_operand(b, SHAPE(50, 96), TRANSPOSED),
+                     operand_types[MX_TYPES + pair % 3], DENSE);
+    }
+}
+
+static void every_layout(void) {
+    for (int variant = 0; variant < OPERAND_TYPES * (LAYOUTS + 1); variant++)
+        for (int64_t m = 3; m < 40; m += 32) {
+            const softdot_dtype dtype = operand_types[variant % OPERAND_TYPES];
+            const layout l = (layout)(variant / OPERAND_TYPES);
+            const softdot_dtype other = operand_types[random_below(OPERAND_TYPES)];
+            const int64_t k = 64 + random_below(40);
+            check_random(random_operand(other, SHAPE(m, k), DENSE),
+                         random_operand(dtype, SHAPE(41, k), l),
+                         operand_types[MX_TYPES + variant % 3], (layout)random_below(LAYOUTS));
+            check_random(random_operand(dtype, SHAPE(m, k), l),
+                         random_operand(other, SHAPE(19, k), PADDED), SOFTDOT_F32,
+                         (layout)random_below(LAYOUTS));
+        }
+}
+
+static void tile_edges_and_long_sums(void) {
+    const int64_t edges[] = {0,  1,  2,  7,  8,   9,   15,  16,  17,  31,  32,
+                             33, 63, 64, 65, 127, 129, 255, 256, 257, 513, 769};
+    for (int e = 0; e < COUNT(edges); e++) {
+        const softdot_dtype dtype = operand_types[e % OPERAND_TYPES];
+        check_dense(SOFTDOT_E4M3, dtype, edges[e], 20, 64);
+        check_dense(dtype, SOFTDOT_E2M1, 20, edges[e], 64);
+        check_dense(SOFTDOT_E3M2, SOFTDOT_E2M1, 20, 21, edges[e]);
+        check_dense(dtype, SOFTDOT_E2M3, 2, 21, edges[e]);
+    }
+    check_dense(SOFTDOT_BF16, SOFTDOT_BF16, 40, 40, 8192);
+    check_dense(SOFTDOT_F32, SOFTDOT_F32, 40, 40, 8192);
+    check_dense(SOFTDOT_BF16, SOFTDOT_E2M1, 5, 600, 4100);
+    check_dense(SOFTDOT_E4M3, SOFTDOT_E4M3, 512, 1024, 512);
+    check_dense(SOFTDOT_BF16, SOFTDOT_E2M1, 1400, 1601, 600);
+    check_random(random_operand(SOFTDOT_E5M2, SHAPE(1300, 100), TRANSPOSED),
+                 random_operand(SOFTDOT_E2M3, SHAPE(1700, 100), TRANSPOSED), SOFTDOT_BF16, SHIFTED);
+    check_reached("dot");
+}
+
+static void batches_broadcast(void) {
+    const shape pairs[][2] = {{SHAPE(3, 20, 70), SHAPE(3, 9, 70)},
+                              {SHAPE(3, 20, 70), SHAPE(9, 70)},
+                              {SHAPE(20, 70), SHAPE(4, 9, 70)},
+                              {SHAPE(2, 1, 5, 33), SHAPE(3, 6, 33)},
+                              {SHAPE(5, 1, 64), SHAPE(1, 30, 64)},
+                              {SHAPE(2, 3, 4, 40), SHAPE(2, 1, 7, 40)},
+                              {SHAPE(0, 4, 40), SHAPE(1, 7, 40)},
+                              {SHAPE(2, 4, 0), SHAPE(2, 7, 0)},
+                              {SHAPE(2, 1, 2, 1, 2, 1, 3, 8), SHAPE(2, 1, 2, 1, 2, 4, 8)},
+                              {SHAPE(70000, 1, 3), SHAPE(70000, 2, 3)}};
+    const layout layouts[] = {DENSE, TRANSPOSED, SCATTERED};
+    for (int i = 0; i < COUNT(pairs) * COUNT(layouts); i++) {
+        const layout l = layouts[i % COUNT(layouts)];
+        check_random(
+            random_operand(operand_types[i % OPERAND_TYPES], pairs[i / COUNT(layouts)][0], l),
+            random_operand(SOFTDOT_E2M1, pairs[i / COUNT(layouts)][1], l), SOFTDOT_F32, l);
+    }
+}
+
+/* All zero, under scales of 1. */
+static operand blank(softdot_dtype dtype, int64_t rows, int64_t k, layout l) {
+    operand o = make_operand(dtype, SHAPE(rows, k), l, true, INPUT);
+    for (int64_t i = 0; i < o.elements.count; i++)
+        set_code(&o.elements, i, 0);
+    for (int64_t i = 0; i < o.scales.count; i++)
+        set_code(&o.scales, i, 127);
+    return o;
+}
+
+static void check_first(operand a, operand b, double expected) {
+    product p = make_product(a, b, SOFTDOT_F32, DENSE);
+    check_product(&p);
+    CHECK(get_value(&p.c, 0) == expected, "the product is %.9g, not %.9g", get_value(&p.c, 0),
+          expected);
+    free_product(&p);
+}
+
+static void known_products(void) {
+    for (int64_t rows = 1; rows < 40; rows += 32) {
+        /* The bytes after the scales are 0xFF. */
+        operand ones[2], spread[2];
+        for (int side = 0; side < 2; side++) {
+            ones[side] = blank(SOFTDOT_E4M3, rows, 96, DENSE);
+            for (int64_t i = 0; i < ones[side].elements.count; i++)
+                set_code(&ones[side].elements, i, 0x38);
+            spread[side] = blank(SOFTDOT_E4M3, rows, 64, DENSE);
+            set_code(&spread[side].elements, 0, 0x78);
+            set_code(&spread[side].elements, 32, 0x38);
+        }
+        check_first(ones[0], ones[1], 96);
+        check_first(spread[0], spread[1], 65537);
+
+        operand half = blank(SOFTDOT_F16, rows, 1, DENSE),
+                large = blank(SOFTDOT_E5M2, rows, 1, DENSE);
+        set_value(&half.elements, 0, 0x1p-10);
+        set_code(&large.elements, 0, 0x7B);
+        set_code(&large.scales, 0, 129);
+        check_first(half, large, 224);
+    }
+}
+
+/* A product with an identity matrix gives back each code of the other operand, exactly. */
+static void every_code_in_every_direction(void) {
+    for (int variant = 0; variant < MX_TYPES * 4; variant++) {
+        const softdot_dtype dtype = operand_types[variant / 4];
+        const int64_t codes = code_count(dtype), rows = variant % 4 < 2 ? 32 : 4;
+        operand identity = blank(SOFTDOT_BF16, rows, 32, DENSE);
+        operand all = blank(dtype, codes, 32, variant % 2 ? TRANSPOSED : DENSE);
+        for (int64_t i = 0; i < rows; i++)
+            set_value(&identity.elements, 33 * i, 1);
+        for (int64_t code = 0; code < codes; code++)
+            set_code(&all.elements, 32 * code + code % rows, (uint64_t)code);
+        product p = make_product(identity, all, SOFTDOT_F32, DENSE);
+        check_product(&p);
+        free_product(&p);
+    }
+}
+
+/* Scale bytes 0, 1, 254 and 255, each in one row, against an operand that brings them in range. */
+static void extreme_scales(void) {
+    for (int variant = 0; variant < OPERAND_TYPES * 4; variant++) {
+        const int64_t m = variant % 2 ? 3 : 30;
+        const bool high = variant / 2 % 2;
+        operand a = make_operand(SOFTDOT_BF16, SHAPE(m, 70), DENSE, true, INPUT);
+        operand b = make_operand(operand_types[variant / 4], SHAPE(20, 70), DENSE, true, INPUT);
+        fill_operand(&a);
+        fill_operand(&b);
+        for (int64_t i = 0; i < a.scales.count; i++)
+            set_code(&a.scales, i, high ? 100 : 200);
+        for (int64_t i = 0; i < 6; i++)
+            set_code(&b.scales, i, high ? 254 : (uint64_t)i / 3);
+        set_code(&b.scales, 11, 255);
+        set_code(&a.scales, 4, 255);
+        product p = make_product(a, b, SOFTDOT_F32, DENSE);
+        check_product(&p);
+        free_product(&p);
+    }
+}
+
+static void wide_floats_are_not_rounded(void) {
+    for (int variant = 0; variant < 18; variant++) {
+        const softdot_dtype a_type = operand_types[MX_TYPES + variant % 3],
+                            b_type = operand_types[MX_TYPES + variant / 3 % 3];
+        /* With K = 1 the bound is nine roundings, and no term hides another's error. */
+        operand a = blank(a_type, 40, 1, DENSE), b = blank(b_type, 40, 1, DENSE);
+        for (int64_t i = 0; i < 40; i++) {
+            set_value(&a.elements, i, i == 0 ? INFINITY : i == 1 ? NAN : 1 + fabs(random_normal()));
+            set_value(&b.elements, i,
+                      i == 0   ? 1
+                      : i == 1 ? -INFINITY
+                      : i == 2 ? 0
+                               : random_normal());
+            set_code(&a.scales, i, variant < 9 ? 127 : 4);
+            set_code(&b.scales, i, variant < 9 ? 127 : 240);
+        }
+        product p = make_product(a, b, SOFTDOT_F32, DENSE);
+        check_product(&p);
+        free_product(&p);
+    }
+}
+
+const test_case scaled_dot_cases[] = {
+    CASE(known_products), CASE(every_code_in_every_direction), CASE(every_pairing),
+    CASE(every_layout),   CASE(tile_edges_and_long_sums),      CASE(batches_broadcast),
+    CASE(extreme_scales), CASE(wide_floats_are_not_rounded),   END_OF_CASES,
+};

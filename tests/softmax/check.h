@@ -1,0 +1,41 @@
+/* Runs one softmax call on the target, and checks each element against its bound. */
+#ifndef SOFTDOT_TESTS_SOFTMAX_CHECK_H
+#define SOFTDOT_TESTS_SOFTMAX_CHECK_H
+
+#include "tests/harness/array.h"
+
+/* Element i of a line of `length`. */
+typedef double value_source(int64_t line, int64_t i, int64_t length);
+
+typedef enum in_place { APART, OVER_FIRST, OVER_SECOND } in_place;
+
+/* Zeroed fields mean dense f32, forward, scale 1, random values. */
+typedef struct softmax_case {
+    shape shape;
+    int axis;
+    softdot_dtype in, out;
+    bool backward, log;
+    double scale;
+    layout x_layout, dy_layout, out_layout;
+    in_place in_place;
+    value_source *x, *dy;   /* going backward, x is y */
+    value_source *expected; /* if set, the output is this, rounded to its type */
+} softmax_case;
+
+void check_softmax(softmax_case c);
+
+/* The kernel that the case would use if its views were dense. */
+const char *softmax_kernel(softmax_case c);
+
+/* Every pair of input and output types that is computed in f32, and then F64. */
+enum { F32_TYPE_PAIRS = 5, TYPE_PAIRS = 6 };
+void set_type_pair(softmax_case *c, int pair);
+
+/* Softmax, log-softmax, and the backward of each. */
+enum { MODES = 4 };
+void set_mode(softmax_case *c, int mode);
+
+double zeros(int64_t line, int64_t i, int64_t length);
+double uniform(int64_t line, int64_t i, int64_t length); /* 1 / length */
+
+#endif
