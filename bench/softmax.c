@@ -1,0 +1,93 @@
+#include <math.h>
+
+#include "bench/data.h"
+#include "bench/timing.h"
+
+#define LINES_CHECKED 3
+#define ELEMENTS_CHECKED 12
+
+typedef struct job {
+    const machine *m;
+    const workload *w;
+    buffer x, dy, out;
+    softdot_tensor views[3];
+    softdot_softmax_options options;
+    int64_t length, inner;
+} job;
+
+static softdot_status call(const job *j, const softdot_exec *exec) {
+    if (j->w->op == BACKWARD)
+        return softdot_softmax_backward(j->m->ctx, &j->views[1], &j->views[2], &j->views[0],
+                                        &j->options, exec);
+    return softdot_softmax(j->m->ctx, &j->views[1], &j->views[0], &j->options, exec);
+}
+
+static void run(const void *argument) {
+    must(call(argument, NULL));
+}
+
+/* Some elements of one line, against float64 and the bounds of docs/numerics.md. */
+static void check_line(const job *j, int64_t line) {
+    const bool backward = j->w->op == BACKWARD, logs = j->w->log;
+    const int64_t start = line / j->inner * j->length * j->inner + line % j->inner;
+    double max = -INFINITY, sum = 0, magnitude = 0;
+    for (int64_t i = 0; i < j->length && !backward; i++)
+        max = fmax(max, input_at(&j->x, start + i * j->inner));
+    for (int64_t i = 0; i < j->length; i++) {
+        const double x = input_at(&j->x, start + i * j->inner);
+        const double term =
+            backward ? input_at(&j->dy, start + i * j->inner) * (logs ? 1 : x) : exp(x - max);
+        sum += term;
+        magnitude += fabs(term);
+    }
+    for (int64_t sample = 0; sample < ELEMENTS_CHECKED; sample++) {
+        const int64_t at = start + (j->length - 1) * sample / (ELEMENTS_CHECKED - 1) * j->inner;
+        const double x = input_at(&j->x, at), dy = backward ? input_at(&j->dy, at) : 0;
+        const double exact = backward ? (logs ? dy - exp(x) * sum : x * (dy - sum))
+                                      : (logs ? x - max - log(sum) : exp(x - max) / sum);
+        const double units =
+            backward ? (logs ? 16 * fabs(dy) + (16 + 4 * fabs(x)) * exp(x) * magnitude
+                             : 16 * fabs(x) * (fabs(dy) + magnitude))
+                     : (logs ? 16 * fmax(1, fabs(exact)) : (16 + 4 * (max - x)) * exact);
+        check_element(j->w->out, at, output_at(j->m, &j->out, at), exact, units * 0x1p-24);
+    }
+}
+
+result measure_softmax(const machine *m, const workload *w) {
+    const bool backward = w->op == BACKWARD;
+    job j = {m, w, .options = SOFTDOT_SOFTMAX_OPTIONS_INIT, .length = w->shape[w->axis],
+             .inner = 1};
+    j.options.axis = w->axis;
+    j.options.log = w->log;
+    int64_t count = 1;
+    for (int d = 0; d < w->rank; d++) {
+        count *= w->shape[d];
+        j.inner *= d > w->axis ? w->shape[d] : 1;
+    }
+    /* Going backward, x stands for probabilities or for their logarithms. */
+    const double share = 1 / (double)j.length, mean = !backward ? 0
+                                                      : w->log  ? log(share) - 1
+                                                                : share;
+    const double deviation = !backward ? 3 : w->log ? 0.15 : 0.15 * share;
+    const size_t in_bytes = softdot_row_bytes(w->in, count);
+    j.out = output_buffer(m, w->out, softdot_row_bytes(w->out, count), w->shift[0]);
+    j.x = random_buffer(m, w->in, in_bytes, w->shift[1], mean, deviation);
+    j.dy = random_buffer(m, w->in, backward ? in_bytes : 0, backward ? w->shift[2] : 0, 0, 1);
+    j.views[0] = softdot_contiguous(j.out.data, w->out, w->rank, w->shape);
+    j.views[1] = softdot_contiguous(j.x.data, w->in, w->rank, w->shape);
+    j.views[2] = softdot_contiguous(j.dy.data, w->in, w->rank, w->shape);
+
+    softdot_plan plan = SOFTDOT_PLAN_INIT;
+    must(call(&j, &(softdot_exec){.size = sizeof(softdot_exec), .dry_run = &plan}));
+    run(&j);
+    for (int64_t sample = 0; sample < LINES_CHECKED; sample++)
+        check_line(&j, (count / j.length - 1) * sample / (LINES_CHECKED - 1));
+
+    result r = {.kernel = plan.kernel};
+    race_traffic(m, (contender){"softdot", run, &j}, (double)(j.out.bytes + j.x.bytes + j.dy.bytes),
+                 1 + backward, &r);
+    free_buffer(m, &j.dy);
+    free_buffer(m, &j.x);
+    free_buffer(m, &j.out);
+    return r;
+}

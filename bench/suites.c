@@ -1,0 +1,208 @@
+/* The named suites. Each has shapes for a GPU, for a CPU, or for both. */
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "bench/data.h"
+
+#define F32 SOFTDOT_F32
+#define F16 SOFTDOT_F16
+#define BF16 SOFTDOT_BF16
+#define E4M3 SOFTDOT_E4M3
+#define E5M2 SOFTDOT_E5M2
+#define E2M1 SOFTDOT_E2M1
+
+typedef struct builder {
+    workloads *list;
+    const char *suite;
+    bool gpu;
+    uint64_t seed;
+} builder;
+
+void add_workload(workloads *list, workload w) {
+    workload *items = realloc(list->items, sizeof w * (size_t)(list->count + 1));
+    if (!items)
+        fail("out of memory");
+    items[list->count] = w;
+    *list = (workloads){items, list->count + 1};
+}
+
+static workload *add(const builder *b, operation op, softdot_dtype dtype, int64_t rows,
+                     int64_t columns) {
+    add_workload(
+        b->list,
+        (workload){b->suite, op, 2, {rows, columns}, .axis = 1, .in = dtype, .out = dtype});
+    return &b->list->items[b->list->count - 1];
+}
+
+static workload *add_dot(const builder *b, softdot_dtype a_type, softdot_dtype b_type, int64_t m,
+                         int64_t n, int64_t k) {
+    add_workload(
+        b->list,
+        (workload){b->suite, SCALED_DOT, 3, {m, n, k}, .in = a_type, .out = F32, .b = b_type});
+    return &b->list->items[b->list->count - 1];
+}
+
+static void row_lengths(const builder *b, operation op, softdot_dtype dtype, bool log) {
+    for (int64_t n = 256; n <= 262144; n *= 2)
+        add(b, op, dtype, n <= 65536 ? 32768 : (INT64_C(1) << 31) / n, n)->log = log;
+}
+
+static void rows(const builder *b) {
+    if (b->gpu) {
+        row_lengths(b, SOFTMAX, BF16, false);
+        row_lengths(b, SOFTMAX, F16, false);
+        row_lengths(b, SOFTMAX, F32, false);
+        row_lengths(b, SOFTMAX, BF16, true);
+        return;
+    }
+    for (int i = 0; i < 2; i++) {
+        add(b, SOFTMAX, i ? BF16 : F32, 8192, 4096);
+        add(b, SOFTMAX, i ? BF16 : F32, 256, 50257);
+    }
+}
+
+static void backward(const builder *b) {
+    if (b->gpu) {
+        row_lengths(b, BACKWARD, BF16, false);
+        row_lengths(b, BACKWARD, F32, false);
+    } else {
+        add(b, BACKWARD, F32, 8192, 4096);
+    }
+}
+
+static void widths(const builder *b) {
+    for (int64_t n = 256; n <= 16128; n += 256)
+        add(b, SOFTMAX, F32, 4096, n);
+}
+
+static void add_each(const builder *b, softdot_dtype dtype, int axis, int count,
+                     const int64_t (*shapes)[2]) {
+    for (int i = 0; i < count; i++)
+        add(b, SOFTMAX, dtype, shapes[i][0], shapes[i][1])->axis = axis;
+}
+
+static void small(const builder *b) {
+    if (b->gpu)
+        add_each(b, F32, 1, 5,
+                 (const int64_t[][2]){{4, 64}, {16, 512}, {32, 1024}, {128, 2048}, {256, 4096}});
+    else
+        add_each(b, F32, 1, 4,
+                 (const int64_t[][2]){{4096, 64}, {1024, 1024}, {64, 4096}, {1, 131072}});
+}
+
+static void odd(const builder *b) {
+    add_each(b, BF16, 1, 3,
+             (const int64_t[][2]){{b->gpu ? 8192 : 256, 50257}, {262144, 197}, {1048576, 10}});
+}
+
+static void few(const builder *b) {
+    add_each(b, BF16, 1, 3, (const int64_t[][2]){{1, 131072}, {16, 151936}, {64, 262144}});
+}
+
+static void outer(const builder *b) {
+    if (!b->gpu)
+        add_each(b, F32, 0, 3, (const int64_t[][2]){{4096, 10}, {4096, 128}, {8192, 1024}});
+    for (int64_t n = 512; b->gpu && n <= 131072; n *= 2)
+        add_each(b, F32, 0, 4, (const int64_t[][2]){{n, 10}, {n, 128}, {n, 1024}, {n, 4096}});
+}
+
+static int64_t log_uniform(uint64_t *state, double low, double high) {
+    return llround(low * pow(high / low, (double)next_random(state) * 0x1p-53));
+}
+
+/* Inputs of 32 to 128 MiB. Half of the extents are multiples of 8, as real ones tend to be, and
+ * one view in four starts off its alignment. */
+static void random_softmax(const builder *b) {
+    uint64_t state = b->seed;
+    for (int i = 0; i < 200; i++) {
+        const softdot_dtype dtype = (softdot_dtype)(F32 + next_random(&state) % 3);
+        workload *w = add(b, next_random(&state) % 2 ? BACKWARD : SOFTMAX, dtype, 0, 0);
+        w->out = next_random(&state) % 5 == 0 ? F32 : dtype;
+        w->log = next_random(&state) % 4 == 0;
+        w->rank = 2 + (int)(next_random(&state) % 3);
+        w->axis = (int)(next_random(&state) % (uint64_t)w->rank);
+        double left =
+            (double)log_uniform(&state, 32 << 20, 128 << 20) / (double)softdot_row_bytes(dtype, 1);
+        for (int step = 0; step < w->rank; step++) {
+            int64_t extent = step == 0            ? log_uniform(&state, 2, 4 << 20)
+                             : step < w->rank - 1 ? log_uniform(&state, 1, fmax(left, 1))
+                                                  : (int64_t)ceil(left);
+            if (extent > 8 && next_random(&state) % 2)
+                extent = (extent + 7) / 8 * 8;
+            w->shape[(w->axis + step) % w->rank] = extent;
+            left /= (double)extent;
+        }
+        for (int v = 0; v < 3; v++)
+            w->shift[v] = next_random(&state) % 4 ? 0 : 1 + (int)(next_random(&state) % 7);
+    }
+}
+
+static void dot(const builder *b) {
+    add_dot(b, E4M3, E4M3, 512, 1024, 512);
+    add_dot(b, E4M3, E4M3, 512, 1024, 512)->b_transposed = true;
+    add_dot(b, E4M3, E4M3, 2048, 2048, 2048);
+    const int64_t tokens[] = {1, 16, 512};
+    for (int i = 0; i < COUNT(tokens); i++)
+        add_dot(b, b->gpu ? BF16 : F32, E2M1, tokens[i], 5760, 2880);
+    if (!b->gpu)
+        return;
+    add_dot(b, E5M2, E5M2, 512, 1024, 512);
+    add_dot(b, BF16, E5M2, 512, 1024, 512);
+    add_dot(b, F16, E5M2, 512, 1024, 512);
+    add_dot(b, E4M3, E4M3, 8192, 8192, 8192);
+    add_dot(b, E2M1, E2M1, 8192, 8192, 8192);
+    const int64_t batches[] = {4096, 128, 16, 1};
+    for (int i = 0; i < COUNT(batches); i++)
+        add_dot(b, BF16, E2M1, batches[i], 14336, 4096);
+    add_dot(b, BF16, E2M1, 16, 28672, 8192);
+    add_dot(b, BF16, E4M3, 16, 14336, 4096);
+}
+
+static void quantize(const builder *b) {
+    const int64_t n = b->gpu ? 16384 : 4096;
+    for (int i = 0; i < 2; i++) {
+        add(b, QUANTIZE, b->gpu ? BF16 : F32, n, n)->out = i ? E2M1 : E4M3;
+        add(b, DEQUANTIZE, b->gpu ? BF16 : F32, n, n)->in = i ? E2M1 : E4M3;
+    }
+}
+
+static void quick(const builder *b) {
+    add(b, SOFTMAX, b->gpu ? BF16 : F32, b->gpu ? 32768 : 8192, 4096);
+    add(b, BACKWARD, b->gpu ? BF16 : F32, b->gpu ? 32768 : 8192, 4096);
+    add(b, QUANTIZE, F32, 4096, 4096)->out = E4M3;
+    add_dot(b, E4M3, E4M3, 2048, 2048, 2048);
+}
+
+static const struct {
+    const char *name, *summary;
+    void (*build)(const builder *);
+} suites[] = {
+    {"quick", "one shape of each operation (the default)", quick},
+    {"rows", "softmax over the last axis, from short rows to long", rows},
+    {"backward", "the gradient of softmax, on the same shapes", backward},
+    {"widths", "f32 softmax on 4096 rows of every multiple of 256 up to 16128", widths},
+    {"small", "softmax on tensors that fit the cache", small},
+    {"odd", "rows that are tiny or misaligned", odd},
+    {"few", "a few very long rows", few},
+    {"outer", "softmax over axis 0", outer},
+    {"random", "200 softmax problems drawn from --seed", random_softmax},
+    {"dot", "scaled dot, from one row to large squares", dot},
+    {"quantize", "quantise and dequantise", quantize},
+};
+
+bool add_suite(workloads *list, const char *name, bool gpu, uint64_t seed) {
+    bool found = false;
+    for (int s = 0; s < COUNT(suites); s++)
+        if (strcmp(name, suites[s].name) == 0 || (strcmp(name, "all") == 0 && s > 0)) {
+            suites[s].build(&(builder){list, suites[s].name, gpu, seed});
+            found = true;
+        }
+    return found;
+}
+
+void print_suites(FILE *to) {
+    for (int s = 0; s < COUNT(suites); s++)
+        fprintf(to, "  %-10s %s\n", suites[s].name, suites[s].summary);
+    fprintf(to, "  %-10s every suite but quick\n", "all");
+}
