@@ -1,0 +1,108 @@
+#include "arrays.h"
+
+/* The start of what a capsule named "dltensor" points to, as DLPack's ABI lays it out. */
+typedef struct dlpack_tensor {
+    void *data;
+    int32_t device_type, device_id, rank;
+    uint8_t type_code, type_bits;
+    uint16_t type_lanes;
+    const int64_t *shape, *strides; /* in elements; NULL strides mean row-major */
+    uint64_t byte_offset;
+} dlpack_tensor;
+
+enum { DLPACK_CPU = 1, DLPACK_CUDA = 2, DLPACK_PINNED = 3, DLPACK_MANAGED = 13 };
+
+static bool start_view(borrowed *to, softdot_dtype dtype, Py_ssize_t rank, Py_ssize_t item_bytes) {
+    if (rank > SOFTDOT_MAX_RANK) {
+        PyErr_Format(PyExc_ValueError, "an array has %zd axes, but the limit is %d", rank,
+                     SOFTDOT_MAX_RANK);
+        return false;
+    }
+    if ((size_t)item_bytes != softdot_row_bytes(dtype, 1)) {
+        PyErr_Format(PyExc_TypeError, "an array has items of %zd bytes, which its type does not",
+                     item_bytes);
+        return false;
+    }
+    to->view.dtype = dtype;
+    to->view.rank = (int32_t)rank;
+    return true;
+}
+
+static void make_row_major(softdot_tensor *view) {
+    uint64_t stride = 1;
+    for (int d = view->rank - 1; d >= 0; d--) {
+        view->strides[d] = (int64_t)stride;
+        stride *= (uint64_t)view->shape[d];
+    }
+}
+
+/* The capsule is only looked into. It stays its owner's, and frees the tensor when it goes. */
+static bool from_dlpack(PyObject *capsule, softdot_dtype dtype, borrowed *to) {
+    const dlpack_tensor *t = PyCapsule_GetPointer(capsule, "dltensor");
+    if (!t || !start_view(to, dtype, t->rank, t->type_bits * t->type_lanes / 8))
+        return false;
+    if (t->device_type == DLPACK_CUDA || t->device_type == DLPACK_MANAGED) {
+        to->device = t->device_id;
+    } else if (t->device_type != DLPACK_CPU && t->device_type != DLPACK_PINNED) {
+        PyErr_Format(PyExc_ValueError,
+                     "an array is on DLPack device type %d, but must be on the CPU or on CUDA",
+                     t->device_type);
+        return false;
+    }
+    to->view.data = t->data ? (char *)t->data + t->byte_offset : NULL;
+    for (int d = 0; d < t->rank; d++) {
+        to->view.shape[d] = t->shape[d];
+        to->view.strides[d] = t->strides ? t->strides[d] : 0;
+    }
+    if (!t->strides)
+        make_row_major(&to->view);
+    return true;
+}
+
+static bool from_buffer(PyObject *object, softdot_dtype dtype, bool writable, borrowed *to) {
+    /* Asking for no format lets types through that the protocol cannot name, such as bfloat16. */
+    Py_buffer *b = &to->buffer;
+    if (PyObject_GetBuffer(object, b, PyBUF_STRIDES | (writable ? PyBUF_WRITABLE : 0)) != 0 ||
+        !start_view(to, dtype, b->ndim, b->itemsize))
+        return false;
+    to->view.data = b->buf;
+    for (int d = 0; d < b->ndim; d++) {
+        if (b->strides[d] % b->itemsize != 0) {
+            PyErr_Format(
+                PyExc_ValueError,
+                "an array has a stride of %zd bytes, which is no multiple of its items' %zd",
+                b->strides[d], b->itemsize);
+            return false;
+        }
+        to->view.shape[d] = b->shape[d];
+        to->view.strides[d] = b->strides[d] / b->itemsize;
+    }
+    return true;
+}
+
+static bool from_shape(PyObject *shape, softdot_dtype dtype, int slot, borrowed *to) {
+    if (!start_view(to, dtype, PyTuple_Size(shape), (Py_ssize_t)softdot_row_bytes(dtype, 1)))
+        return false;
+    for (int d = 0; d < to->view.rank; d++) {
+        to->view.shape[d] = PyLong_AsLongLong(PyTuple_GetItem(shape, d));
+        if (PyErr_Occurred())
+            return false;
+    }
+    make_row_major(&to->view);
+    to->view.data = (void *)((uintptr_t)(slot + 1) << 50); // NOLINT(performance-no-int-to-ptr)
+    return true;
+}
+
+bool borrow(PyObject *object, softdot_dtype dtype, bool writable, int slot, borrowed *to) {
+    *to = (borrowed){.device = ON_HOST};
+    if (PyCapsule_CheckExact(object))
+        return from_dlpack(object, dtype, to);
+    if (PyTuple_Check(object))
+        return from_shape(object, dtype, slot, to);
+    return from_buffer(object, dtype, writable, to);
+}
+
+void give_back(borrowed *array) {
+    if (array->buffer.obj)
+        PyBuffer_Release(&array->buffer);
+}

@@ -1,0 +1,77 @@
+#include "request.h"
+
+#include <stdatomic.h>
+#include <stdio.h>
+
+#define MOST_DEVICES 64
+
+const int arrays_of[OPERATIONS] = {
+    [SOFTMAX] = 2, [BACKWARD] = 3, [QUANTIZE] = 3, [DEQUANTIZE] = 3, [SCALED_DOT] = 5};
+
+/* Host arrays get a "cpu" context of their own, so that they never start CUDA. */
+softdot_status context_for(int device, const softdot_context **ctx) {
+    static _Atomic(softdot_context *) contexts[1 + MOST_DEVICES + 1];
+    /* The last slot stays empty: no such device can be opened. */
+    _Atomic(softdot_context *) *slot =
+        &contexts[1 + (device < MOST_DEVICES ? device : MOST_DEVICES)];
+    softdot_context *known = atomic_load(slot), *made;
+    if (!known) {
+        char name[24] = "cpu";
+        if (device != ON_HOST)
+            snprintf(name, sizeof name, "cuda:%d", device);
+        const softdot_status status = softdot_create(name, NULL, &made);
+        if (status != SOFTDOT_OK)
+            return status;
+        if (atomic_compare_exchange_strong(slot, &known, made))
+            known = made;
+        else
+            softdot_destroy(made);
+    }
+    *ctx = known;
+    return SOFTDOT_OK;
+}
+
+/* False if rows of `k` elements are not what the array holds. */
+static bool make_operand(const softdot_tensor *arrays, int64_t k, softdot_operand *operand) {
+    *operand = (softdot_operand){sizeof *operand, arrays[0], arrays[1]};
+    softdot_tensor *elements = &operand->elements;
+    if (elements->dtype < SOFTDOT_E4M3 || elements->rank < 1)
+        return true;
+    const int64_t bytes = elements->shape[elements->rank - 1];
+    elements->shape[elements->rank - 1] = k;
+    return (int64_t)softdot_row_bytes(elements->dtype, k) == bytes;
+}
+
+static softdot_status call(const softdot_context *ctx, const request *r, const softdot_operand *q) {
+    const softdot_tensor *t = r->arrays;
+    const softdot_exec exec = {sizeof exec, r->stream, NULL, 0, r->dry_run};
+    const int64_t axis = r->options[0] < INT32_MIN ? INT32_MIN : r->options[0];
+    const softdot_softmax_options softmax = {sizeof softmax,
+                                             (int32_t)(axis > INT32_MAX ? INT32_MAX : axis),
+                                             r->options[1] != 0, r->scale};
+    const softdot_quantize_options quantize = {sizeof quantize, r->options[0]};
+    const softdot_scaled_dot_options dot = {sizeof dot, r->options[0]};
+    switch (r->op) {
+    case SOFTMAX: return softdot_softmax(ctx, &t[0], &t[1], &softmax, &exec);
+    case BACKWARD: return softdot_softmax_backward(ctx, &t[0], &t[1], &t[2], &softmax, &exec);
+    case QUANTIZE: return softdot_quantize(ctx, &t[0], &q[0], &quantize, &exec);
+    case DEQUANTIZE: return softdot_dequantize(ctx, &q[0], &t[2], NULL, &exec);
+    default: return softdot_scaled_dot(ctx, &q[0], &q[1], &t[4], &dot, &exec);
+    }
+}
+
+softdot_status run_request(request *r, const char **error) {
+    softdot_operand q[2];
+    if ((r->op >= QUANTIZE &&
+         !make_operand(r->arrays + (r->op == QUANTIZE), r->options[1], &q[0])) ||
+        (r->op == SCALED_DOT && !make_operand(r->arrays + 2, r->options[2], &q[1]))) {
+        *error = "the last axis of an MXTensor's data does not hold k elements";
+        return SOFTDOT_ERROR_ARGUMENT;
+    }
+    const softdot_context *ctx = NULL;
+    softdot_status status = context_for(r->device, &ctx);
+    if (status == SOFTDOT_OK)
+        status = call(ctx, r, q);
+    *error = softdot_last_error();
+    return status;
+}

@@ -1,0 +1,40 @@
+"""From an array to its framework. A framework's module is imported when its first array comes."""
+
+import sys
+
+import numpy as np
+
+from softdot import _numpy
+from softdot._framework import Array, Framework
+
+
+def framework_of(x: Array, name: str) -> Framework:
+    # torch.compile traces this function, so it keeps no state.
+    torch = sys.modules.get("torch")
+    if torch is not None and isinstance(x, torch.Tensor):
+        import softdot._torch
+
+        return softdot._torch.framework
+    if isinstance(x, np.ndarray):
+        return _numpy.framework
+    jax = sys.modules.get("jax")
+    if jax is not None and isinstance(x, jax.Array):
+        import softdot._jax
+
+        return softdot._jax.framework
+    cupy = sys.modules.get("cupy")
+    if cupy is not None and isinstance(x, cupy.ndarray):
+        import softdot._cupy
+
+        return softdot._cupy.framework
+    raise TypeError(
+        f"{name} is a {type(x).__name__}, but must be a NumPy, PyTorch, JAX or CuPy array"
+    )
+
+
+def check_same(framework: Framework, x: Array, name: str) -> None:
+    other = framework_of(x, name)
+    if other is not framework:
+        raise TypeError(
+            f"{name} is a {other.name} array, but the first is a {framework.name} array"
+        )

@@ -1,0 +1,97 @@
+"""The operations for libraries whose arrays are memory that can be used at once."""
+
+from abc import abstractmethod
+
+from softdot._codes import BACKWARD, DEQUANTIZE, E8M0, QUANTIZE, SCALED_DOT, SOFTMAX
+from softdot._framework import (
+    Array,
+    DType,
+    Framework,
+    Operand,
+    Shape,
+    product_shape,
+    quantized_shapes,
+)
+from softdot._native import run
+
+
+class Eager(Framework):
+    @abstractmethod
+    def code(self, dtype: DType) -> int:
+        """The code of a float type."""
+
+    @abstractmethod
+    def dtype(self, given: DType) -> DType:
+        """The library's own dtype for what a user gave, such as "float32"."""
+
+    @abstractmethod
+    def export(self, x: Array) -> object:
+        """What the native module can read the array from."""
+
+    @abstractmethod
+    def stream(self, x: Array) -> int: ...
+
+    @abstractmethod
+    def empty(self, beside: Array, shape: Shape, dtype: DType) -> Array: ...
+
+    @abstractmethod
+    def empty_like(self, x: Array, dtype: DType) -> Array:
+        """With x's order of axes in memory, which the fast kernels need."""
+
+    def check_out(self, out: Array, dtype: DType) -> None:
+        if dtype is not None and out.dtype != self.dtype(dtype):
+            raise TypeError(f"dtype is {dtype}, but out has dtype {out.dtype}")
+
+    def floats(self, x: Array) -> tuple[object, int]:
+        code = self.code(x.dtype)
+        return self.export(x), code
+
+    def operand(self, q: Operand) -> tuple[object, ...]:
+        if not q.format:
+            return *self.floats(q.data), None, 0
+        return self.export(q.data), q.format, self.export(q.scales), E8M0
+
+    def softmax(
+        self, x: Array, axis: int, scale: float, log: bool, dtype: DType, out: Array
+    ) -> Array:
+        code = out_code = self.code(x.dtype)
+        if out is None and dtype is None:
+            out = self.empty_like(x, None)
+        else:
+            out = self.empty_like(x, self.dtype(dtype)) if out is None else out
+            self.check_out(out, dtype)
+            out_code = self.code(out.dtype)
+        export = self.export
+        run(SOFTMAX, self.stream(x), scale, axis, log, 0, export(x), code, export(out), out_code)
+        return out
+
+    def backward(
+        self, y: Array, dy: Array, axis: int, scale: float, log: bool, out: Array
+    ) -> Array:
+        inputs = (*self.floats(y), *self.floats(dy))
+        out = self.empty_like(y, None) if out is None else out
+        run(BACKWARD, self.stream(y), scale, axis, log, 0, *inputs, *self.floats(out))
+        return out
+
+    def quantize(self, x: Array, format: int, rounding: int) -> tuple[Array, Array]:
+        source, k = self.floats(x), x.shape[-1] if x.shape else 1
+        data, scales = (
+            self.empty(x, shape, self.dtype("uint8")) for shape in quantized_shapes(x.shape, format)
+        )
+        q = self.operand(Operand(data, scales, format, k))
+        run(QUANTIZE, self.stream(x), 1.0, rounding, k, 0, *source, *q)
+        return data, scales
+
+    def dequantize(self, q: Operand, dtype: DType) -> Array:
+        x = self.empty(q.data, q.shape, self.dtype("float32" if dtype is None else dtype))
+        run(DEQUANTIZE, self.stream(x), 1.0, 0, q.k, 0, *self.operand(q), *self.floats(x))
+        return x
+
+    def scaled_dot(self, a: Operand, b: Operand, precision: int, dtype: DType, out: Array) -> Array:
+        inputs = (*self.operand(a), *self.operand(b))
+        if out is None:
+            own = self.dtype("float32" if dtype is None else dtype)
+            out = self.empty(a.data, product_shape(a.shape, b.shape), own)
+        self.check_out(out, dtype)
+        run(SCALED_DOT, self.stream(out), 1.0, precision, a.k, b.k, *inputs, *self.floats(out))
+        return out

@@ -1,0 +1,97 @@
+import functools
+import operator
+from typing import Any, Generic, TypeVar
+
+from softdot._codes import BITS, FORMATS, Format, choose
+from softdot._dispatch import check_same, framework_of
+from softdot._framework import Operand, quantized_shapes
+
+ArrayT = TypeVar("ArrayT")
+
+
+class MXTensor(Generic[ArrayT]):
+    """A block-scaled tensor [..., rows, K]: each 32 elements along K share a power of two.
+
+    data:   uint8 [..., rows, ceil(K * bits / 8)], with 4- and 6-bit elements packed low bits first
+    scales: uint8 [..., rows, ceil(K / 32)]; byte s means 2**(s - 127), and 255 means NaN
+    k:      K, if it is less than the bytes of a row could hold
+
+    The arrays are kept, not copied, and may have any strides. Under JAX this is a pytree.
+    """
+
+    __slots__ = ("_data", "_format", "_k", "_scales")
+    _data: Any
+    _scales: Any
+    _format: Format
+    _k: int
+
+    def __init__(self, data: ArrayT, scales: ArrayT, format: Format, *, k: int | None = None):
+        self._data, self._scales, self._format = data, scales, format
+        code = choose("format", format, FORMATS)
+        framework = framework_of(data, "data")
+        check_same(framework, scales, "scales")
+        for name, array in (("data", self._data), ("scales", self._scales)):
+            if not framework.is_bytes(array):
+                raise TypeError(f"{name} has dtype {array.dtype}, but must be uint8")
+            if array.ndim == 0:
+                raise ValueError(f"{name} has no axes, but must have at least one")
+        self._k = self._data.shape[-1] * 8 // BITS[code] if k is None else operator.index(k)
+        if self._k < 0:
+            raise ValueError(f"k is {k}, but must not be negative")
+        needed = quantized_shapes(self.shape, code)
+        for name, array, shape in (
+            ("data", self._data, needed[0]),
+            ("scales", self._scales, needed[1]),
+        ):
+            if tuple(array.shape) != shape:
+                raise ValueError(
+                    f"{name} has shape {tuple(array.shape)},"
+                    f" but {format} of shape {self.shape} needs {shape}"
+                )
+
+    @staticmethod
+    def _unchecked(data: Any, scales: Any, format: Format, k: int) -> "MXTensor[Any]":
+        q: MXTensor[Any] = object.__new__(MXTensor)
+        q._data, q._scales, q._format, q._k = data, scales, format, k
+        return q
+
+    @property
+    def data(self) -> ArrayT:
+        data: ArrayT = self._data
+        return data
+
+    @property
+    def scales(self) -> ArrayT:
+        scales: ArrayT = self._scales
+        return scales
+
+    @property
+    def format(self) -> Format:
+        return self._format
+
+    @property
+    def k(self) -> int:
+        return self._k
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """In elements."""
+        return (*self._data.shape[:-1], self._k)
+
+    def _operand(self) -> Operand:
+        return Operand(self._data, self._scales, FORMATS[self._format], self._k)
+
+    def dequantize(self, dtype: object = None) -> ArrayT:
+        """The values: exact as float32 (the default), rounded as float16 or bfloat16."""
+        values: ArrayT = framework_of(self._data, "data").dequantize(self._operand(), dtype)
+        return values
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Pickles then depend on the public constructor alone.
+        return functools.partial(MXTensor, k=self._k), (self._data, self._scales, self._format)
+
+    def __repr__(self) -> str:
+        return f"MXTensor({self._format}, shape={self.shape}, {type(self._data).__name__})"
+
+
+MXTensor.__module__ = "softdot"

@@ -1,0 +1,122 @@
+"""PyTorch tensors. A call goes through its custom operator whenever PyTorch has to see it, and
+otherwise straight to the library, which costs a fraction of the host time."""
+
+import torch
+from torch.autograd import forward_ad
+
+from softdot import _torch_ops as ops
+from softdot._framework import Array, DType, Framework, Operand
+from softdot._torch_eager import eager
+
+PLAIN = (torch.Tensor, torch.nn.Parameter)
+
+
+def is_unobserved(*tensors: Array) -> bool:
+    """Whether the tensors are plain memory, with no tracer, transform or autograd at work."""
+    if (
+        torch.compiler.is_dynamo_compiling()
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._is_tracing()
+        or forward_ad._current_level >= 0
+    ):
+        return False
+    for x in tensors:
+        if x is not None and (
+            type(x) not in PLAIN
+            or (x.requires_grad and torch.is_grad_enabled())
+            or x.is_meta
+            or x.is_neg()
+        ):
+            return False
+    return True
+
+
+def check_gradients(call: str, differentiable: bool, *tensors: Array) -> None:
+    for x in tensors:
+        if x is None:
+            continue
+        if not differentiable and x.requires_grad and torch.is_grad_enabled():
+            raise RuntimeError(
+                f"softdot.{call} has no gradient, but a tensor requires one;"
+                " detach it or use torch.no_grad()"
+            )
+        if forward_ad._current_level >= 0 and forward_ad.unpack_dual(x).tangent is not None:
+            raise RuntimeError(f"softdot.{call} has no forward-mode gradient")
+
+
+def result_dtype(dtype: DType, out: Array, default: torch.dtype) -> DType:
+    if out is not None:
+        eager.check_out(out, dtype)
+        return out.dtype
+    return default if dtype is None else eager.dtype(dtype)
+
+
+def deliver(result: Array, out: Array) -> Array:
+    """An operator's result, in `out` if there is one."""
+    if out is None:
+        return result
+    if out.shape != result.shape or out.device != result.device:
+        raise ValueError(
+            f"out is {tuple(out.shape)} on {out.device},"
+            f" but the result is {tuple(result.shape)} on {result.device}"
+        )
+    return out.copy_(result)
+
+
+def written(result: Array, out: Array) -> Array:
+    """A direct call's result. Autograd must learn that `out` changed, in case it saved it."""
+    if out is not None:
+        torch.autograd.graph.increment_version(out)
+    return result
+
+
+class Torch(Framework):
+    name = eager.name
+
+    def is_bytes(self, x: Array) -> bool:
+        return eager.is_bytes(x)
+
+    def softmax(
+        self, x: Array, axis: int, scale: float, log: bool, dtype: DType, out: Array
+    ) -> Array:
+        if is_unobserved(x, out):
+            return written(eager.softmax(x, axis, scale, log, dtype, out), out)
+        check_gradients("softmax" if out is None else "softmax with out=", out is None, x, out)
+        return deliver(ops.softmax(x, axis, scale, log, result_dtype(dtype, out, x.dtype)), out)
+
+    def backward(
+        self, y: Array, dy: Array, axis: int, scale: float, log: bool, out: Array
+    ) -> Array:
+        if is_unobserved(y, dy, out):
+            return written(eager.backward(y, dy, axis, scale, log, out), out)
+        check_gradients("softmax_backward", False, y, dy, out)
+        if out is not None and out.dtype != y.dtype:
+            if out.dtype != torch.float32 or y.element_size() != 2 or dy.dtype != y.dtype:
+                raise TypeError(
+                    f"y is {y.dtype} and dy is {dy.dtype}, so out cannot be {out.dtype}"
+                )
+            y, dy = y.float(), dy.float()
+        return deliver(ops.softmax_backward(y, dy, axis, scale, log), out)
+
+    def quantize(self, x: Array, format: int, rounding: int) -> tuple[Array, Array]:
+        if is_unobserved(x):
+            return eager.quantize(x, format, rounding)
+        check_gradients("quantize", False, x)
+        data, scales = ops.quantize(x, format, rounding)
+        return data, scales
+
+    def dequantize(self, q: Operand, dtype: DType) -> Array:
+        if is_unobserved(q.data, q.scales):
+            return eager.dequantize(q, dtype)
+        return ops.dequantize(*q, result_dtype(dtype, None, torch.float32))
+
+    def scaled_dot(self, a: Operand, b: Operand, precision: int, dtype: DType, out: Array) -> Array:
+        if is_unobserved(a.data, a.scales, b.data, b.scales, out):
+            return written(eager.scaled_dot(a, b, precision, dtype, out), out)
+        check_gradients("scaled_dot", False, a.data, b.data, out)
+        own = result_dtype(dtype, out, torch.float32)
+        return deliver(ops.scaled_dot(*a, *b, precision, own), out)
+
+
+framework = Torch()

@@ -1,0 +1,61 @@
+"""What the package does to the process around it."""
+
+import subprocess
+import sys
+import threading
+import tracemalloc
+
+import numpy as np
+
+import softdot
+
+
+def run(program):
+    subprocess.run([sys.executable, "-c", program], check=True, timeout=300)
+
+
+def test_only_numpy_is_imported():
+    run(
+        "import sys, numpy, softdot\n"
+        "softdot.quantize(softdot.softmax(numpy.ones(3, 'f')), 'e4m3')\n"
+        "assert not {'torch', 'jax', 'cupy', 'ml_dtypes'} & set(sys.modules)"
+    )
+
+
+def test_the_first_torch_call_may_be_a_compiled_one():
+    run(
+        "import softdot, torch\n"
+        "f = torch.compile(lambda x: softdot.softmax(x), fullgraph=True, backend='eager')\n"
+        "assert f(torch.ones(2)).tolist() == [0.5, 0.5]"
+    )
+
+
+def test_arrays_are_not_copied_or_kept():
+    x = np.ones((1000, 1000), np.float32).T[::2]
+    references = sys.getrefcount(x)
+    tracemalloc.start()
+    softdot.softmax(x, out=x)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < x.nbytes / 100
+    assert sys.getrefcount(x) == references
+
+
+def test_the_gil_is_released():
+    """With no forced switches, this thread can run before the worker ends only during a call."""
+    x, seen, calls = np.ones((600, 600), np.float32), threading.Event(), []
+
+    def work():
+        while not seen.is_set() and len(calls) < 200:
+            calls.append(softdot.scaled_dot(x, x, out=out))
+
+    out, interval = softdot.scaled_dot(x, x), sys.getswitchinterval()
+    worker = threading.Thread(target=work)
+    sys.setswitchinterval(1000)
+    try:
+        worker.start()
+        seen.set()
+        worker.join()
+    finally:
+        sys.setswitchinterval(interval)
+    assert len(calls) < 200
