@@ -1,0 +1,1 @@
+"""Times softdot beside a ceiling and the other libraries that are installed."""

@@ -1,0 +1,195 @@
+"""A problem's inputs, softdot's call on them, and the check that every contender must pass."""
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Iterator
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+
+import softdot
+from softdot import _codes, _native
+from softdot._torch_eager import eager
+
+from .suites import Problem
+
+DTYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
+ROTATED_BYTES = 256 << 20  # of weights, so that none is still in a CPU's cache
+
+Run = Callable[[], Any]
+Operand = softdot.MXTensor[Tensor] | Tensor
+
+
+class Unsupported(Exception):
+    """A peer does not do this problem."""
+
+
+def require(condition: object) -> None:
+    if not condition:
+        raise Unsupported
+
+
+def size_of(x: Operand) -> int:
+    return x.nbytes if isinstance(x, Tensor) else x.data.nbytes + x.scales.nbytes
+
+
+def decoded(x: Operand, dtype: torch.dtype) -> Tensor:
+    return x.to(dtype) if isinstance(x, Tensor) else x.dequantize(dtype)
+
+
+def relative_error(actual: Tensor, exact: Tensor) -> float:
+    return float((actual.double() - exact).norm() / exact.norm())
+
+
+def random_operand(dtype: str, rows: int, k: int, device: str) -> Operand:
+    x = torch.randn(rows, k, device=device, dtype=DTYPES.get(dtype, torch.bfloat16))
+    if dtype in DTYPES:
+        return x
+    format: Any = dtype
+    q = softdot.quantize(x, format)
+    q.scales.random_(120, 130)
+    return q
+
+
+class Softmax:
+    """Forward, or backward with x standing for the forward pass's output."""
+
+    def __init__(self, problem: Problem, device: str):
+        self.problem, self.axis, self.log = problem, problem.axis, problem.log
+        self.x = torch.empty(problem.shape, device=device, dtype=DTYPES[problem.dtype]).normal_(
+            0, 3
+        )
+        self.dy = torch.randn_like(self.x) if problem.op == "backward" else None
+        if self.dy is not None:
+            (softdot.log_softmax if self.log else softdot.softmax)(self.x, self.axis, out=self.x)
+        self.out = torch.empty_like(self.x)
+        self.inputs = [self.x] if self.dy is None else [self.x, self.dy]
+        self.bytes, self.flops = self.x.nbytes * (len(self.inputs) + 1), 0
+        # Peers may round in between; a 16-bit result is often subnormal on a long row.
+        self.tolerance = 1e-4 if problem.dtype == "f32" else 3e-2
+
+    def run(self) -> Tensor:
+        if self.dy is not None:
+            return softdot.softmax_backward(self.x, self.dy, self.axis, log=self.log, out=self.out)
+        return (softdot.log_softmax if self.log else softdot.softmax)(
+            self.x, self.axis, out=self.out
+        )
+
+    def kernel(self) -> str:
+        arrays = [part for x in (*self.inputs, self.out) for part in eager.floats(x)]
+        operation = _codes.SOFTMAX if self.dy is None else _codes.BACKWARD
+        return _native.plan(operation, 0, 1.0, self.axis, self.log, 0, *arrays)
+
+    def error(self, result: Tensor) -> float:
+        def sample(x: Tensor) -> Tensor:
+            lines = x.movedim(self.axis, -1)
+            return torch.cat([lines[:: max(len(lines) // 8, 1)], lines[-1:]]).double()
+
+        return relative_error(
+            sample(result), torch_softmax(-1, self.log, *map(sample, self.inputs))
+        )
+
+
+def torch_softmax(axis: int, log: bool, x: Tensor, dy: Tensor | None = None) -> Tensor:
+    if dy is None:
+        return (torch.log_softmax if log else torch.softmax)(x, axis)
+    return (dy - x.exp() * dy.sum(axis, True)) if log else x * (dy - (x * dy).sum(axis, True))
+
+
+class Dot:
+    tolerance = 1e-2  # peers round f16 operands to bf16
+
+    def __init__(self, problem: Problem, device: str):
+        self.problem = problem
+        m, n, k = problem.shape
+        self.a = random_operand(problem.dtype, m, k, device)
+        b = random_operand(problem.b_dtype, n, k, device)
+        assert isinstance(b, softdot.MXTensor)
+        self.b = (
+            softdot.MXTensor(b.data.T.contiguous().T, b.scales, b.format)
+            if problem.b_transposed
+            else b
+        )
+        self.out = torch.empty(m, n, device=device)
+        self.bytes, self.flops = size_of(self.a) + size_of(b) + self.out.nbytes, 2 * m * n * k
+        self.weights = self.rotation(self.b)
+
+    def rotation(self, b: Any) -> Iterator[Any]:
+        """Equal copies of B in turn. On a GPU the cache is flushed instead."""
+        count = (
+            1 if self.out.is_cuda or len(self.out) > 64 else math.ceil(ROTATED_BYTES / size_of(b))
+        )
+        if isinstance(b, Tensor):
+            return itertools.cycle([b.clone() for _ in range(count)])
+        return itertools.cycle(
+            [softdot.MXTensor(b.data.clone(), b.scales.clone(), b.format) for _ in range(count)]
+        )
+
+    def run(self) -> Tensor:
+        return softdot.scaled_dot(self.a, next(self.weights), out=self.out)
+
+    def kernel(self) -> str:
+        a, b = softdot._operand(self.a), softdot._operand(self.b)
+        arrays = (*eager.operand(a), *eager.operand(b), *eager.floats(self.out))
+        return _native.plan(_codes.SCALED_DOT, 0, 1.0, 0, a.k, b.k, *arrays)
+
+    @functools.cached_property
+    def exact(self) -> Tensor:
+        a, b = (decoded(x, torch.float32) for x in (self.a, self.b))
+        return a[::37].double() @ b[::29].double().T
+
+    def error(self, result: Tensor) -> float:
+        return relative_error(result[::37, ::29], self.exact)
+
+
+class Conversion:
+    tolerance = 0.0
+
+    def __init__(self, problem: Problem, device: str):
+        self.problem = problem
+        self.x = torch.randn(problem.shape, device=device, dtype=DTYPES[problem.dtype])
+        self.format = cast(_codes.Format, problem.b_dtype)
+        self.q = softdot.quantize(self.x, self.format)
+        self.out = torch.empty(0, device=device)
+        self.bytes, self.flops = self.x.nbytes + size_of(self.q), 0
+
+    def run(self) -> Any:
+        if self.problem.op == "quantize":
+            return softdot.quantize(self.x, self.format)
+        return self.q.dequantize(self.x.dtype)
+
+    def kernel(self) -> str:
+        return self.problem.op
+
+    def error(self, result: Any) -> float:
+        """Against the CPU backend, on some rows."""
+        exact = softdot.quantize(self.x[::501].cpu(), self.format).dequantize(self.x.dtype)
+        return relative_error(decoded(result, self.x.dtype)[::501].cpu(), exact.double())
+
+
+Job = Softmax | Dot | Conversion
+
+
+def softmax_of(job: Job) -> Softmax:
+    if not isinstance(job, Softmax):
+        raise Unsupported
+    return job
+
+
+def make_job(problem: Problem, device: str) -> Job:
+    torch.manual_seed(1)
+    if problem.op in ("softmax", "backward"):
+        return Softmax(problem, device)
+    return Dot(problem, device) if problem.op == "dot" else Conversion(problem, device)
+
+
+def traffic(job: Job) -> tuple[str, list[Run]]:
+    """The ceiling of a job that only moves memory: a copy, or with two inputs an addition."""
+    if isinstance(job, Softmax) and job.dy is not None:
+        x, dy, out = job.x, job.dy, job.out
+        return "add", [lambda: torch.add(x, dy, out=out)]
+    source = torch.randn(job.bytes // 8, device=job.out.device)
+    target = torch.empty_like(source)
+    return "copy", [lambda: target.copy_(source), lambda: torch.neg(source, out=target)]

@@ -1,0 +1,87 @@
+"""The problems, under the suite names that softdot-bench uses."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Problem:
+    op: str  # softmax, backward, dot, quantize or dequantize
+    dtype: str
+    shape: tuple[int, ...]  # M, N, K for dot
+    axis: int = 1
+    log: bool = False
+    b_dtype: str = ""  # of B, or the MX format of a conversion
+    b_transposed: bool = False
+
+    def __str__(self) -> str:
+        words = [
+            "log-" * self.log + self.op,
+            self.dtype + (", " + self.b_dtype) * bool(self.b_dtype),
+            "x".join(map(str, self.shape)),
+            "axis 0" * (self.axis == 0),
+            "B[K,N]" * self.b_transposed,
+        ]
+        return " ".join(word for word in words if word)
+
+
+def softmaxes(dtype: str, *shapes: tuple[int, int], axis: int = 1) -> list[Problem]:
+    return [Problem("softmax", dtype, shape, axis) for shape in shapes]
+
+
+def lengths(op: str, dtype: str, log: bool = False) -> list[Problem]:
+    return [Problem(op, dtype, (min(32768, 2**31 >> p), 2**p), log=log) for p in range(8, 19)]
+
+
+def dot(a: str, b: str, m: int, n: int, k: int, transposed: bool = False) -> Problem:
+    return Problem("dot", a, (m, n, k), b_dtype=b, b_transposed=transposed)
+
+
+def conversions(dtype: str, n: int) -> list[Problem]:
+    return [
+        Problem(op, dtype, (n, n), b_dtype=format)
+        for op in ("quantize", "dequantize")
+        for format in ("e4m3", "e2m1")
+    ]
+
+
+GPU = {
+    "rows": [
+        *lengths("softmax", "bf16"),
+        *lengths("softmax", "f16"),
+        *lengths("softmax", "f32"),
+        *lengths("softmax", "bf16", log=True),
+    ],
+    "backward": lengths("backward", "bf16") + lengths("backward", "f32"),
+    "widths": softmaxes("f32", *((4096, n) for n in range(256, 16129, 256))),
+    "small": softmaxes("f32", (4, 64), (16, 512), (32, 1024), (128, 2048), (256, 4096)),
+    "odd": softmaxes("bf16", (8192, 50257), (262144, 197), (1048576, 10)),
+    "few": softmaxes("bf16", (1, 131072), (16, 151936), (64, 262144)),
+    "outer": softmaxes(
+        "f32", *((2**p, n) for n in (10, 128, 1024, 4096) for p in range(9, 18)), axis=0
+    ),
+    "dot": [
+        dot("e4m3", "e4m3", 512, 1024, 512),
+        dot("e4m3", "e4m3", 512, 1024, 512, transposed=True),
+        *(dot(a, "e5m2", 512, 1024, 512) for a in ("e5m2", "bf16", "f16")),
+        dot("e4m3", "e4m3", 2048, 2048, 2048),
+        *(dot(format, format, 8192, 8192, 8192) for format in ("e4m3", "e2m1")),
+        *(dot("bf16", "e2m1", m, 14336, 4096) for m in (4096, 128, 16, 1)),
+        dot("bf16", "e2m1", 16, 28672, 8192),
+        dot("bf16", "e4m3", 16, 14336, 4096),
+        *(dot("bf16", "e2m1", m, 5760, 2880) for m in (1, 16, 512)),
+    ],
+    "quantize": conversions("bf16", 16384),
+}
+
+CPU = {
+    "rows": [p for t in ("f32", "bf16") for p in softmaxes(t, (8192, 4096), (256, 50257))],
+    "backward": [Problem("backward", "f32", (8192, 4096))],
+    "small": softmaxes("f32", (4096, 64), (1024, 1024), (64, 4096), (1, 131072)),
+    "outer": softmaxes("f32", (4096, 10), (4096, 128), (8192, 1024), axis=0),
+    "dot": [
+        dot("e4m3", "e4m3", 512, 1024, 512),
+        dot("e4m3", "e4m3", 2048, 2048, 2048),
+        *(dot("f32", "e2m1", m, 5760, 2880) for m in (1, 16, 512)),
+    ],
+    "quantize": conversions("f32", 4096),
+}
