@@ -26,7 +26,7 @@ class TorchEager(Eager):
             raise not_a_float(given)
         return dtype
 
-    export = staticmethod(torch._C._to_dlpack)
+    export = staticmethod(torch._C._to_dlpack)  # type: ignore[assignment]
 
     def stream(self, x: Array) -> int:
         # torch.cuda.current_stream would take longer than all the rest of a small call.
