@@ -38,6 +38,14 @@ if(softdot_has_CUDA)
     softdot_add_groups(cuda TARGET cuda GROUPS softmax_large LABELS gpu large)
     softdot_add_groups(sm80 TARGET cuda GROUPS ${operations} streams LABELS gpu
                        ENVIRONMENT SOFTDOT_MAX_ARCH=sm80)
+
+    find_program(SOFTDOT_SANITIZER compute-sanitizer HINTS ${CUDAToolkit_BIN_DIR})
+    if(SOFTDOT_SANITIZER)
+        add_test(NAME cuda.racecheck
+                 COMMAND ${SOFTDOT_SANITIZER} --tool racecheck --error-exitcode 1
+                         $<TARGET_FILE:softdot-tests> cuda softmax_shapes lines_that_span_warps)
+        set_tests_properties(cuda.racecheck PROPERTIES LABELS gpu SKIP_REGULAR_EXPRESSION "skipped: ")
+    endif()
 endif()
 
 add_executable(softdot-header-c99 api/header.c)

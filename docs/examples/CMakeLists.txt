@@ -1,3 +1,4 @@
+# lm_head fails by itself if its probabilities stray from float64 or from the CPU's.
 foreach(example lm_head softmax)
     add_executable(${example} ${example}.c)
     target_link_libraries(${example} PRIVATE softdot::softdot m)
@@ -8,10 +9,6 @@ endforeach()
 
 if(SOFTDOT_BUILD_TESTS)
     set_tests_properties(example.softmax PROPERTIES PASS_REGULAR_EXPRESSION "0.090 0.245 0.665")
-    # The program fails by itself if its probabilities stray from float64 or from the CPU's.
-    if(softdot_has_CUDA)
-        set_tests_properties(example.lm_head PROPERTIES LABELS "cpu;gpu")
-    endif()
 endif()
 
 add_custom_target(demo COMMAND lm_head USES_TERMINAL)

@@ -107,6 +107,20 @@ static void more_lines_than_a_grid_axis_holds(void) {
     }
 }
 
+/* Small enough for compute-sanitizer, and through each way of sharing memory on a GPU. */
+static void lines_that_span_warps(void) {
+    const softmax_case shapes[] = {
+        {SHAPE(3, 2048), .axis = 1},  {SHAPE(3, 2001), .axis = 1},
+        {SHAPE(2, 20000), .axis = 1}, {SHAPE(700, 21), .axis = 1},
+        {SHAPE(100, 32), .axis = 0},  {SHAPE(3000, 7), .axis = 0},
+        {SHAPE(70000, 8), .axis = 0}, {SHAPE(2, 3000), 1, .in = SOFTDOT_F64}};
+    for (int s = 0; s < COUNT(shapes) * 2; s++) {
+        softmax_case c = shapes[s / 2];
+        c.backward = s % 2;
+        check_softmax(c);
+    }
+}
+
 /* Larger than most caches, which is where the CPU streams its output. */
 static void larger_than_the_cache(void) {
     check_softmax((softmax_case){SHAPE(1100, 4099), 1, .out_layout = SHIFTED});
@@ -123,6 +137,7 @@ const test_case softmax_shape_cases[] = {
     CASE(in_place_everywhere),
     CASE(empty_tensors),
     CASE(more_lines_than_a_grid_axis_holds),
+    CASE(lines_that_span_warps),
     CASE(larger_than_the_cache),
     END_OF_CASES,
 };
