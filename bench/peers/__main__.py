@@ -5,7 +5,6 @@ import importlib.metadata
 import multiprocessing
 import shlex
 import sys
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import torch
@@ -17,6 +16,7 @@ from . import report, suites
 from .measure import BACKENDS, measure, precompile
 from .timing import host_seconds
 
+PRECOMPILE_SECONDS = 150  # what is left after that compiles when its turn comes
 PACKAGES = {
     "cuda": ["triton", "nvidia-cudnn-cu13", "quack-kernels"],
     "cpu": ["numpy", "onnxruntime"],
@@ -108,8 +108,9 @@ def benchmark(args: argparse.Namespace) -> None:
         torch.set_num_threads(threads)
     if gpu and args.jobs > 1:
         print(f"compiling peers in {args.jobs} processes", flush=True)
-        with ProcessPoolExecutor(args.jobs, multiprocessing.get_context("spawn")) as pool:
-            list(pool.map(precompile, [w[1] for w in args.work], [w[2] for w in args.work]))
+        with multiprocessing.get_context("spawn").Pool(args.jobs) as pool:
+            work = [(problem, peers) for _, problem, peers in args.work]
+            pool.starmap_async(precompile, work, chunksize=1).wait(PRECOMPILE_SECONDS)
 
     run: report.Record = {
         "peers_format": report.FORMAT,

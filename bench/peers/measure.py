@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import gc
 import math
 from typing import Any
 
@@ -42,6 +43,8 @@ def working_variants(job: Job, variants: list[Run]) -> list[Run]:
 
 
 def measure(problem: Problem, device: str, peers: list[str], repeats: int) -> dict[str, Any]:
+    if device == "cuda" and torch.cuda.memory_allocated() > 1 << 30:
+        gc.collect()  # compilers keep the last problem's tensors in cycles
     job = make_job(problem, device)
     check(job, job.run)
     ceiling, variants = BACKENDS[device].ceiling(job)
