@@ -1,5 +1,5 @@
 softdot_add_objects(softdot_cpu
-    backend.c kernels.c threads.c topology.c
+    backend.c kernels.c quota.c threads.c topology.c
     quantize/loops.c
     scaled_dot/loops.c
     softmax/columns.c softmax/f64.c softmax/plan.c softmax/rows.c)
@@ -34,4 +34,7 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64" AND CMAKE_C_COMPILER_ID MATCHES
     softdot_add_level(avx512 -mfma -mf16c -mavx512f -mavx512bw -mavx512dq -mavx512vl
                       -mprefer-vector-width=512)
     target_compile_definitions(softdot_cpu PRIVATE SD_HAVE_X86_LEVELS)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+    softdot_add_level(neon)
+    target_compile_definitions(softdot_cpu PRIVATE SD_HAVE_NEON_LEVEL)
 endif()

@@ -28,6 +28,9 @@ void sd_cpu_select_kernels(sd_isa cap, sd_cpu_kernels *kernels) {
     INSTALL(avx2, kernels);
     if (cap >= SD_ISA_AVX512 && has_avx512())
         INSTALL(avx512, kernels);
+#elif defined(SD_HAVE_NEON_LEVEL)
+    if (cap >= SD_ISA_NEON)
+        INSTALL(neon, kernels);
 #else
     (void)cap;
 #endif

@@ -124,6 +124,7 @@ void sd_cpu_select_kernels(sd_isa cap, sd_cpu_kernels *kernels);
     void sd_install_convert_##level(sd_cpu_kernels *kernels)
 
 SD_DECLARE_LEVEL(portable);
+SD_DECLARE_LEVEL(neon);
 SD_DECLARE_LEVEL(avx2);
 SD_DECLARE_LEVEL(avx512);
 

@@ -2,10 +2,10 @@
 
 #include <pthread.h>
 #include <stdio.h>
-#include <stdlib.h>
 #include <unistd.h>
 
 #include "backends/formats.h"
+#include "cpu/quota.h"
 
 #ifdef SD_HAVE_HWLOC
 #include <hwloc.h>
@@ -60,44 +60,24 @@ static void ask_hwloc(sd_topology *t) {
 }
 #endif
 
-/* The first two numbers of a file; 0 for each that is missing, or is a word such as "max". */
-static void read_numbers(const char *path, int64_t *numbers) {
-    char line[64] = "", *rest;
-    FILE *file = fopen(path, "re");
-    if (file) {
-        if (!fgets(line, sizeof line, file))
-            line[0] = '\0';
-        fclose(file);
-    }
-    numbers[0] = strtoll(line, &rest, 10);
-    numbers[1] = strtoll(rest, NULL, 10);
-}
-
-/* The cores that a container's CPU quota pays for, or 0 if there is no quota. */
-static int64_t quota_cores(void) {
-    int64_t limit[2], period[2];
-    read_numbers("/sys/fs/cgroup/cpu.max", limit);
-    if (limit[0] <= 0) {
-        read_numbers("/sys/fs/cgroup/cpu/cpu.cfs_quota_us", limit);
-        read_numbers("/sys/fs/cgroup/cpu/cpu.cfs_period_us", period);
-        limit[1] = period[0];
-    }
-    return limit[0] > 0 && limit[1] > 0 ? sd_ceil_div(limit[0], limit[1]) : 0;
+sd_topology sd_read_topology(void) {
+    sd_topology t = {.cores = (int)sd_max(sysconf(_SC_NPROCESSORS_ONLN), 1),
+                     .l2_bytes = 512 << 10,
+                     .share_bytes = 2 << 20,
+                     .cache_bytes = 32 << 20,
+                     .model = "CPU"};
+#ifdef SD_HAVE_HWLOC
+    ask_hwloc(&t);
+#endif
+    t.share_bytes = sd_max(t.share_bytes, t.l2_bytes);
+    return t;
 }
 
 static sd_topology host;
 
 static void load_host(void) {
-    host = (sd_topology){.cores = (int)sd_max(sysconf(_SC_NPROCESSORS_ONLN), 1),
-                         .l2_bytes = 512 << 10,
-                         .share_bytes = 2 << 20,
-                         .cache_bytes = 32 << 20,
-                         .model = "CPU"};
-#ifdef SD_HAVE_HWLOC
-    ask_hwloc(&host);
-#endif
-    host.share_bytes = sd_max(host.share_bytes, host.l2_bytes);
-    const int64_t quota = quota_cores();
+    host = sd_read_topology();
+    const int64_t quota = sd_quota_cores("");
     if (quota)
         host.cores = (int)sd_min(host.cores, quota);
 }

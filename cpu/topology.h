@@ -12,6 +12,9 @@ typedef struct sd_topology {
     char model[64];
 } sd_topology;
 
+/* Reads the machine anew, and leaves the quota out. */
+sd_topology sd_read_topology(void);
+
 const sd_topology *sd_host_topology(void);
 
 #endif

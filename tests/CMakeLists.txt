@@ -1,11 +1,18 @@
 add_executable(softdot-tests
     harness/array.c harness/coverage.c harness/main.c harness/oracle.c
     api/contexts.c api/errors.c api/threads.c
+    cpu/topology.c
     cuda/planner.c
     mx/operand.c mx/quantize.c mx/scaled_dot.c
     softmax/check.c softmax/large.c softmax/shapes.c softmax/thresholds.c softmax/values.c)
 target_include_directories(softdot-tests PRIVATE ${PROJECT_SOURCE_DIR})
 target_link_libraries(softdot-tests PRIVATE softdot::softdot_static m pthread)
+if(softdot_has_HWLOC)
+    target_compile_definitions(softdot-tests PRIVATE SD_HAVE_HWLOC)
+endif()
+if(softdot_has_OPENMP)
+    target_link_libraries(softdot-tests PRIVATE OpenMP::OpenMP_C)
+endif()
 if(softdot_has_CUDA)
     target_sources(softdot-tests PRIVATE cuda/streams.c)
     target_compile_definitions(softdot-tests PRIVATE SD_HAVE_CUDA)
@@ -27,10 +34,17 @@ endfunction()
 
 set(operations softmax_values softmax_shapes softmax_thresholds quantize scaled_dot)
 
-foreach(level portable avx2 avx512)
+set(levels portable avx2 avx512)
+if(TARGET softdot_cpu_neon)
+    set(levels portable neon)
+endif()
+foreach(level ${levels})
     softdot_add_groups(${level} TARGET ${level} GROUPS ${operations} threads LABELS cpu)
 endforeach()
-softdot_add_groups(cpu TARGET cpu GROUPS errors contexts planner LABELS cpu)
+softdot_add_groups(cpu TARGET cpu GROUPS errors contexts topology planner LABELS cpu)
+if(NOT CMAKE_CROSSCOMPILING) # qemu-user 7 aborts when a forked child starts threads
+    softdot_add_groups(cpu TARGET cpu GROUPS fork LABELS cpu)
+endif()
 softdot_add_groups(cpu TARGET cpu GROUPS softmax_large LABELS cpu large)
 
 if(softdot_has_CUDA)
@@ -55,7 +69,7 @@ add_test(NAME header.c99 COMMAND softdot-header-c99)
 
 include(CheckLanguage)
 check_language(CXX)
-if(CMAKE_CXX_COMPILER)
+if(CMAKE_CXX_COMPILER AND NOT CMAKE_CROSSCOMPILING)
     enable_language(CXX)
     configure_file(api/header.c header.cpp COPYONLY)
     add_executable(softdot-header-cxx ${CMAKE_CURRENT_BINARY_DIR}/header.cpp)

@@ -65,7 +65,7 @@ SD_INLINE vf choose(vi mask, vf a, vf b) {
     return (vf)(((vi)a & mask) | ((vi)b & ~mask));
 }
 
-/* Where either is NaN these give b. */
+/* A NaN in b comes through. One in a may or may not. */
 SD_INLINE vf vf_max(vf a, vf b) {
     return choose((vi)(a > b), a, b);
 }

@@ -16,6 +16,9 @@
 #elif defined(SD_LEVEL_AVX2)
 #include "cpu/simd/avx2.h"
 #define SD_AT_LEVEL(name) name##_avx2
+#elif defined(SD_LEVEL_NEON)
+#include "cpu/simd/neon.h"
+#define SD_AT_LEVEL(name) name##_neon
 #else
 #include "cpu/simd/portable.h"
 #define SD_AT_LEVEL(name) name##_portable

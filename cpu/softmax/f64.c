@@ -31,8 +31,11 @@ static void add(kahan *sum, double term) {
 static void forward(const line *l) {
     const sd_softmax_problem *p = l->p;
     double max = -INFINITY;
-    for (int64_t i = 0; i < p->length; i++)
-        max = fmax(max, get(l, SD_IN, i));
+    /* Not fmax, on whose reduction GCC 12 for AArch64 crashes. */
+    for (int64_t i = 0; i < p->length; i++) {
+        const double x = get(l, SD_IN, i);
+        max = x > max ? x : max;
+    }
     kahan sum = {0, 0};
     for (int64_t i = 0; i < p->length; i++)
         add(&sum, exp(sd_softmax_distance(get(l, SD_IN, i), max, p->scale)));

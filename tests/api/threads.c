@@ -89,6 +89,14 @@ static void threads_share_a_context(void) {
     }
 }
 
+static void inside_a_callers_parallel_region(void) {
+    const uint64_t expected = reference();
+#ifdef _OPENMP
+#pragma omp parallel num_threads(2)
+#endif
+    CHECK(run_everything(target) == expected, "the bits differ");
+}
+
 static void a_forked_child_finishes(void) {
     const uint64_t expected = reference();
     const pid_t child = fork();
@@ -120,7 +128,9 @@ static void the_callers_float_mode_is_ignored_and_kept(void) {
 const test_case thread_cases[] = {
     CASE(any_thread_count),
     CASE(threads_share_a_context),
-    CASE(a_forked_child_finishes),
+    CASE(inside_a_callers_parallel_region),
     CASE(the_callers_float_mode_is_ignored_and_kept),
     END_OF_CASES,
 };
+
+const test_case fork_cases[] = {CASE(a_forked_child_finishes), END_OF_CASES};

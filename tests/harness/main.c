@@ -9,7 +9,7 @@
 
 extern const test_case softmax_value_cases[], softmax_shape_cases[], softmax_threshold_cases[],
     softmax_large_cases[], quantize_cases[], scaled_dot_cases[], error_cases[], context_cases[],
-    thread_cases[], planner_cases[], stream_cases[];
+    thread_cases[], fork_cases[], topology_cases[], planner_cases[], stream_cases[];
 
 static const struct {
     const char *name;
@@ -24,6 +24,8 @@ static const struct {
     {"errors", error_cases},
     {"contexts", context_cases},
     {"threads", thread_cases},
+    {"fork", fork_cases},
+    {"topology", topology_cases},
     {"planner", planner_cases},
 #ifdef SD_HAVE_CUDA
     {"streams", stream_cases},
@@ -142,7 +144,7 @@ int main(int argc, char **argv) {
         if (strcmp(argv[2], groups[g].name) == 0)
             cases = groups[g].cases;
     if (!cases) {
-        printf("usage: softdot-tests cpu|portable|avx2|avx512|cuda GROUP [CASE]\ngroups:");
+        printf("usage: softdot-tests cpu|portable|neon|avx2|avx512|cuda GROUP [CASE]\ngroups:");
         for (int g = 0; g < COUNT(groups); g++)
             printf(" %s", groups[g].name);
         printf("\n");

@@ -1,0 +1,127 @@
+/* What the CPU backend makes of machines other than this one. */
+#include <inttypes.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "cpu/device.h"
+#include "cpu/quota.h"
+#include "tests/harness/test.h"
+
+#define MIB (INT64_C(1) << 20)
+
+static sd_cpu_plan plan_softmax(const sd_cpu *cpu, int64_t rows, int64_t length) {
+    static char views[2];
+    const int64_t stride = 4 * length;
+    const sd_softmax_problem p = {{&views[0], &views[1], &views[1]},
+                                  SOFTDOT_F32,
+                                  SOFTDOT_F32,
+                                  .scale = 1,
+                                  .length = length,
+                                  .step = {4, 4, 4},
+                                  .lines = {1, rows, {rows}, {{stride, stride, stride}}}};
+    sd_cpu_plan plan = {0};
+    sd_cpu_plan_softmax(cpu, &p, &plan);
+    return plan;
+}
+
+static sd_cpu_plan plan_square_product(const sd_cpu *cpu, int64_t n) {
+    const sd_dot_problem p = {.m = n, .n = n, .k = n, .batch = {1, 1, {1}, {{0}}}};
+    sd_cpu_plan plan = {0};
+    sd_cpu_plan_dot(cpu, &p, &plan);
+    return plan;
+}
+
+static void check_choices(const sd_topology *t) {
+    sd_cpu cpu = {.base.threads = t->cores, .topology = t};
+    sd_cpu_select_kernels(SD_ISA_AVX512, &cpu.kernels);
+    CHECK(plan_softmax(&cpu, 1, 64).threads == 1, "a tiny call wakes threads");
+    CHECK(plan_softmax(&cpu, 1, 1 << 20).threads == t->cores, "one long row leaves cores idle");
+    const int64_t rows_in_cache = t->cache_bytes / 8 / 4096;
+    CHECK(!plan_softmax(&cpu, rows_in_cache, 4096).stream,
+          "output that fits the cache bypasses it");
+    CHECK(plan_softmax(&cpu, rows_in_cache + 1, 4096).stream,
+          "output beyond the cache is not streamed");
+
+    const sd_cpu_plan dot = plan_square_product(&cpu, 4096);
+    const int64_t packed = dot.packed_columns * SD_DOT_DEPTH * 4;
+    CHECK(dot.threads == t->cores, "a large product has %d threads", dot.threads);
+    CHECK(packed > t->l2_bytes / 4 && packed < t->l2_bytes, "packed B is %" PRId64 " bytes",
+          packed);
+    CHECK(plan_square_product(&cpu, 40960).thread_bytes <= 4 * MIB,
+          "scratch grows with the product");
+}
+
+static void check_machine(const char *synthetic, sd_topology expected) {
+#ifdef SD_HAVE_HWLOC
+    setenv("HWLOC_SYNTHETIC", synthetic, 1);
+    const sd_topology t = sd_read_topology();
+    unsetenv("HWLOC_SYNTHETIC");
+    CHECK(t.cores == expected.cores && t.l2_bytes == expected.l2_bytes &&
+              t.share_bytes == expected.share_bytes && t.cache_bytes == expected.cache_bytes,
+          "%d cores, and caches of %" PRId64 ", %" PRId64 " and %" PRId64, t.cores, t.l2_bytes,
+          t.share_bytes, t.cache_bytes);
+#else
+    (void)synthetic;
+#endif
+    check_choices(&expected);
+}
+
+static void two_sockets_with_smt(void) {
+    check_machine("pack:2 l3:1(size=33554432) l2:16(size=1048576) core:1 pu:2",
+                  (sd_topology){32, MIB, 2 * MIB, 64 * MIB, ""});
+}
+
+static void a_small_laptop(void) {
+    check_machine("pack:1 l3:1(size=3145728) l2:2(size=262144) core:1 pu:2",
+                  (sd_topology){2, MIB / 4, 3 * MIB / 2, 3 * MIB, ""});
+}
+
+static void a_shared_l2_and_no_l3(void) {
+    check_machine("pack:1 l2:1(size=2097152) core:4 pu:1",
+                  (sd_topology){4, MIB / 2, MIB / 2, 2 * MIB, ""});
+}
+
+/* `files` holds pairs of a path and its text, up to a NULL. */
+static void check_quota(const char *const *files, int64_t expected) {
+    char root[] = "/tmp/softdot-XXXXXX", path[256];
+    if (!CHECK(mkdtemp(root), "cannot make a folder"))
+        return;
+    for (int i = 0; files[i]; i += 2) {
+        snprintf(path, sizeof path, "%s/%s", root, files[i]);
+        for (char *slash = path + sizeof root; (slash = strchr(slash, '/')); *slash++ = '/') {
+            *slash = '\0';
+            mkdir(path, 0700);
+        }
+        FILE *file = fopen(path, "w");
+        CHECK(file && fputs(files[i + 1], file) >= 0 && fclose(file) == 0, "cannot write %s", path);
+    }
+    CHECK(sd_quota_cores(root) == expected, "%" PRId64 " cores, not %" PRId64, sd_quota_cores(root),
+          expected);
+    for (int i = 0; files[i]; i += 2) {
+        snprintf(path, sizeof path, "%s/%s", root, files[i]);
+        while (strlen(path) >= strlen(root) && remove(path) == 0)
+            *strrchr(path, '/') = '\0';
+    }
+}
+
+static void cgroup_quotas(void) {
+    const char *const groups = "proc/self/cgroup";
+    check_quota((const char *[]){groups, "0::/\n", "sys/fs/cgroup/cpu.max", "max 100000\n", NULL},
+                0);
+    check_quota(
+        (const char *[]){groups, "0::/\n", "sys/fs/cgroup/cpu.max", "250000 100000\n", NULL}, 3);
+    check_quota((const char *[]){groups, "0::/jobs/one\n", "sys/fs/cgroup/jobs/cpu.max",
+                                 "200000 100000\n", "sys/fs/cgroup/jobs/one/cpu.max",
+                                 "800000 100000\n", NULL},
+                2);
+    check_quota((const char *[]){groups, "5:cpuset:/\n4:cpu,cpuacct:/docker/abc\n",
+                                 "sys/fs/cgroup/cpu/cpu.cfs_quota_us", "50000\n",
+                                 "sys/fs/cgroup/cpu/cpu.cfs_period_us", "100000\n", NULL},
+                1);
+    check_quota((const char *[]){groups, "4:cpu:/\n", "sys/fs/cgroup/cpu/cpu.cfs_quota_us", "-1\n",
+                                 "sys/fs/cgroup/cpu/cpu.cfs_period_us", "100000\n", NULL},
+                0);
+}
+
+const test_case topology_cases[] = {CASE(two_sockets_with_smt), CASE(a_small_laptop),
+                                    CASE(a_shared_l2_and_no_l3), CASE(cgroup_quotas), END_OF_CASES};
