@@ -149,7 +149,8 @@ def main() -> None:
         benchmark(args)
         return
     try:
-        report.write_page(args.report[0], [report.load(path) for path in args.report[1:]])
+        runs = [report.load(path) for path in args.report[1:]]
+        report.write_page(args.report[0], sorted(runs, key=lambda run: run["backend"] == "cpu"))
     except (OSError, ValueError) as error:
         sys.exit(f"bench.peers: {error}")
 

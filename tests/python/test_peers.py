@@ -1,0 +1,50 @@
+"""The benchmark's command line, on its smallest problem."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+
+
+def peers(*args):
+    command = [sys.executable, "-m", "bench.peers", *map(str, args)]
+    return subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=600)
+
+
+def test_a_run_writes_json(tmp_path):
+    done = peers(
+        "outer",
+        "--backend=cpu",
+        "--match=4096x10 ",
+        "--peers=PyTorch",
+        "--repeats=1",
+        "--out",
+        tmp_path,
+    )
+    assert done.returncode == 0, done.stderr
+    (row,) = json.loads((tmp_path / "cpu.json").read_text())["results"]
+    assert set(row["seconds"]) == {"softdot", "copy", "PyTorch"}
+    assert row["shape"] == [4096, 10]
+
+
+def test_the_published_page_follows_from_the_published_json(tmp_path):
+    page, published = tmp_path / "performance.md", (ROOT / "docs/performance.md").read_text()
+    page.write_text(published.replace("| softmax", "| stale"))
+    done = peers("--report", page, *sorted(ROOT.glob("docs/figures/*.json")))
+    assert done.returncode == 0, done.stderr
+    assert page.read_text() == published
+
+
+def test_a_long_series_is_plotted(tmp_path):
+    run = json.loads((ROOT / "docs/figures/cpu.json").read_text())
+    run["results"] = [run["results"][0] | {"shape": [8192, 2**p]} for p in range(8, 14)]
+    (tmp_path / "run.json").write_text(json.dumps(run))
+    assert peers("--report", tmp_path / "page.md", tmp_path / "run.json").returncode == 0
+    assert "(figures/cpu-rows.png)" in (tmp_path / "page.md").read_text()
+    assert (tmp_path / "figures/cpu-rows.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_an_unknown_suite_is_named():
+    assert "has no suite columns" in peers("columns").stderr
