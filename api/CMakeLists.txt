@@ -1,3 +1,3 @@
 softdot_add_objects(softdot_api
-    check.c context.c dispatch.c loops.c memory.c overlap.c quantize.c scaled_dot.c softmax.c
+    check.c context.c dispatch.c memory.c overlap.c quantize.c scaled_dot.c softmax.c
     tensor.c)

@@ -2,8 +2,8 @@
 #include <inttypes.h>
 
 #include "api/dispatch.h"
-#include "api/loops.h"
 #include "api/operand.h"
+#include "backends/loops.h"
 
 static void reduce(const sd_view *plain, const sd_view *elements, const sd_view *scales,
                    sd_convert_problem *p) {

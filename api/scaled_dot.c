@@ -2,8 +2,8 @@
 #include <inttypes.h>
 
 #include "api/dispatch.h"
-#include "api/loops.h"
 #include "api/operand.h"
+#include "backends/loops.h"
 
 #define OPERAND_TYPES (SD_MX_TYPES | SD_FLOAT_TYPES)
 
@@ -98,14 +98,13 @@ softdot_status softdot_scaled_dot(const softdot_context *ctx, const softdot_oper
     softdot_scaled_dot_options o = SOFTDOT_SCALED_DOT_OPTIONS_INIT;
     SD_TRY(sd_read_struct(options, &o, SD_SIZE_THROUGH(softdot_scaled_dot_options, precision),
                           "options", "SOFTDOT_SCALED_DOT_OPTIONS_INIT"));
-    /* Every kernel is exact, which also meets the bound of "fast". */
     if (o.precision != SOFTDOT_PRECISION_EXACT && o.precision != SOFTDOT_PRECISION_FAST)
         return sd_fail(SOFTDOT_ERROR_ARGUMENT,
                        "options.precision is %" PRId64
                        ", but must be SOFTDOT_PRECISION_EXACT or SOFTDOT_PRECISION_FAST",
                        o.precision);
 
-    sd_problem problem = {SD_SCALED_DOT, .dot = {.c = NULL}};
+    sd_problem problem = {SD_SCALED_DOT, .dot = {.fast = o.precision == SOFTDOT_PRECISION_FAST}};
     reduce(views, &problem.dot);
     const sd_call call = {__func__, ctx, exec, views, .outputs = 1, .count = SD_DOT_VIEWS};
     return sd_dispatch(&call, &problem);

@@ -2,7 +2,7 @@
 #include <math.h>
 
 #include "api/dispatch.h"
-#include "api/loops.h"
+#include "backends/loops.h"
 
 #define INPUT_TYPES (SD_FLOAT_TYPES | SD_TYPE(SOFTDOT_F64))
 

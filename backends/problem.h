@@ -34,6 +34,14 @@ SD_INLINE void sd_loop_offsets(const sd_loops *loops, int64_t index, int views, 
         offset[v] += index * loops->stride[0][v];
 }
 
+/* Whether a view's first element, at every step of the loops, is on a multiple of `bytes`. */
+SD_INLINE bool sd_loops_aligned(const sd_loops *loops, int view, const void *data, int bytes) {
+    uintptr_t bits = (uintptr_t)data;
+    for (int d = 0; d < loops->rank; d++)
+        bits |= (uintptr_t)loops->stride[d][view];
+    return bits % (uintptr_t)bytes == 0;
+}
+
 /* ---- Softmax ---- */
 
 /* SD_IN is x, or y going backward. Going forward SD_GRAD repeats SD_IN, so that code which asks
@@ -131,6 +139,7 @@ typedef struct sd_dot_problem {
     int64_t c_row_stride, c_column_stride;
     int64_t m, n, k; /* k may be 0, and the operands' pointers are then NULL */
     sd_loops batch;
+    bool fast;
 } sd_dot_problem;
 
 typedef enum sd_operation { SD_SOFTMAX, SD_QUANTIZE, SD_DEQUANTIZE, SD_SCALED_DOT } sd_operation;

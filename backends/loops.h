@@ -1,6 +1,6 @@
 /* Reduces the axes that an operation repeats over to as few loops as their strides allow. */
-#ifndef SOFTDOT_API_LOOPS_H
-#define SOFTDOT_API_LOOPS_H
+#ifndef SOFTDOT_BACKENDS_LOOPS_H
+#define SOFTDOT_BACKENDS_LOOPS_H
 
 #include "backends/problem.h"
 

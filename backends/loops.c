@@ -1,4 +1,4 @@
-#include "api/loops.h"
+#include "backends/loops.h"
 
 static void set_loop(sd_loops *loops, int d, int64_t extent, const int64_t *stride) {
     loops->extent[d] = extent;
