@@ -42,6 +42,15 @@ static softdot_status read_arch(setting s, int *arch) {
     return SOFTDOT_OK;
 }
 
+static softdot_status read_cublas(bool *allowed) {
+    const setting s = option_or_variable(NULL, NULL, "SOFTDOT_CUBLAS");
+    *allowed = !s.text || strcmp(s.text, "1") == 0;
+    if (!*allowed && strcmp(s.text, "0") != 0)
+        return sd_fail(SOFTDOT_ERROR_ARGUMENT, "%s is \"%.64s\", but must be 0 or 1", s.source,
+                       s.text);
+    return SOFTDOT_OK;
+}
+
 static softdot_status read_threads(int64_t option, int *threads) {
     if (option < 0 || option > MAX_THREADS)
         return sd_fail(SOFTDOT_ERROR_ARGUMENT,
@@ -69,6 +78,7 @@ static softdot_status read_caps(const softdot_context_options *given, sd_caps *c
                     &caps->max_isa));
     SD_TRY(read_arch(option_or_variable(o.max_arch, "options.max_arch", "SOFTDOT_MAX_ARCH"),
                      &caps->max_arch));
+    SD_TRY(read_cublas(&caps->cublas));
     return read_threads(o.threads, &caps->threads);
 }
 

@@ -12,6 +12,7 @@ typedef enum sd_isa { SD_ISA_PORTABLE, SD_ISA_NEON, SD_ISA_AVX2, SD_ISA_AVX512 }
 typedef struct sd_caps {
     sd_isa max_isa;
     int max_arch; /* 80 or 90 */
+    bool cublas;  /* may be used */
     int threads;  /* 0 lets the backend choose */
 } sd_caps;
 
@@ -27,12 +28,11 @@ typedef struct sd_device {
 typedef struct sd_plan {
     const char *kernel;
     size_t workspace_bytes;
-    int64_t detail[16]; /* the backend's own plan, copied in and out */
+    int64_t detail[24]; /* the backend's own plan, copied in and out */
 } sd_plan;
 
 /* A function that fails has called sd_fail. */
 typedef struct sd_backend {
-    const char *name;
     /* How many devices there are. If none, writes to `why` whether the driver or the machine is
      * the cause. */
     int (*count)(char *why, size_t why_size);

@@ -98,7 +98,6 @@ static softdot_status cpu_run(sd_device *device, const sd_problem *problem, cons
 }
 
 const sd_backend sd_cpu_backend = {
-    .name = "cpu",
     .count = cpu_count,
     .open = cpu_open,
     .close = cpu_close,

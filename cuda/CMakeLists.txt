@@ -1,15 +1,17 @@
 # The planner is plain C, so that every build can test it.
-softdot_add_objects(softdot_cuda_plan plan.c softmax/geometry.c softmax/plan.c)
+softdot_add_objects(softdot_cuda_plan
+    plan.c scaled_dot/plan.c softmax/geometry.c softmax/plan.c softmax/plan_columns.c)
 if(NOT softdot_has_CUDA)
     return()
 endif()
 
 softdot_add_objects(softdot_cuda
     backend.c driver.c launch.c
-    quantize/convert.cu
-    scaled_dot/sm80_mma.cu
-    softmax/columns.cu softmax/f64.cu softmax/flat.cu softmax/merge.cu softmax/ragged.cu
-    softmax/rows.cu softmax/strided.cu)
+    quantize/convert.cu quantize/packed.cu
+    scaled_dot/across.cu scaled_dot/blas.c scaled_dot/fold.cu scaled_dot/launch.c
+    scaled_dot/sm80_mma.cu scaled_dot/sm90_small.cu scaled_dot/sm90_wgmma.cu scaled_dot/tokens.cu
+    softmax/columns.cu softmax/f64.cu softmax/flat.cu softmax/launch.c softmax/merge.cu
+    softmax/ragged.cu softmax/rows.cu softmax/staged.cu softmax/strided.cu softmax/strips.cu)
 target_include_directories(softdot_cuda SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})
 
 # Machine code for Ampere, Ada and Hopper, and PTX for whatever comes later. The flags are written

@@ -7,6 +7,7 @@
 #include "backends/failure.h"
 #include "cuda/driver.h"
 #include "cuda/launch.h"
+#include "cuda/scaled_dot/blas.h"
 
 #define POOL_KEEPS (UINT64_C(512) << 20) /* bytes that the pool holds on to between calls */
 
@@ -42,17 +43,21 @@ static softdot_status report(cudaError_t error, const sd_device *device, const c
         return report(error, device, action);                                                      \
     } while (0)
 
-static sd_gpu describe(const struct cudaDeviceProp *device, int max_arch) {
+static sd_gpu describe(const struct cudaDeviceProp *device, const sd_caps *caps) {
     /* Hopper's features exist only in the sm_90a machine code. Later GPUs, and any GPU that is
      * told to ignore machine code, run the compute_80 PTX. */
     const char *jit = getenv("CUDA_FORCE_PTX_JIT");
-    const bool hopper = device->major == 9 && max_arch >= 90 && !(jit && strcmp(jit, "1") == 0);
+    const bool hopper =
+        device->major == 9 && caps->max_arch >= 90 && !(jit && strcmp(jit, "1") == 0);
     /* Only a whole chip is sure to have 16 multiprocessors in one group. */
     const int cluster = device->multiProcessorCount >= 114 ? 16 : 8;
+    /* cuBLASLt cannot be held to an older architecture. Whether it is there is found out later. */
+    const bool library = caps->cublas && (caps->max_arch >= 90 || device->major < 9);
     return (sd_gpu){.arch = hopper ? 90 : 80,
                     .multiprocessors = device->multiProcessorCount,
                     .max_cluster = hopper ? cluster : 1,
-                    .shared_bytes = (int)device->sharedMemPerBlockOptin};
+                    .shared_bytes = (int)device->sharedMemPerBlockOptin,
+                    .library = library ? SD_LIBRARY_FP8 : SD_LIBRARY_NONE};
 }
 
 static softdot_status cuda_open(int index, const sd_caps *caps, sd_device **device) {
@@ -67,7 +72,7 @@ static softdot_status cuda_open(int index, const sd_caps *caps, sd_device **devi
     gpu_device *made = malloc(sizeof *made);
     if (!made)
         return sd_fail(SOFTDOT_ERROR_OUT_OF_MEMORY, "no memory for a context");
-    *made = (gpu_device){.base = base, .gpu = describe(&properties, caps->max_arch)};
+    *made = (gpu_device){.base = base, .gpu = describe(&properties, caps)};
     pthread_mutex_init(&made->pool_lock, NULL);
     made->base.level = made->gpu.arch == 90 ? "sm90" : "sm80";
     snprintf(made->base.description, sizeof made->base.description,
@@ -111,7 +116,14 @@ static softdot_status cuda_synchronize(sd_device *device, void *stream) {
 
 static void cuda_plan(const sd_device *device, const sd_problem *problem, sd_plan *plan) {
     sd_cuda_plan own;
-    sd_cuda_make_plan(&((const gpu_device *)device)->gpu, problem, &own);
+    sd_gpu gpu = ((const gpu_device *)device)->gpu;
+    sd_cuda_make_plan(&gpu, problem, &own);
+    /* The library is large, so only a plan that wants it loads it. */
+    if ((own.kernel == SD_CUDA_DOT_PANELS || own.kernel == SD_CUDA_DOT_FP8) &&
+        sd_blas_load() < gpu.library) {
+        gpu.library = sd_blas_load();
+        sd_cuda_make_plan(&gpu, problem, &own);
+    }
     plan->kernel = sd_cuda_variant_of(&own)->name;
     plan->workspace_bytes = (size_t)own.workspace_bytes;
     memcpy(plan->detail, &own, sizeof own);
@@ -161,7 +173,6 @@ static softdot_status cuda_run(sd_device *device, const sd_problem *problem, con
 }
 
 const sd_backend sd_cuda_backend = {
-    .name = "cuda",
     .count = sd_cuda_count,
     .open = cuda_open,
     .close = cuda_close,

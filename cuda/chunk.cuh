@@ -4,7 +4,7 @@
 
 #include <type_traits>
 
-#include "cuda/kernels.h"
+#include "cuda/kernels.cuh"
 #include "cuda/pack.cuh"
 
 namespace sd {
@@ -47,6 +47,19 @@ SD_DEVICE void with_operand_type(softdot_dtype type, Body body) {
         with_mx_type(type, body);
     else
         with_float_type(type, body);
+}
+
+/* On the host: the kernel that `pick` gives for the type. */
+template <class Pick>
+const void *pick_mx_type(softdot_dtype type, Pick pick) {
+    switch (type) {
+    case SOFTDOT_E4M3: return pick(type_constant<SOFTDOT_E4M3>{});
+    case SOFTDOT_E5M2: return pick(type_constant<SOFTDOT_E5M2>{});
+    case SOFTDOT_E3M2: return pick(type_constant<SOFTDOT_E3M2>{});
+    case SOFTDOT_E2M3: return pick(type_constant<SOFTDOT_E2M3>{});
+    case SOFTDOT_E2M1: return pick(type_constant<SOFTDOT_E2M1>{});
+    default: return pick(type_constant<SOFTDOT_INT8>{});
+    }
 }
 
 /* `Words` may exceed what a type needs, so that one variable serves whichever type comes. */
@@ -178,6 +191,38 @@ struct chunk {
             scatter<Bits>(row + index * units<Bits> * stride, stride, count);
     }
 };
+
+/* The codes of a chunk's values, in a block whose scale byte is `scale`. */
+template <softdot_dtype Type>
+SD_DEVICE chunk<2> encode(const float (&value)[SD_CHUNK], uint32_t scale) {
+    chunk<2> codes = {};
+    if (scale == SD_SCALE_NAN)
+        return codes;
+    const float inverse = sd_scale_value(254 - scale);
+    if constexpr (Type == SOFTDOT_E4M3 && on_hopper) {
+#pragma unroll
+        for (int i = 0; i < SD_CHUNK; i += 4)
+            codes.word[i / 4] = four_e4m3(value[i] * inverse, value[i + 1] * inverse,
+                                          value[i + 2] * inverse, value[i + 3] * inverse);
+    } else if constexpr (Type == SOFTDOT_E2M1) {
+        /* sd_encode, cut to what keeps up with memory at half a byte an element. Each code is
+         * shifted in from the top, which drops whatever is above it. */
+#pragma unroll
+        for (const float own : value) {
+            const float magnitude = fminf(fabsf(own) * inverse, sd_mx_format(Type).largest);
+            const float power = fmaxf(sd_float(sd_bits(magnitude) & SD_F32_INF), 1);
+            const uint32_t code =
+                sd_bits(fmaf(power, 0x1p22F, magnitude)) + (sd_bits(power) >> 22) - 254;
+            codes.word[0] =
+                __funnelshift_r(__funnelshift_r(codes.word[0], code, 3), sd_bits(own) >> 31, 1);
+        }
+    } else {
+#pragma unroll
+        for (int i = 0; i < SD_CHUNK; i++)
+            codes.set_field<bits_of<Type>>(i, sd_encode(Type, value[i], scale));
+    }
+    return codes;
+}
 
 constexpr int chunks_per_block = SOFTDOT_MX_BLOCK / SD_CHUNK;
 

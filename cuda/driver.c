@@ -14,6 +14,7 @@ static struct {
     CUresult (*pointer_attributes)(unsigned, CUpointer_attribute *, void **, CUdeviceptr);
     CUresult (*get_context)(CUcontext *);
     CUresult (*set_context)(CUcontext);
+    __typeof__(cuTensorMapEncodeTiled) *encode_map;
 } driver;
 
 static cudaError_t look_up(const char *name, void *slot) {
@@ -53,6 +54,8 @@ static void start_driver(void) {
         error = look_up("cuCtxGetCurrent", &driver.get_context);
     if (error == cudaSuccess)
         error = look_up("cuCtxSetCurrent", &driver.set_context);
+    if (error == cudaSuccess)
+        error = look_up("cuTensorMapEncodeTiled", &driver.encode_map);
     driver.count = error == cudaSuccess ? (int)sd_min(count, SD_MAX_DEVICES) : 0;
     if (driver.count == 0)
         explain(error);
@@ -81,6 +84,18 @@ int sd_cuda_locate(const void *pointer) {
     if (driver.pointer_attributes(2, asked, answers, (CUdeviceptr)pointer) != CUDA_SUCCESS)
         return -1;
     return type == CU_MEMORYTYPE_DEVICE && ordinal < SD_MAX_DEVICES ? ordinal : -1;
+}
+
+bool sd_cuda_map_bytes(void *map, const void *data, const uint64_t extent[3],
+                       const uint64_t stride[2], const uint32_t box[3]) {
+    const uint32_t every[] = {1, 1, 1};
+    return device_count() > 0 &&
+           driver.encode_map(map, CU_TENSOR_MAP_DATA_TYPE_UINT8, 3, (void *)data, extent, stride,
+                             box, every, CU_TENSOR_MAP_INTERLEAVE_NONE,
+                             box[0] == 128 ? CU_TENSOR_MAP_SWIZZLE_128B
+                                           : CU_TENSOR_MAP_SWIZZLE_NONE,
+                             CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+                             CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) == CUDA_SUCCESS;
 }
 
 int sd_cuda_enter(int device, sd_cuda_visit *visit) {

@@ -4,10 +4,16 @@
 
 #include <stdbool.h>
 #include <stddef.h>
+#include <stdint.h>
 
 /* The `count` and `locate` of the backend table. */
 int sd_cuda_count(char *why, size_t why_size);
 int sd_cuda_locate(const void *pointer);
+
+/* Writes a CUtensorMap of bytes [extent[2]][extent[1]][extent[0]], with `stride` for the outer two,
+ * that copies boxes of box[1] rows of box[0] bytes; rows of 128 are swizzled. False if refused. */
+bool sd_cuda_map_bytes(void *map, const void *data, const uint64_t extent[3],
+                       const uint64_t stride[2], const uint32_t box[3]);
 
 /* Makes a device's primary context current on this thread until the matching leave. Unlike a pair
  * of cudaSetDevice calls, this never creates a context on the device that was current before. */

@@ -3,10 +3,37 @@
 
 #include <cuda_runtime_api.h>
 
-#include "cuda/plan.h"
+#include "cuda/kernels.h"
 
 /* Queues a plan's kernels on the current device. */
 cudaError_t sd_cuda_launch(const sd_gpu *gpu, const sd_problem *problem, const sd_cuda_plan *plan,
                            cudaStream_t stream, void *workspace);
+
+/* ---- What the launchers share ---- */
+
+typedef struct sd_launch {
+    const sd_gpu *gpu;
+    cudaStream_t stream;
+    int64_t blocks[3];
+    int threads, shared_bytes, cluster;
+    bool early; /* may start before the kernel ahead of it ends, and then waits for it itself */
+} sd_launch;
+
+static inline sd_launch sd_launch_of(const sd_gpu *gpu, cudaStream_t stream,
+                                     const sd_cuda_plan *plan) {
+    const sd_launch l = {gpu, stream, {plan->blocks, 1, 1}, plan->threads, plan->shared_bytes,
+                         1,   false};
+    return l;
+}
+
+cudaError_t sd_start(const sd_launch *l, const void *kernel, const void *args);
+sd_divisor sd_divisor_of(int64_t divisor);
+
+cudaError_t sd_launch_convert(const sd_launch *l, const sd_problem *problem,
+                              const sd_cuda_plan *plan);
+cudaError_t sd_launch_softmax(sd_launch l, const sd_softmax_problem *p, const sd_cuda_plan *plan,
+                              void *workspace);
+cudaError_t sd_launch_dot(sd_launch l, const sd_dot_problem *given, const sd_cuda_plan *plan,
+                          void *workspace);
 
 #endif

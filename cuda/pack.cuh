@@ -94,6 +94,20 @@ struct pack {
             *this = bit_cast<pack>(*reinterpret_cast<const uint4 *>(from));
     }
 
+    /* From global memory. L2 also fetches the 256 bytes around, for the neighbouring blocks. */
+    SD_DEVICE void load_ahead(const char *from) {
+        if constexpr (bytes == 16)
+            asm volatile("ld.global.L2::256B.v4.u32 {%0, %1, %2, %3}, [%4];"
+                         : "=r"(word[0]), "=r"(word[1]), "=r"(word[2]), "=r"(word[3])
+                         : "l"(from));
+        else if constexpr (bytes == 8)
+            asm volatile("ld.global.L2::256B.v2.u32 {%0, %1}, [%2];"
+                         : "=r"(word[0]), "=r"(word[1])
+                         : "l"(from));
+        else
+            load(from);
+    }
+
     SD_DEVICE void store(char *to) const {
         if constexpr (bytes == 2)
             *reinterpret_cast<uint16_t *>(to) = static_cast<uint16_t>(word[0]);
@@ -102,7 +116,10 @@ struct pack {
         else if constexpr (bytes == 8)
             *reinterpret_cast<uint2 *>(to) = make_uint2(word[0], word[1]);
         else
-            *reinterpret_cast<uint4 *>(to) = make_uint4(word[0], word[1], word[2], word[3]);
+#pragma unroll
+            for (int w = 0; w < words; w += 4)
+                reinterpret_cast<uint4 *>(to)[w / 4] =
+                    make_uint4(word[w], word[w + 1], word[w + 2], word[w + 3]);
     }
 
     /* From a multiple of 4. */
@@ -112,28 +129,52 @@ struct pack {
             word[w] = reinterpret_cast<const uint32_t *>(from)[w];
     }
 
-    /* From a multiple of 2, touching no byte outside the pack: the words that lie wholly inside,
-     * and a half at each end. */
-    SD_DEVICE void load_halves(const char *from) {
-        const uint32_t offset = static_cast<uint32_t>(reinterpret_cast<uintptr_t>(from)) & 2;
-        uint32_t part[words + 1];
-        part[0] = *reinterpret_cast<const uint16_t *>(from);
-#pragma unroll
-        for (int w = 1; w < words; w++)
-            part[w] = *reinterpret_cast<const uint32_t *>(from + 4 * w - offset);
-        part[words] = *reinterpret_cast<const uint16_t *>(from + (offset ? bytes - 2 : 2));
-        word[0] = __byte_perm(part[0], offset ? part[1] : part[words], 0x5410);
-#pragma unroll
-        for (int w = 1; w < words; w++)
-            word[w] = __funnelshift_r(part[w], part[w + 1], 8 * offset);
-    }
-
     /* Hides the words' origin from the compiler, which would otherwise keep every value that it
-     * once derived from them in a register of its own. */
-    SD_DEVICE void forget() {
+     * once derived from them in a register of its own. The assembler sees through that. Where its
+     * doing so would spill, Firmly stops it too, with a `zero` that it cannot know. */
+    template <bool Firmly>
+    SD_DEVICE void forget(uint32_t zero) {
 #pragma unroll
         for (int w = 0; w < words; w++)
-            asm volatile("" : "+r"(word[w]));
+            if constexpr (Firmly && Type != SOFTDOT_F32)
+                word[w] ^= zero;
+            else
+                asm volatile("" : "+r"(word[w]));
+    }
+};
+
+/* A pack on its way from any multiple of 2, as the words that lie wholly inside it and two halves.
+ * Joining them waits for the loads, so it is a step of its own. */
+template <class Pack>
+struct pack_in_pieces {
+    uint32_t piece[Pack::words + 1];
+
+    static SD_DEVICE uint32_t offset_of(const char *from) {
+        return static_cast<uint32_t>(reinterpret_cast<uintptr_t>(from)) & 2;
+    }
+
+    SD_DEVICE void fill(const Pack &uniform) {
+#pragma unroll
+        for (uint32_t &own : piece)
+            own = uniform.word[0];
+    }
+
+    SD_DEVICE void load(const char *from, uint32_t offset) {
+        piece[0] = *reinterpret_cast<const uint16_t *>(from);
+#pragma unroll
+        for (int w = 1; w < Pack::words; w++)
+            piece[w] = *reinterpret_cast<const uint32_t *>(from + 4 * w - offset);
+        piece[Pack::words] =
+            *reinterpret_cast<const uint16_t *>(from + (offset ? Pack::bytes - 2 : 2));
+    }
+
+    SD_DEVICE Pack joined(uint32_t offset) const {
+        Pack p;
+        p.word[0] = __byte_perm(piece[0], offset ? piece[1] : piece[Pack::words], 0x5410);
+#pragma unroll
+        for (int w = 1; w < Pack::words; w++)
+            p.word[w] = __funnelshift_r(piece[w], piece[w + 1], 8 * offset);
+        return p;
     }
 };
 

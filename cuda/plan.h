@@ -12,26 +12,38 @@ extern "C" {
 #define SD_WARP 32
 #define SD_STATIC_SHARED 1024 /* bytes that a kernel may declare, besides those of its plan */
 
+/* What cuBLASLt can be asked for: nothing, bf16 products, or also FP8 ones with a scale a row. */
+typedef enum sd_library { SD_LIBRARY_NONE, SD_LIBRARY_BF16, SD_LIBRARY_FP8 } sd_library;
+
 typedef struct sd_gpu {
     int arch; /* 90 if Hopper's features may be used, else 80 */
     int multiprocessors;
     int max_cluster;  /* blocks; 1 without clusters */
     int shared_bytes; /* the most that a block may have */
+    sd_library library;
 } sd_gpu;
 
 typedef enum sd_cuda_kernel {
     SD_CUDA_ROWS,    /* contiguous lines that are aligned and evenly spaced, in registers */
     SD_CUDA_RAGGED,  /* the same kernel for any contiguous lines */
     SD_CUDA_FLAT,    /* short lines of a dense tensor, through shared memory */
+    SD_CUDA_STRIPS,  /* short neighbouring lines at any alignment, through shared memory */
+    SD_CUDA_STAGED,  /* long ones */
     SD_CUDA_COLUMNS, /* neighbouring lines, four to a thread */
     SD_CUDA_STRIDED, /* the same kernel with one line to a thread, for any strides */
     SD_CUDA_F64,
     SD_CUDA_QUANTIZE,
     SD_CUDA_DEQUANTIZE,
+    SD_CUDA_QUANTIZE_PACKED,
+    SD_CUDA_DEQUANTIZE_PACKED,
     SD_CUDA_DOT_THIN,
     SD_CUDA_DOT_SMALL,
     SD_CUDA_DOT_LARGE,
     SD_CUDA_DOT_PLANES, /* f16 or f32 operands, each as a sum of bf16 planes */
+    SD_CUDA_DOT_BOTH,   /* wgmma, decoding both operands to shared memory */
+    SD_CUDA_DOT_FUSED,  /* wgmma; `registers` counts a block's columns, and `segments` splits K */
+    SD_CUDA_DOT_PANELS, /* bf16 panels, and cuBLASLt */
+    SD_CUDA_DOT_FP8,    /* FP8 panels, and cuBLASLt */
     SD_CUDA_KERNELS
 } sd_cuda_kernel;
 
@@ -40,9 +52,19 @@ typedef enum sd_cuda_scope {
     SD_SCOPE_WARP,
     SD_SCOPE_BLOCK,
     SD_SCOPE_CLUSTER,
-    SD_SCOPE_SPLIT, /* nobody: one launch finds each segment's statistics, and another reads again
-                     */
+    SD_SCOPE_SPLIT, /* nobody: one launch measures each segment, and another reads it again */
 } sd_cuda_scope;
+
+/* The staged kernel's view of a tile, in elements; softmax/window.cuh explains it. */
+typedef struct sd_window {
+    bool run;
+    bool cuts_sectors; /* in place, where a halo would read what a neighbour writes */
+    uint8_t lags[2];   /* bit v: input v does not share the alignment of SD_OUT, or of SD_IN */
+    int across;        /* threads along a row, or along a run */
+    int grain;         /* rows start a multiple of this apart within their sectors */
+    int halo, phase_step, table_pitch;
+    int running_at, table_at; /* bytes into shared memory */
+} sd_window;
 
 typedef struct sd_cuda_plan {
     sd_cuda_kernel kernel;
@@ -58,16 +80,46 @@ typedef struct sd_cuda_plan {
     int64_t segments;
     int64_t span;  /* of a segment: 16-byte packs for the row kernel, else elements */
     int skew;      /* row kernel: a mask; packs are numbered from a multiple of 16 * (skew + 1) */
+    int depth;     /* tiles: the elements of each line that a block holds at a time */
+    int64_t reach; /* tiles: the length that segments cover, with any slack for alignment */
+    int packs;     /* staged kernel: that a thread holds of each input */
+    sd_window window;
+    int owned;     /* a cluster's block merges this many lines for all; 0 if each merges all */
     int inner;     /* flat kernel: lines that interleave */
     bool premerge; /* split: a launch between the two merges each line's segments */
+
+    /* Scaled dot with a workspace: the most that goes through it at a time. */
+    struct {
+        int64_t batch, m, n;
+    } piece;
+    int stages;   /* of the fused kernel */
+    bool swapped; /* A and B have changed places */
 } sd_cuda_plan;
+
+SD_INLINE int sd_window_lines(const sd_cuda_plan *plan) {
+    return plan->lines + plan->window.halo;
+}
+
+/* Between the rows of partials that a block receives from its cluster. */
+SD_INLINE int sd_exchange_pitch(const sd_cuda_plan *plan) {
+    return (plan->owned ? plan->owned : sd_window_lines(plan)) | 1;
+}
+
+/* Where each view's part of a tile lies in shared memory. */
+typedef struct sd_staging {
+    int offset[SD_SOFTMAX_VIEWS];
+    int pitch[SD_SOFTMAX_VIEWS]; /* between rows */
+    int64_t
+        dense_bytes[SD_SOFTMAX_VIEWS]; /* if the whole view is one run from its pointer; else 0 */
+    int end;
+} sd_staging;
+
+sd_staging sd_staging_of(const sd_softmax_problem *p, const sd_cuda_plan *plan);
 
 #define SD_SPLIT_REGISTERS 16
 
 /* The most threads with which a softmax kernel is compiled to run. */
-SD_INLINE int sd_cuda_thread_limit(bool backward, int registers) {
-    return backward && registers > 16 ? 512 : 1024;
-}
+#define SD_THREAD_LIMIT(backward, registers) ((backward) && (registers) > 16 ? 512 : 1024)
 
 /* The scaled-dot kernels: rows of A and of B in a tile; warps that multiply, that load A and that
  * load B; bf16 planes of an operand. */
@@ -77,11 +129,36 @@ SD_INLINE int sd_cuda_thread_limit(bool backward, int registers) {
 #define SD_DOT_PLANES 64, 64, 8, 4, 4, 3
 #define SD_DOT_TILE_DEPTH 64
 
+/* The fused kernel: a block's rows of weights, and the K of a step. */
+#define SD_FUSED_THREADS 256
+#define SD_FUSED_ROWS 128
+#define SD_FUSED_DEPTH 128
+#define SD_MOST_STAGES 8
+#define SD_SWIZZLE_BYTES 1024 /* that a stage is aligned to */
+
+#define SD_SMALL_THREADS 640
+#define SD_SMALL_SIDE 64
+#define SD_SMALL_STAGES 4
+
+/* The bf16 values whose sum holds one of this type. */
+SD_INLINE int sd_planes_of(softdot_dtype type) {
+    return type == SOFTDOT_F32 ? 3 : type == SOFTDOT_F16 ? 2 : 1;
+}
+
+/* Whether a view's rows all start on a multiple of `bytes`. */
+SD_INLINE bool sd_rows_aligned(const void *data, int64_t row_stride, const sd_loops *loops,
+                               int view, int bytes) {
+    return row_stride % bytes == 0 && sd_loops_aligned(loops, view, data, bytes);
+}
+
 /* The elements that one thread decodes or encodes at a time. */
 #define SD_CHUNK 8
+#define SD_PACKED_CHUNKS 4 /* that a thread of the packed conversions takes */
 
 void sd_cuda_make_plan(const sd_gpu *gpu, const sd_problem *problem, sd_cuda_plan *plan);
 void sd_cuda_plan_softmax(const sd_gpu *gpu, const sd_softmax_problem *p, sd_cuda_plan *plan);
+
+void sd_cuda_plan_dot(const sd_gpu *gpu, const sd_dot_problem *p, sd_cuda_plan *plan);
 
 /* Everything that a plan can ask for. The list ends with an entry whose name is NULL. */
 typedef struct sd_cuda_variant {

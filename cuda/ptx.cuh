@@ -15,10 +15,16 @@
 
 namespace sd {
 
+constexpr bool on_hopper = SD_ON_HOPPER(true ||) false;
 constexpr unsigned all_lanes = 0xFFFFFFFF;
 
 SD_DEVICE uint32_t shared_address(const void *pointer) {
     return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+SD_DEVICE char *dynamic_shared() {
+    extern __shared__ uint4 dynamic_shared_memory[];
+    return reinterpret_cast<char *>(dynamic_shared_memory);
 }
 
 /* Within 2 units in the last place; results below 2^-126 are zero. */
@@ -35,6 +41,19 @@ SD_DEVICE float fast_reciprocal(float x) {
     return y;
 }
 
+/* Rounds to nearest even, and saturates. The first value is the lowest byte. */
+SD_DEVICE uint32_t four_e4m3([[maybe_unused]] float a, [[maybe_unused]] float b,
+                             [[maybe_unused]] float c, [[maybe_unused]] float d) {
+    uint32_t codes = 0;
+    SD_ON_HOPPER(asm("{ .reg .b16 low, high;\n"
+                     "cvt.rn.satfinite.e4m3x2.f32 low, %2, %1;\n"
+                     "cvt.rn.satfinite.e4m3x2.f32 high, %4, %3;\n"
+                     "mov.b32 %0, {low, high}; }"
+                     : "=r"(codes)
+                     : "f"(a), "f"(b), "f"(c), "f"(d)));
+    return codes;
+}
+
 /* __syncthreads for a block whose warps run different code. */
 SD_DEVICE void meet_block() {
     asm volatile("barrier.sync 1;" ::: "memory");
@@ -48,30 +67,50 @@ SD_DEVICE void copy_16_async(void *shared, const void *global) {
                  : "memory");
 }
 
+/* Also has L2 fetch the 256 bytes around, which neighbouring blocks are about to want. */
+SD_DEVICE void copy_16_ahead(void *shared, const void *global) {
+    asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16;" ::"r"(shared_address(shared)),
+                 "l"(global)
+                 : "memory");
+}
+
+SD_DEVICE uint32_t load_byte_ahead(const uint8_t *global) {
+    uint32_t byte;
+    asm volatile("ld.global.nc.L2::256B.u8 %0, [%1];" : "=r"(byte) : "l"(global));
+    return byte;
+}
+
+SD_DEVICE void copy_4_async(void *shared, const void *global) {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(shared)),
+                 "l"(global)
+                 : "memory");
+}
+
 SD_DEVICE void wait_for_copies() {
     asm volatile("cp.async.wait_all;" ::: "memory");
 }
 
 /* ---- Clusters ---- */
 
-/* Receives values from the blocks of a cluster, once. Every thread of the cluster calls open, then
- * wait_for_peers before the first send, and wait_for_all before reading. A block cannot exit while
- * a value is on its way to it, since it waits for them all. This avoids a second cluster barrier,
- * whose release is a fence across the whole GPU. */
+/* Receives values from the blocks of a cluster, once. One thread of a block calls expect. Every
+ * thread of the cluster then calls open_all, wait_for_peers before the first send, and wait_for_all
+ * before reading. A block cannot exit while a value is on its way to it, since it waits for them
+ * all. This avoids a second cluster barrier, whose release is a fence across the whole GPU. */
 struct mailbox {
     uint64_t barrier;
 
-    SD_DEVICE void open([[maybe_unused]] int values) {
-#if __CUDA_ARCH__ >= 900
-        if (threadIdx.x == 0)
+    SD_DEVICE void expect([[maybe_unused]] int values) {
+        SD_ON_HOPPER(
             asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;\n"
                          "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;\n"
                          "fence.mbarrier_init.release.cluster;" ::"r"(shared_address(&barrier)),
                          "r"(values * 8)
-                         : "memory");
+                         : "memory"));
+    }
+
+    static SD_DEVICE void open_all() {
         __syncwarp();
-        asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory");
-#endif
+        SD_ON_HOPPER(asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory"));
     }
 
     static SD_DEVICE void wait_for_peers() {
@@ -115,6 +154,17 @@ SD_DEVICE void let_next_kernel_start() {
 SD_DEVICE void wait_for_previous_kernel() {
     SD_ON_HOPPER(asm volatile("griddepcontrol.wait;" ::: "memory"));
 }
+
+/* For a kernel that needs nothing from the one before it. It may run beside that one, but does not
+ * end first, so whatever waits for it has waited for both. */
+struct runs_alongside {
+    SD_DEVICE runs_alongside() { let_next_kernel_start(); }
+
+    SD_DEVICE ~runs_alongside() {
+        if ((threadIdx.x | blockIdx.x | blockIdx.y | blockIdx.z) == 0)
+            wait_for_previous_kernel();
+    }
+};
 
 /* ---- Tensor cores ---- */
 

@@ -3,7 +3,7 @@ add_executable(softdot-tests
     api/contexts.c api/errors.c api/threads.c
     cpu/topology.c
     cuda/planner.c
-    mx/operand.c mx/quantize.c mx/scaled_dot.c
+    mx/operand.c mx/product.c mx/quantize.c mx/scaled_dot.c
     softmax/check.c softmax/large.c softmax/shapes.c softmax/thresholds.c softmax/values.c)
 target_include_directories(softdot-tests PRIVATE ${PROJECT_SOURCE_DIR})
 target_link_libraries(softdot-tests PRIVATE softdot::softdot_static m pthread)
@@ -14,7 +14,10 @@ if(softdot_has_OPENMP)
     target_link_libraries(softdot-tests PRIVATE OpenMP::OpenMP_C)
 endif()
 if(softdot_has_CUDA)
-    target_sources(softdot-tests PRIVATE cuda/streams.c)
+    target_sources(softdot-tests PRIVATE cuda/dot_kernels.c cuda/softmax_kernels.c cuda/streams.c)
+    # With these the tests can force a plan, and make an allocation fail.
+    target_link_options(softdot-tests PRIVATE
+        LINKER:--wrap=sd_cuda_plan_dot,--wrap=cudaMallocFromPoolAsync)
     target_compile_definitions(softdot-tests PRIVATE SD_HAVE_CUDA)
     target_include_directories(softdot-tests SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})
 endif()
@@ -48,17 +51,31 @@ endif()
 softdot_add_groups(cpu TARGET cpu GROUPS softmax_large LABELS cpu large)
 
 if(softdot_has_CUDA)
+    list(APPEND operations softmax_kernels dot_kernels)
     softdot_add_groups(cuda TARGET cuda GROUPS ${operations} errors contexts streams LABELS gpu)
     softdot_add_groups(cuda TARGET cuda GROUPS softmax_large LABELS gpu large)
     softdot_add_groups(sm80 TARGET cuda GROUPS ${operations} streams LABELS gpu
                        ENVIRONMENT SOFTDOT_MAX_ARCH=sm80)
+    softdot_add_groups(no_cublas TARGET cuda GROUPS scaled_dot dot_kernels LABELS gpu
+                       ENVIRONMENT SOFTDOT_CUBLAS=0)
+    softdot_add_groups(ptx TARGET cuda GROUPS ${operations} LABELS gpu
+                       ENVIRONMENT CUDA_FORCE_PTX_JIT=1)
+    list(TRANSFORM operations PREPEND ptx. OUTPUT_VARIABLE compiling)
+    set_tests_properties(${compiling} PROPERTIES COST 100) # they take longest, so they start first
 
     find_program(SOFTDOT_SANITIZER compute-sanitizer HINTS ${CUDAToolkit_BIN_DIR})
+    function(softdot_add_sanitized group case)
+        foreach(tool memcheck racecheck synccheck)
+            add_test(NAME ${tool}.${group}
+                     COMMAND ${SOFTDOT_SANITIZER} --tool ${tool} --error-exitcode 1
+                             $<TARGET_FILE:softdot-tests> cuda ${group} ${case})
+            set_tests_properties(${tool}.${group} PROPERTIES
+                LABELS gpu TIMEOUT 600 SKIP_REGULAR_EXPRESSION "skipped: ")
+        endforeach()
+    endfunction()
     if(SOFTDOT_SANITIZER)
-        add_test(NAME cuda.racecheck
-                 COMMAND ${SOFTDOT_SANITIZER} --tool racecheck --error-exitcode 1
-                         $<TARGET_FILE:softdot-tests> cuda softmax_shapes lines_that_span_warps)
-        set_tests_properties(cuda.racecheck PROPERTIES LABELS gpu SKIP_REGULAR_EXPRESSION "skipped: ")
+        softdot_add_sanitized(softmax_kernels each_kernel_once)
+        softdot_add_sanitized(dot_kernels each_kernel_once)
     endif()
 endif()
 

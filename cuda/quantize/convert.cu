@@ -1,4 +1,5 @@
-/* Quantise and dequantise. A thread takes one chunk, so four neighbouring lanes share a block. */
+/* Quantise and dequantise with any strides. A thread takes one chunk, so four neighbouring lanes
+ * share a block. */
 #include "cuda/chunk.cuh"
 
 namespace sd {
@@ -48,11 +49,7 @@ __global__ void __launch_bounds__(256) quantize(const __grid_constant__ sd_conve
     with_mx_type(at.q.type, [&](auto type) {
         constexpr softdot_dtype Type = decltype(type)::value;
         const uint32_t scale = sd_block_scale(Type, amax, a.p.rceil);
-        chunk<2> out;
-        out.clear();
-#pragma unroll
-        for (int i = 0; i < SD_CHUNK; i++)
-            out.set_field<bits_of<Type>>(i, sd_encode(Type, values[i], scale));
+        const chunk<2> out = encode<Type>(values, scale);
         out.store<bits_of<Type>>(at.q.data, at.q.unit_stride, at.index, at.count,
                                  a.elements_packed);
         if (at.count > 0 && at.index % chunks_per_block == 0)
@@ -61,6 +58,7 @@ __global__ void __launch_bounds__(256) quantize(const __grid_constant__ sd_conve
 }
 
 __global__ void __launch_bounds__(256) dequantize(const __grid_constant__ sd_convert_args a) {
+    const runs_alongside overlap;
     const place at(a.p);
     if (at.count == 0)
         return;

@@ -143,7 +143,7 @@ SD_DEVICE void multiply_operands(const sd_dot_args &args, const stages &tiles, c
     const int warp = static_cast<int>(threadIdx.x) / SD_WARP;
     const int a_row = warp / warps_across * (M / warps_down),
               b_row = warp % warps_across * (N / warps_across);
-    const int a_planes = planes_of(p.a.type), b_planes = planes_of(p.b.type);
+    const int a_planes = sd_planes_of(p.a.type), b_planes = sd_planes_of(p.b.type);
     warp_tile<M / warps_down / 16, N / warps_across / 8> recent, total;
     for (int64_t step = 0; step * SD_DOT_TILE_DEPTH < p.k; step++) {
         const uint4 *a = tiles.at(step), *b = a + M * tile_chunks;

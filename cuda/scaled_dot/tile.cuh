@@ -2,7 +2,7 @@
 #ifndef SOFTDOT_CUDA_SCALED_DOT_TILE_CUH
 #define SOFTDOT_CUDA_SCALED_DOT_TILE_CUH
 
-#include "cuda/scaled_dot/decode.cuh"
+#include "cuda/decode.cuh"
 
 namespace sd {
 
@@ -82,17 +82,9 @@ struct tile_loader {
 #pragma unroll
         for (int i = 0; i < count; i++) {
             uint4 *own = to.at(step) + slot + i * row_step * tile_chunks;
-            if constexpr (Type == SOFTDOT_F32 || Type == SOFTDOT_F16) {
-                float values[SD_CHUNK];
-#pragma unroll
-                for (int j = 0; j < SD_CHUNK; j++)
-                    values[j] = from.raw[i].template value<Type>(j) * sd_scale_value(from.scale[i]);
-#pragma unroll
-                for (int plane = 0; plane < planes_of(Type); plane++)
-                    own[plane * to.plane_slots] = take_plane(values);
-            } else {
-                *own = decode<Type>(from.raw[i], from.scale[i]);
-            }
+            for_each_plane<Type>(from.raw[i], from.scale[i], [&](int plane, uint4 pairs) {
+                own[plane * to.plane_slots] = pairs;
+            });
         }
     }
 

@@ -4,6 +4,8 @@
 
 #include "cuda/plan.h"
 
+#define SD_KIB INT64_C(1024)
+
 typedef struct sd_sizes {
     int registers;
     int threads; /* the most in a block */
@@ -23,6 +25,24 @@ bool sd_rows_start_on(const sd_softmax_problem *p, int bytes);
 /* Whether the lines come in aligned, contiguous fours. */
 bool sd_lines_come_in_fours(const sd_softmax_problem *p);
 
+/* A slab is the lines along the last loop, and a row of it is one element of each. */
+static inline int64_t sd_slab_lines(const sd_softmax_problem *p) {
+    return p->lines.extent[p->lines.rank - 1];
+}
+
+static inline int64_t sd_input_bytes(const sd_softmax_problem *p) {
+    return p->lines.count * p->length * sd_softmax_bytes(p, SD_IN);
+}
+
+/* Whether a slab's rows are contiguous in every view, and short enough for 32-bit indices. */
+bool sd_lines_are_neighbours(const sd_softmax_problem *p);
+
+/* Whether some row of a slab of the output starts within a 32-byte sector. */
+bool sd_rows_share_sectors(const sd_softmax_problem *p);
+
+/* Of neighbouring lines: whether each slab is one run of memory in every view. */
+bool sd_slabs_are_runs(const sd_softmax_problem *p);
+
 /* The `inner` of a dense [outer][length][inner] layout that all views share, or 0. */
 int64_t sd_dense_inner(const sd_softmax_problem *p);
 
@@ -31,10 +51,17 @@ sd_cuda_plan sd_rows_geometry(const sd_softmax_problem *p, sd_sizes sizes);
 sd_cuda_plan sd_columns_geometry(const sd_softmax_problem *p, sd_cuda_kernel kernel,
                                  sd_sizes sizes);
 
+/* Shared memory stands in for `sizes.registers`. Lines must be neighbours in every view, and
+ * for a split every slab must be a run. */
+sd_cuda_plan sd_staged_geometry(const sd_softmax_problem *p, sd_sizes sizes);
+sd_cuda_plan sd_strips_geometry(const sd_softmax_problem *p, int threads, int lanes, int lines);
+
 /* `lanes` take a line, and a block takes about `tile_bytes` of each input. */
 sd_cuda_plan sd_flat_geometry(const sd_softmax_problem *p, int threads, int lanes, int tile_bytes);
 
 sd_cuda_plan sd_f64_geometry(const sd_softmax_problem *p, int lanes);
+
+sd_cuda_plan sd_plan_columns(const sd_gpu *gpu, const sd_softmax_problem *p);
 
 static inline int sd_power_of_two_from(int64_t least) {
     int power = 1;

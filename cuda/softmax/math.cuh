@@ -8,7 +8,7 @@
 
 #include <type_traits>
 
-#include "cuda/kernels.h"
+#include "cuda/kernels.cuh"
 #include "cuda/pack.cuh"
 
 namespace sd {
@@ -23,18 +23,19 @@ struct finish {
     float total; /* 1 / sum, or -log(sum); going backward, the sum */
 };
 
+/* A part that is all -inf has max -inf, and -inf - -inf is NaN: any finite shift serves. */
+SD_DEVICE float shift_of(const sd_softmax_factors &f, float max) {
+    return fmaxf(max, -FLT_MAX) * f.shrink;
+}
+
 template <softdot_dtype In, softdot_dtype Out, bool Backward>
 struct softmax {
     static constexpr softdot_dtype in = In, out = Out;
     static constexpr bool backward = Backward;
     static constexpr int views = Backward ? 3 : 2;
-    static constexpr int max_threads(int registers) {
-        return Backward && registers > 16 ? 512 : 1024;
-    }
 
-    /* A part that is all -inf has max -inf, and -inf - -inf is NaN: any finite shift serves. */
-    static SD_DEVICE float shift_of(const sd_softmax_factors &f, float max) {
-        return fmaxf(max, -FLT_MAX) * f.shrink;
+    static constexpr SD_DEVICE int bytes(int view) {
+        return view == SD_OUT ? bytes_of<Out> : bytes_of<In>;
     }
 
     template <bool Log>
@@ -89,26 +90,29 @@ SD_DEVICE float tree_sum(Term term) {
                tree_sum<Count - Count / 2, First + Count / 2>(term);
 }
 
-/* Over aligned groups of `lanes` lanes, a power of two. The whole warp must call these. */
-SD_DEVICE float group_max(float value, int lanes) {
-#pragma unroll 1
-    for (int distance = 1; distance < lanes; distance *= 2)
-        value = fmaxf(value, __shfl_xor_sync(all_lanes, value, distance));
+/* Over aligned groups of `lanes` lanes, rounded up to a power of two. The whole warp must call
+ * these. */
+template <class Combine>
+SD_DEVICE float over_group(float value, int lanes, Combine combine) {
+#pragma unroll
+    for (int distance = 1; distance < SD_WARP; distance *= 2) {
+        if (distance >= lanes)
+            break;
+        value = combine(value, __shfl_xor_sync(all_lanes, value, distance));
+    }
     return value;
+}
+
+SD_DEVICE float group_max(float value, int lanes) {
+    return over_group(value, lanes, [](float x, float y) { return fmaxf(x, y); });
 }
 
 SD_DEVICE float group_sum(float value, int lanes) {
-#pragma unroll 1
-    for (int distance = 1; distance < lanes; distance *= 2)
-        value += __shfl_xor_sync(all_lanes, value, distance);
-    return value;
+    return over_group(value, lanes, [](float x, float y) { return x + y; });
 }
 
 SD_DEVICE float warp_sum(float value) {
-#pragma unroll
-    for (int distance = 1; distance < SD_WARP; distance *= 2)
-        value += __shfl_xor_sync(all_lanes, value, distance);
-    return value;
+    return group_sum(value, SD_WARP);
 }
 
 /* group_max of a whole warp in one instruction, on integers that sort as the floats do. */
@@ -121,46 +125,44 @@ SD_DEVICE float warp_max(float value) {
  * because its one error falls on a whole part of the line. */
 template <bool Backward>
 SD_DEVICE float weight_of(const sd_softmax_factors &f, float own, float max) {
-    return Backward ? 1 : expf(fmaf(own, f.shrink, -fmaxf(max, -FLT_MAX) * f.shrink) * f.gain);
+    return Backward ? 1 : expf(fmaf(own, f.shrink, -shift_of(f, max)) * f.gain);
 }
 
 /* Merges up to 32 neighbouring partials, with a whole warp. */
 template <bool Backward>
 SD_DEVICE partial merge_few(const sd_softmax_factors &f, const partial *parts, int count) {
-    const int lane = static_cast<int>(threadIdx.x % SD_WARP);
+    /* Few partials repeat across the warp, so that the sum takes fewer steps. */
+    const int lane = static_cast<int>(threadIdx.x) & (count <= 4 ? 3 : SD_WARP - 1);
     const partial part = lane < count ? parts[lane] : partial{-INFINITY, 0};
     const float max = Backward ? 0 : warp_max(part.x);
-    return {max, warp_sum(part.y * weight_of<Backward>(f, part.x, max))};
+    const float own = part.y * weight_of<Backward>(f, part.x, max);
+    return {max, count <= 4 ? group_sum(own, 4) : warp_sum(own)};
 }
 
-/* Merges `count` partials that lie `stride` apart, with a group of `lanes` lanes. Plans keep
- * `count` to a few times `lanes`, so the running sum stays short. */
-template <bool Backward>
-SD_DEVICE partial merge(const sd_softmax_factors &f, const partial *parts, int stride, int count,
+/* Merges `count` partials that lie `stride` apart, with a group of `lanes` lanes. A lane takes its
+ * first Together at once. Plans leave it few others, so the running sum stays short. */
+template <bool Backward, int Together, class Stride>
+SD_DEVICE partial merge(const sd_softmax_factors &f, const partial *parts, Stride stride, int count,
                         int lanes) {
-    constexpr int together = 4;
-    partial own = {-INFINITY, 0};
-#pragma unroll 1
-    for (int first = static_cast<int>(threadIdx.x) & (lanes - 1); first < count;
-         first += together * lanes) {
-        partial part[together];
-        float max = own.x;
+    const int rank = static_cast<int>(threadIdx.x) & (lanes - 1);
+    partial part[Together];
+    float max = -INFINITY;
 #pragma unroll
-        for (int i = 0; i < together; i++) {
-            part[i] = first + i * lanes < count ? parts[(first + i * lanes) * stride]
-                                                : partial{-INFINITY, 0};
-            max = fmaxf(max, part[i].x);
-        }
-        const float sum = tree_sum<together>(
-            [&](int i) { return part[i].y * weight_of<Backward>(f, part[i].x, max); });
-        own = {max, fmaf(own.y, weight_of<Backward>(f, own.x, max), sum)};
+    for (int n = 0; n < Together; n++) {
+        const int i = rank + n * lanes;
+        part[n] = i < count ? parts[i * stride] : partial{-INFINITY, 0};
+        max = fmaxf(max, part[n].x);
     }
-    const float max = Backward ? 0 : group_max(own.x, lanes);
-    return {max, group_sum(own.y * weight_of<Backward>(f, own.x, max), lanes)};
-}
-
-SD_DEVICE uint32_t divide(const sd_divisor &d, uint32_t n) {
-    return (__umulhi(n, d.multiplier) + n) >> d.shift;
+#pragma unroll 1
+    for (int i = rank + Together * lanes; !Backward && i < count; i += lanes)
+        max = fmaxf(max, parts[i * stride].x);
+    max = Backward ? 0 : group_max(max, lanes);
+    const auto weighed = [&](partial own) { return own.y * weight_of<Backward>(f, own.x, max); };
+    float sum = tree_sum<Together>([&](int n) { return weighed(part[n]); });
+#pragma unroll 1
+    for (int i = rank + Together * lanes; i < count; i += lanes)
+        sum += weighed(parts[i * stride]);
+    return {max, group_sum(sum, lanes)};
 }
 
 /* Where a line starts in each view. */
@@ -206,11 +208,6 @@ const void *with_types(const sd_softmax_problem &p, Pick pick) {
 template <class Pick>
 const void *with_operation(const sd_softmax_problem &p, Pick pick) {
     return p.backward ? with_types<true>(p, pick) : with_types<false>(p, pick);
-}
-
-template <class Kernel>
-const void *address_of(Kernel *kernel) {
-    return reinterpret_cast<const void *>(kernel);
 }
 
 } // namespace sd

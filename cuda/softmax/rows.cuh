@@ -33,55 +33,70 @@ struct row_part {
     int lane;
     bool has_edge[2];
 
-    static constexpr SD_DEVICE int bytes(int view) {
-        return view == SD_OUT ? bytes_of<Op::out> : bytes_of<Op::in>;
-    }
-
     SD_DEVICE bool exists(int i) const {
         return static_cast<unsigned>(first + i * lanes) < static_cast<unsigned>(end);
     }
 
     SD_DEVICE int64_t edge_index(int e) const { return e == 0 ? -1 - lane : tail + lane; }
 
-    SD_DEVICE row_part(const sd_softmax_args &a, int64_t row, int segment, int own_lane)
+    SD_DEVICE row_part(const sd_plain_rows_args &a, int64_t row, int segment, int own_lane)
         : first(own_lane), lanes(a.plan.lanes), lane(own_lane) {
-        const bool live = row < a.p.lines.count;
-        const int span = static_cast<int>(a.plan.span);
-        if constexpr (!Ragged) {
-            const int begin = segment * span;
-            end = live ? ::max(min(span, static_cast<int>(a.p.length) / width - begin), 0) : 0;
-#pragma unroll
-            for (int v = 0; v < Op::views; v++)
-                at[v] = a.p.data[v] + row * a.inner_stride[v] + begin * width * bytes(v);
-            return;
-        }
-        const line_pointers<Op::views> line(a, live ? row : 0);
-        const auto address = static_cast<unsigned>(reinterpret_cast<uintptr_t>(line.at[SD_OUT]));
-        const int head = static_cast<int>(sd_min(-address % 16 / bytes_of<Op::out>, a.p.length));
-        const int64_t whole = static_cast<uint64_t>(a.p.length - head) / width;
-        /* Leaving the first lanes idle puts every warp's accesses on cache-line boundaries. */
-        const int skew = static_cast<int>((address + 15) / 16) & a.plan.skew;
-        const int64_t begin = segment == 0 ? 0 : static_cast<int64_t>(segment) * span - skew;
-        first -= segment == 0 ? skew : 0;
-        end = live ? static_cast<int>(sd_max(sd_min(whole - begin, span + first - lane), 0)) : 0;
-        tail = whole * width;
-        has_edge[0] = live && segment == 0 && lane < head;
-        has_edge[1] = live && segment == 0 && head + tail + lane < a.p.length;
+        const int begin = segment * a.plan.span;
+        end = row < a.p.lines.count ? ::max(min(a.plan.span, a.p.length / width - begin), 0) : 0;
 #pragma unroll
         for (int v = 0; v < Op::views; v++)
-            at[v] = line.at[v] + (head + begin * width) * bytes(v);
+            at[v] = a.p.data[v] + row * a.stride[v] + begin * width * Op::bytes(v);
     }
 
-    /* One block of code for all inputs, so that nothing waits between their loads. */
-    template <class Load>
-    SD_DEVICE void load_body(Load load) {
+    /* `length` is the row's, in as narrow a type as holds it. */
+    template <class Index>
+    SD_DEVICE row_part(const sd_softmax_args &a, int64_t row, int segment, int own_lane,
+                       Index length, int skew_mask)
+        : first(own_lane), lanes(a.plan.lanes), lane(own_lane) {
+        const bool live = row < a.p.lines.count;
+        const auto span = static_cast<Index>(a.plan.span);
+        const line_pointers<Op::views> line(a, live ? row : 0);
+        const auto address = static_cast<unsigned>(reinterpret_cast<uintptr_t>(line.at[SD_OUT]));
+        const Index head = min(static_cast<Index>(-address % 16 / bytes_of<Op::out>), length);
+        const Index whole = static_cast<std::make_unsigned_t<Index>>(length - head) / width;
+        /* Leaving the first lanes idle puts every warp's accesses on cache-line boundaries. */
+        const int skew = static_cast<int>((address + 15) / 16) & skew_mask;
+        const Index begin = segment == 0 ? 0 : segment * span - skew;
+        first -= segment == 0 ? skew : 0;
+        end = live ? static_cast<int>(::max(min(whole - begin, span + first - lane), Index{0})) : 0;
+        tail = whole * width;
+        has_edge[0] = live && segment == 0 && lane < head;
+        has_edge[1] = live && segment == 0 && head + whole * width + lane < length;
+#pragma unroll
+        for (int v = 0; v < Op::views; v++)
+            at[v] = line.at[v] + (head + begin * width) * Op::bytes(v);
+    }
+
+    /* Calls `visit` with an input's number, a pack's, and its address. One block of code serves all
+     * inputs, so that nothing waits between their loads. */
+    template <class Visit>
+    SD_DEVICE void each_pack(Visit visit) {
 #pragma unroll
         for (int n = 0; n < inputs * packs; n++) {
             const int v = n % inputs, i = n / inputs;
-            body[v][i] = input::filled(!Op::backward);
-            if (exists(i))
-                load(body[v][i], at[SD_IN + v] + (first + i * lanes) * input::bytes);
+            visit(v, i, at[SD_IN + v] + (first + i * lanes) * input::bytes);
         }
+    }
+
+    SD_DEVICE void load_in_pieces() {
+        using pieces = pack_in_pieces<input>;
+        pieces loose[inputs][packs];
+        each_pack([&](int v, int i, const char *from) {
+            loose[v][i].fill(input::filled(!Op::backward));
+            if (exists(i))
+                loose[v][i].load(from, pieces::offset_of(at[SD_IN + v]));
+        });
+        each_pack([&](int v, int i, const char *) {
+            body[v][i] = loose[v][i].joined(pieces::offset_of(at[SD_IN + v]));
+        });
+    }
+
+    SD_DEVICE void load() {
 #pragma unroll
         for (int n = 0; n < inputs * edges; n++) {
             const int v = n % inputs, e = n / inputs;
@@ -89,17 +104,21 @@ struct row_part {
             if (has_edge[e])
                 edge[v][e].load(at[SD_IN + v] + edge_index(e) * single::bytes);
         }
-    }
-
-    SD_DEVICE void load() {
+        const auto load_each = [&](auto load) {
+            each_pack([&](int v, int i, const char *from) {
+                body[v][i] = input::filled(!Op::backward);
+                if (exists(i))
+                    load(body[v][i], from);
+            });
+        };
         const auto addresses =
             reinterpret_cast<uintptr_t>(at[SD_IN]) | reinterpret_cast<uintptr_t>(at[inputs]);
         if (!Ragged || __builtin_expect(addresses % input::bytes == 0, 1))
-            load_body([](input &to, const char *from) { to.load(from); });
+            load_each([](input &to, const char *from) { to.load(from); });
         else if (Op::in == SOFTDOT_F32 || addresses % 4 == 0)
-            load_body([](input &to, const char *from) { to.load_words(from); });
+            load_each([](input &to, const char *from) { to.load_words(from); });
         else
-            load_body([](input &to, const char *from) { to.load_halves(from); });
+            load_in_pieces();
     }
 
     SD_DEVICE float max() const {
@@ -125,7 +144,7 @@ struct row_part {
     }
 
     template <bool Log>
-    SD_DEVICE void store(const sd_softmax_factors &f, partial whole) {
+    SD_DEVICE void store(const sd_softmax_factors &f, partial whole, uint32_t zero) {
         const finish line = Op::template finish_of<Log>(f, whole);
 #pragma unroll
         for (int i = 0; i < packs; i++) {
@@ -133,7 +152,7 @@ struct row_part {
                 continue;
 #pragma unroll
             for (int v = 0; v < inputs; v++)
-                body[v][i].forget();
+                body[v][i].template forget<inputs * Registers >= 32>(zero);
             float value[width];
 #pragma unroll
             for (int j = 0; j < width; j++)
@@ -149,91 +168,83 @@ struct row_part {
     }
 };
 
-/* From each warp's partial to the block's, and then to the cluster's. */
-template <bool Backward, bool Clustered>
-SD_DEVICE partial exchange(const sd_softmax_args &a, mailbox &mail, partial own, int rank) {
+/* From each warp's partial to the block's, and then to that of a cluster of `blocks`. */
+template <bool Backward>
+SD_DEVICE partial exchange(const sd_softmax_factors &f, mailbox &mail, partial own, bool clustered,
+                           int rank, int blocks) {
     __shared__ partial of_warps[SD_WARP], of_blocks[16];
     if (threadIdx.x % SD_WARP == 0)
         of_warps[threadIdx.x / SD_WARP] = own;
     __syncthreads();
     const int warps = static_cast<int>(blockDim.x / SD_WARP);
-    if (!Clustered || a.plan.scope != SD_SCOPE_CLUSTER)
-        return merge_few<Backward>(a.factors, of_warps, warps);
+    if (!clustered)
+        return merge_few<Backward>(f, of_warps, warps);
 
-    const int blocks = static_cast<int>(a.plan.segments);
     mailbox::wait_for_peers();
     if (threadIdx.x < SD_WARP) {
-        own = merge_few<Backward>(a.factors, of_warps, warps);
+        own = merge_few<Backward>(f, of_warps, warps);
         if (static_cast<int>(threadIdx.x) < blocks)
             mail.send(&of_blocks[rank], static_cast<int>(threadIdx.x), own);
     }
     mail.wait_for_all();
-    return merge_few<Backward>(a.factors, of_blocks, blocks);
+    return merge_few<Backward>(f, of_blocks, blocks);
 }
 
-/* Scope is the plan's, or with Ragged is ignored. */
-template <class Op, int Registers, bool Ragged, sd_cuda_scope Scope>
-__global__ void __launch_bounds__(Op::max_threads(Registers))
-    softmax_rows(const __grid_constant__ sd_softmax_args a) {
-    __shared__ mailbox mail;
-    const sd_cuda_scope scope = Ragged ? a.plan.scope : Scope;
-    const sd_phase phase = Ragged ? a.phase : SD_PHASE_BOTH;
-    if (scope == SD_SCOPE_CLUSTER)
-        mail.open(static_cast<int>(a.plan.segments));
-    if (phase == SD_PHASE_MEASURE)
-        let_next_kernel_start();
-
-    int64_t row = blockIdx.x;
+/* A thread's place. */
+template <class Args>
+struct row_thread {
+    const Args &a;
+    sd_cuda_scope scope;
+    int64_t row;
     int segment = 0, lane = static_cast<int>(threadIdx.x);
-    if (scope == SD_SCOPE_WARP) {
-        row = row * a.plan.lines + (lane >> a.per_thread.shift);
-        lane &= a.plan.lanes - 1;
-    } else if (scope != SD_SCOPE_BLOCK) {
-        const unsigned block = Ragged ? block_index(a) : blockIdx.x;
-        row = divide(a.per_block, block);
-        segment = static_cast<int>(block - static_cast<unsigned>(row) * a.per_block.divisor);
-    }
-    row_part<Op, Registers, Ragged> part(a, row, segment, lane);
-    part.load();
 
-    partial whole = {0, 0};
-    partial *partials = static_cast<partial *>(a.partials) + row * a.partial_count;
-    if (__builtin_expect(phase != SD_PHASE_FINISH, 1)) {
+    SD_DEVICE row_thread(const Args &args, sd_cuda_scope own, unsigned block)
+        : a(args), scope(own), row(block) {
+        if (scope == SD_SCOPE_CLUSTER) {
+            if (threadIdx.x == 0)
+                mail().expect(static_cast<int>(a.plan.segments));
+            mailbox::open_all();
+        }
+        if (scope == SD_SCOPE_WARP) {
+            row = row * a.plan.lines + (lane >> a.per_thread.shift);
+            lane &= a.plan.lanes - 1;
+        } else if (scope != SD_SCOPE_BLOCK) {
+            row = divide(a.per_block, block);
+            segment = static_cast<int>(block - static_cast<unsigned>(row) * a.per_block.divisor);
+        }
+    }
+
+    static SD_DEVICE mailbox &mail() {
+        __shared__ mailbox box;
+        return box;
+    }
+
+    /* The partial of the whole row, or in a split of the segment. */
+    template <class Op, int Registers, bool Ragged>
+    SD_DEVICE partial measure(const row_part<Op, Registers, Ragged> &part) const {
         const bool whole_warp = scope != SD_SCOPE_WARP || a.plan.lanes == SD_WARP;
+        partial own = {0, 0};
         if constexpr (!Op::backward) {
             const float max = part.max();
-            whole.x = whole_warp ? warp_max(max) : group_max(max, a.plan.lanes);
+            own.x = whole_warp ? warp_max(max) : group_max(max, a.plan.lanes);
         }
         with_constant(Op::backward && a.p.log, [&](auto log) {
-            whole.y = part.template sum<decltype(log)::value>(a.factors,
-                                                              Op::shift_of(a.factors, whole.x));
+            own.y = part.template sum<decltype(log)::value>(a.factors, shift_of(a.factors, own.x));
         });
-        whole.y = whole_warp ? warp_sum(whole.y) : group_sum(whole.y, a.plan.lanes);
-        if (scope != SD_SCOPE_WARP)
-            whole = exchange < Op::backward,
-            Ragged || Scope == SD_SCOPE_CLUSTER > (a, mail, whole, segment);
-    } else {
-        wait_for_previous_kernel();
-        whole =
-            merge<Op::backward>(a.factors, partials, 1, static_cast<int>(a.partial_count), SD_WARP);
+        own.y = whole_warp ? warp_sum(own.y) : group_sum(own.y, a.plan.lanes);
+        return scope == SD_SCOPE_WARP
+                   ? own
+                   : exchange<Op::backward>(a.factors, mail(), own, scope == SD_SCOPE_CLUSTER,
+                                            segment, static_cast<int>(a.plan.segments));
     }
-    if (phase == SD_PHASE_MEASURE) {
-        if (threadIdx.x == 0)
-            partials[segment] = whole;
-        return;
-    }
-    with_constant(a.p.log,
-                  [&](auto log) { part.template store<decltype(log)::value>(a.factors, whole); });
-}
 
-/* No plan gives part of a warp 32 registers of a plain row. */
-template <class Op, bool Ragged, sd_cuda_scope Scope>
-const void *rows_kernel(int registers) {
-    return address_of(registers == 8    ? softmax_rows<Op, 8, Ragged, Scope>
-                      : registers == 16 ? softmax_rows<Op, 16, Ragged, Scope>
-                                        : softmax_rows < Op,
-                      Scope == SD_SCOPE_WARP ? 16 : 32, Ragged, Scope >);
-}
+    template <class Part>
+    SD_DEVICE void store(Part &part, partial whole) const {
+        with_constant(a.p.log, [&](auto log) {
+            part.template store<decltype(log)::value>(a.factors, whole, a.zero);
+        });
+    }
+};
 
 } // namespace sd
 

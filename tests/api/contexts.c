@@ -47,7 +47,8 @@ static void absent_backends_say_why(void) {
 static void variables_and_options_set_caps(void) {
     const char *const variables[][3] = {{"SOFTDOT_BACKEND", "cpu", "cpu:"},
                                         {"SOFTDOT_MAX_ISA", "portable", "portable"},
-                                        {"SOFTDOT_NUM_THREADS", "1", "1 thread"}};
+                                        {"SOFTDOT_NUM_THREADS", "1", "1 thread"},
+                                        {"SOFTDOT_CUBLAS", "0", "cpu:"}};
     for (int i = 0; i < COUNT(variables); i++) {
         setenv(variables[i][0], "nonsense", 1);
         check_not_created("auto", NULL, SOFTDOT_ERROR_ARGUMENT, variables[i][0]);

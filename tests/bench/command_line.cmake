@@ -1,7 +1,7 @@
 # softdot-bench runs each operation from flags, writes valid JSON, and refuses bad flags by name.
 
 foreach(problem "--shape;40x300;--axis;0;--log" "--op;backward;--dtype;bf16;--shape;3x5x70"
-                "--op;dot;--b-dtype;e2m1;--b-transposed;--shape;70x40x96"
+                "--op;dot;--b-dtype;e2m1;--b-transposed;--fast;--shape;70x40x96"
                 "--op;dot;--dtype;f16;--b-dtype;e3m2;--shape;2x4000x4000"
                 "--op;quantize;--out-dtype;e2m3;--shape;9x70" "--op;dequantize;--shape;9x70")
     execute_process(COMMAND ${BENCH} --json --repeats 1 ${problem}

@@ -4,8 +4,9 @@
 #include "cuda/plan.h"
 #include "tests/harness/test.h"
 
-static const sd_gpu h100 = {90, 132, 16, 227 << 10}, a100 = {80, 108, 1, 163 << 10},
-                    l4 = {80, 58, 1, 99 << 10};
+static const sd_gpu h100 = {90, 132, 16, 227 << 10, SD_LIBRARY_FP8},
+                    a100 = {80, 108, 1, 163 << 10, SD_LIBRARY_FP8},
+                    l4 = {80, 58, 1, 99 << 10, SD_LIBRARY_NONE};
 
 static int64_t log_uniform(double low, double high) {
     return (int64_t)(low * pow(high / low, (double)random_below(1000000) / 1e6));
@@ -39,20 +40,57 @@ static sd_problem random_softmax(void) {
     return problem;
 }
 
+static sd_matrix random_matrix(int64_t rows, int64_t k) {
+    static const softdot_dtype types[] = {SOFTDOT_F32,  SOFTDOT_BF16, SOFTDOT_BF16, SOFTDOT_E4M3,
+                                          SOFTDOT_E2M3, SOFTDOT_E2M1, SOFTDOT_INT8};
+    const softdot_dtype type = types[random_below(COUNT(types))];
+    const int64_t unit = sd_unit_bytes(type);
+    const bool across = random_below(4) == 0;
+    return (sd_matrix){NULL,
+                       NULL,
+                       type,
+                       across ? unit : sd_units(type, k) * unit,
+                       across ? rows * unit : unit,
+                       SOFTDOT_MX_SCALES(k),
+                       1};
+}
+
 static sd_problem random_other(void) {
-    sd_problem problem = {(sd_operation)(SD_QUANTIZE + random_below(3)), .dot = {.c = NULL}};
+    sd_problem problem = {random_below(4) ? SD_SCALED_DOT
+                                          : (sd_operation)(SD_QUANTIZE + random_below(2)),
+                          .dot = {.c = NULL}};
+    const int64_t k = sd_round_up(log_uniform(1, 1e6), random_below(4) ? 32 : 1);
     if (problem.operation != SD_SCALED_DOT) {
-        problem.convert.k = log_uniform(1, 1e5);
-        problem.convert.rows.count = log_uniform(1, 1e5);
+        problem.convert =
+            (sd_convert_problem){NULL, SOFTDOT_F32,
+                                 4,    random_matrix(2, k),
+                                 k,    .rows = {.rank = 1, .count = log_uniform(1, 1e5)}};
         return problem;
     }
-    problem.dot.a.type = (softdot_dtype)(SOFTDOT_F32 + random_below(3));
-    problem.dot.b.type = (softdot_dtype)(SOFTDOT_E4M3 + random_below(6));
-    problem.dot.m = log_uniform(1, 3e4);
-    problem.dot.n = log_uniform(1, 3e4);
-    problem.dot.k = log_uniform(1, 3e4);
-    problem.dot.batch.count = log_uniform(1, 20);
+    sd_dot_problem *p = &problem.dot;
+    const int64_t m = log_uniform(1, 3e5),
+                  n = sd_round_up(log_uniform(1, 3e5), random_below(2) ? 16 : 1);
+    const int64_t batch = random_below(2) ? 1 : log_uniform(1, 1 + 1e10 / (double)(m * n));
+    *p = (sd_dot_problem){random_matrix(m, k),
+                          random_matrix(n, k),
+                          NULL,
+                          SOFTDOT_F32,
+                          4 * n,
+                          4,
+                          m,
+                          n,
+                          k,
+                          {1, batch, {batch}, {{4 * m * n, 4 * m * k, m * k, 4 * n * k, n * k}}},
+                          random_below(2)};
+    describe("dot %d x %d, %" PRId64 " x %" PRId64 " x %" PRId64 " x %" PRId64, p->a.type,
+             p->b.type, batch, m, n, k);
     return problem;
+}
+
+static bool can_use(const sd_gpu *gpu, const sd_cuda_variant *v) {
+    const bool hopper = v->scope == SD_SCOPE_CLUSTER || v->kernel == SD_CUDA_DOT_BOTH ||
+                        v->kernel == SD_CUDA_DOT_FUSED || v->kernel == SD_CUDA_DOT_FP8;
+    return (!hopper || gpu->arch >= 90) && (v->kernel != SD_CUDA_DOT_PANELS || gpu->library);
 }
 
 /* The elements of a line that the plan's registers hold. */
@@ -67,26 +105,40 @@ static int64_t capacity(const sd_softmax_problem *p, const sd_cuda_plan *plan) {
         return (plan->span * plan->segments - plan->skew) * width + width - 1;
     }
     case SD_CUDA_F64: return p->length;
+    case SD_CUDA_FLAT:
+    case SD_CUDA_STRIPS: return lanes * plan->registers;
+    case SD_CUDA_STAGED:
+        CHECK(plan->depth == plan->lanes * plan->packs && plan->packs % 2 == 0, "uneven packs");
+        return plan->span * plan->segments;
     default:
-        return plan->scope == SD_SCOPE_SPLIT
-                   ? plan->span * plan->segments
-                   : lanes * plan->registers / (plan->kernel == SD_CUDA_COLUMNS ? in : 1);
+        CHECK(plan->depth <= (int64_t)plan->lanes * plan->registers /
+                                 (plan->kernel == SD_CUDA_COLUMNS ? in : 1),
+              "a round does not fit");
+        return plan->span * plan->segments;
+    }
+}
+
+static int threads_needed(const sd_softmax_problem *p, const sd_cuda_plan *plan) {
+    switch (plan->kernel) {
+    case SD_CUDA_FLAT:
+    case SD_CUDA_STRIPS: return plan->lanes;
+    case SD_CUDA_STAGED:
+        return plan->window.run ? plan->lanes * plan->lines * sd_softmax_bytes(p, SD_IN) / 16
+                                : plan->lanes * plan->window.across;
+    default: return plan->lanes * plan->lines / (plan->kernel == SD_CUDA_COLUMNS ? 4 : 1);
     }
 }
 
 static void check_softmax_plan(const sd_gpu *gpu, const sd_softmax_problem *p,
                                const sd_cuda_plan *plan) {
-    CHECK(plan->threads <= sd_cuda_thread_limit(p->backward, plan->registers), "%d threads",
+    CHECK(plan->threads <= SD_THREAD_LIMIT(p->backward, plan->registers), "%d threads",
           plan->threads);
     CHECK(plan->scope != SD_SCOPE_CLUSTER || plan->segments <= gpu->max_cluster,
           "a cluster of %" PRId64, plan->segments);
     CHECK(plan->blocks / plan->segments * plan->lines >= p->lines.count,
           "some lines have no block");
     CHECK(capacity(p, plan) >= p->length, "a line does not fit");
-    CHECK(plan->kernel == SD_CUDA_FLAT ||
-              plan->lanes * plan->lines / (plan->kernel == SD_CUDA_COLUMNS ? 4 : 1) <=
-                  plan->threads,
-          "some lanes have no thread");
+    CHECK(threads_needed(p, plan) <= plan->threads, "some lanes have no thread");
     CHECK(plan->scope != SD_SCOPE_SPLIT || plan->kernel == SD_CUDA_RAGGED || plan->shared_bytes > 0,
           "no room to merge");
     const int64_t bytes = p->lines.count * p->length * sd_softmax_bytes(p, SD_IN);
@@ -112,13 +164,15 @@ static void check_device(const sd_gpu *gpu) {
               "%d bytes of shared memory", plan.shared_bytes);
         if (problem.operation == SD_SOFTMAX)
             check_softmax_plan(gpu, &problem.softmax, &plan);
+        else
+            CHECK(plan.workspace_bytes < 511 << 20, "%" PRId64 " bytes of workspace",
+                  plan.workspace_bytes);
+        CHECK(plan.kernel != SD_CUDA_DOT_FP8 || problem.dot.fast, "an exact product is in FP8");
     }
     describe("coverage");
     for (const sd_cuda_variant *v = sd_cuda_variants; v->name; v++)
-        CHECK(reached[v - sd_cuda_variants] ==
-                  (v->scope != SD_SCOPE_CLUSTER || gpu->max_cluster > 1),
-              "%s is %s", v->name,
-              reached[v - sd_cuda_variants] ? "used without clusters" : "never used");
+        CHECK(reached[v - sd_cuda_variants] == can_use(gpu, v), "%s is %s", v->name,
+              reached[v - sd_cuda_variants] ? "used without what it needs" : "never used");
 }
 
 static void plans_fit_an_h100(void) {

@@ -33,6 +33,7 @@ array make_array(softdot_dtype dtype, shape s, layout l, poison fill) {
         a.count *= s.extent[d];
     const int64_t span = lay_out(&a.view, l), unit = sd_unit_bytes(dtype);
     const int64_t first = l == SHIFTED ? 1 : l == SHIFTED_2 ? 2 : l == REVERSED ? span - 1 : 0;
+    a.dense = l == DENSE || l == SHIFTED || l == SHIFTED_2;
     a.bytes = (size_t)sd_round_up((span + 2) * unit + GUARD + GUARD, GUARD);
     a.storage = aligned_alloc(GUARD, a.bytes);
     if (!CHECK(a.storage, "cannot allocate %zu bytes", a.bytes))
@@ -90,6 +91,10 @@ void check_unchanged(const array *a) {
 static unsigned char *locate(const array *a, int64_t index, int bit, int *place) {
     const softdot_tensor *t = &a->view;
     const int64_t length = t->shape[t->rank - 1], bits = sd_dtype_bits(t->dtype);
+    if (a->dense && bits >= 8) {
+        *place = 0;
+        return (unsigned char *)t->data + index * (bits / 8);
+    }
     const int64_t row = index / length, position = (index - row * length) * bits + bit;
     *place = (int)(position % 8);
     /* A stride counts units, and the bytes before an element are a whole number of them. */
@@ -102,9 +107,9 @@ uint64_t get_code(const array *a, int64_t index) {
     int place;
     if (bits >= 8)
         memcpy(&code, locate(a, index, 0, &place), (size_t)bits / 8);
-    for (int bit = 0; bits < 8 && bit < bits; bit++) {
+    for (int bit = 0; bits < 8 && bit < bits; bit += 8 - place) {
         const unsigned char byte = *locate(a, index, bit, &place);
-        code |= (uint64_t)(byte >> place & 1) << bit;
+        code |= (uint64_t)(byte >> place) << bit & ((1U << bits) - 1);
     }
     return code;
 }
@@ -114,9 +119,10 @@ void set_code(array *a, int64_t index, uint64_t code) {
     int place;
     if (bits >= 8)
         memcpy(locate(a, index, 0, &place), &code, (size_t)bits / 8);
-    for (int bit = 0; bits < 8 && bit < bits; bit++) {
+    for (int bit = 0; bits < 8 && bit < bits; bit += 8 - place) {
         unsigned char *byte = locate(a, index, bit, &place);
-        *byte = (unsigned char)((*byte & ~(1U << place)) | (code >> bit & 1) << place);
+        const unsigned mask = ((1U << bits) - 1) >> bit << place;
+        *byte = (unsigned char)((*byte & ~mask) | (code >> bit << place & mask));
     }
 }
 

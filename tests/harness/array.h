@@ -35,6 +35,7 @@ typedef struct array {
     unsigned char *storage, *mirror;
     size_t bytes;
     poison fill;
+    bool dense;
 } array;
 
 array make_array(softdot_dtype dtype, shape s, layout l, poison fill);

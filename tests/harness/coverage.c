@@ -17,6 +17,10 @@ void note_kernel(const char *name) {
         reached[reached_count++] = name;
 }
 
+void forget_kernels(void) {
+    reached_count = 0;
+}
+
 static void check_kernel(const char *name, const char *prefix) {
     if (strncmp(name, prefix, strlen(prefix)) == 0)
         CHECK(was_reached(name), "no case reached the kernel %s", name);

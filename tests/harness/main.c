@@ -1,4 +1,5 @@
 #include <inttypes.h>
+#include <malloc.h>
 #include <stdarg.h>
 #include <stdatomic.h>
 
@@ -9,7 +10,8 @@
 
 extern const test_case softmax_value_cases[], softmax_shape_cases[], softmax_threshold_cases[],
     softmax_large_cases[], quantize_cases[], scaled_dot_cases[], error_cases[], context_cases[],
-    thread_cases[], fork_cases[], topology_cases[], planner_cases[], stream_cases[];
+    thread_cases[], fork_cases[], topology_cases[], planner_cases[], stream_cases[],
+    softmax_kernel_cases[], dot_kernel_cases[];
 
 static const struct {
     const char *name;
@@ -29,6 +31,8 @@ static const struct {
     {"planner", planner_cases},
 #ifdef SD_HAVE_CUDA
     {"streams", stream_cases},
+    {"dot_kernels", dot_kernel_cases},
+    {"softmax_kernels", softmax_kernel_cases},
 #endif
 };
 
@@ -139,6 +143,11 @@ static int run_cases(const test_case *cases, const char *only, uint64_t seed) {
 }
 
 int main(int argc, char **argv) {
+#ifdef __GLIBC__
+    /* Fresh pages for every case would take longer than the cases do. */
+    mallopt(M_MMAP_MAX, 0);
+    mallopt(M_TRIM_THRESHOLD, 1 << 30);
+#endif
     const test_case *cases = NULL;
     for (int g = 0; g < COUNT(groups) && argc >= 3; g++)
         if (strcmp(argv[2], groups[g].name) == 0)

@@ -53,6 +53,7 @@ static inline int64_t random_below(int64_t limit) {
 /* Notes the kernel of a dry run, for check_reached. */
 void note_kernel(const char *name);
 bool was_reached(const char *name);
+void forget_kernels(void);
 
 /* Fails if the target has a kernel whose name starts with `prefix`, and no call has used it. */
 void check_reached(const char *prefix);

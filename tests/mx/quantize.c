@@ -44,6 +44,10 @@ static operand quantized(array *x, softdot_dtype dtype, layout l, bool rceil) {
     operand q = make_operand(dtype, shape_of(x), l, true, OUTPUT);
     const softdot_tensor from = upload(x);
     const softdot_operand to = upload_operand(&q);
+    softdot_plan plan;
+    const softdot_exec exec = dry_run(&plan);
+    if (CHECK_OK(softdot_quantize(target, &from, &to, &options, &exec)))
+        note_kernel(plan.kernel);
     CHECK_OK(softdot_quantize(target, &from, &to, &options, NULL));
     download(&q.elements);
     download(&q.scales);
@@ -73,6 +77,10 @@ static array dequantized(operand *q, softdot_dtype dtype, layout l) {
     array x = make_array(dtype, shape_of(&q->elements), l, OUTPUT);
     const softdot_operand from = upload_operand(q);
     const softdot_tensor to = upload(&x);
+    softdot_plan plan;
+    const softdot_exec exec = dry_run(&plan);
+    if (CHECK_OK(softdot_dequantize(target, &from, &to, NULL, &exec)))
+        note_kernel(plan.kernel);
     CHECK_OK(softdot_dequantize(target, &from, &to, NULL, NULL));
     download(&x);
     for (int64_t i = 0; i < x.count; i++) {
@@ -236,6 +244,8 @@ static void every_layout_and_tail(void) {
                 check_quantize(&x.elements, dtype, l, random_below(2));
             free_operand(&x);
         }
+    check_reached("quantize");
+    check_reached("dequantize");
 }
 
 const test_case quantize_cases[] = {

@@ -1,153 +1,5 @@
-#include <inttypes.h>
-
 #include "backends/formats.h"
-#include "tests/harness/oracle.h"
-#include "tests/mx/operand.h"
-
-#define CHECKED_PRODUCTS 40000000 /* beyond this, the oracle samples the columns of each row */
-
-typedef struct product {
-    operand a, b;
-    array c, cpu;
-    int64_t m, n, k;
-    bool random; /* the normwise bound applies */
-} product;
-
-static int64_t extent_at(const softdot_tensor *t, int back) {
-    return back <= t->rank ? t->shape[t->rank - back] : 1;
-}
-
-static product make_product(operand a, operand b, softdot_dtype c_type, layout c_layout) {
-    const softdot_tensor *x = &a.elements.view, *y = &b.elements.view;
-    shape s = {(int)sd_max(x->rank, y->rank), {0}};
-    for (int back = 3; back <= s.rank; back++)
-        s.extent[s.rank - back] = extent_at(x, back) == 1 ? extent_at(y, back) : extent_at(x, back);
-    const int64_t m = s.extent[s.rank - 2] = extent_at(x, 2),
-                  n = s.extent[s.rank - 1] = extent_at(y, 2);
-    return (product){a,
-                     b,
-                     make_array(c_type, s, c_layout, OUTPUT),
-                     make_array(c_type, s, DENSE, OUTPUT),
-                     m,
-                     n,
-                     extent_at(x, 1),
-                     false};
-}
-
-static void free_product(product *p) {
-    free_operand(&p->a);
-    free_operand(&p->b);
-    free_array(&p->c);
-    free_array(&p->cpu);
-}
-
-/* The operand's matrix that serves matrix `batch` of c. */
-static int64_t matrix_for(const softdot_tensor *operand_view, const softdot_tensor *c,
-                          int64_t batch) {
-    int64_t index = 0, step = 1;
-    for (int back = 3; back <= c->rank; batch /= extent_at(c, back++)) {
-        index += batch % extent_at(c, back) % extent_at(operand_view, back) * step;
-        step *= extent_at(operand_view, back);
-    }
-    return index;
-}
-
-static double *values_of(const operand *o) {
-    double *values = allocate(sizeof(double) * (size_t)o->elements.count);
-    for (int64_t i = 0; i < o->elements.count; i++) {
-        const double value = operand_value(o, i);
-        values[i] = fabs(value) >= 0x1p128 ? value * INFINITY : value;
-    }
-    return values;
-}
-
-/* Values and products below 2^-126 may count as zero, which widens the bound by their terms. */
-static double dot(const double *a, const double *b, int64_t k, double *bound) {
-    double sum = 0, magnitude = 0, optional = 0;
-    for (int64_t i = 0; i < k; i++) {
-        const double term = a[i] * b[i];
-        sum += term;
-        magnitude += fabs(term);
-        if (fabs(a[i]) < 0x1p-126 || fabs(b[i]) < 0x1p-126 || fabs(term) < 0x1p-126)
-            optional += fabs(term);
-    }
-    *bound = (double)(k + 8) * 0x1p-24 * magnitude + optional;
-    return sum;
-}
-
-static void compare(const product *p) {
-    double *a = values_of(&p->a), *b = values_of(&p->b), error = 0, norm = 0, gap = 0;
-    const softdot_dtype dtype = p->c.view.dtype;
-    const int64_t step = p->c.count * p->k / CHECKED_PRODUCTS + 1;
-    bool right = true;
-    for (int64_t row = 0; row * p->n < p->c.count && right; row++) {
-        const double *left =
-            a +
-            (matrix_for(&p->a.elements.view, &p->c.view, row / p->m) * p->m + row % p->m) * p->k;
-        const double *matrix =
-            b + matrix_for(&p->b.elements.view, &p->c.view, row / p->m) * p->n * p->k;
-        for (int64_t j = row % step; j < p->n && right; j += step) {
-            double bound;
-            const double exact = dot(left, matrix + j * p->k, p->k, &bound);
-            const double actual = get_value(&p->c, row * p->n + j);
-            const double other = golden ? get_value(&p->cpu, row * p->n + j) : actual;
-            right = CHECK(oracle_accepts(dtype, actual, exact, bound) &&
-                              oracle_accepts(dtype, other, exact, bound),
-                          "c[%" PRId64 ", %" PRId64 "] is %.9g (CPU: %.9g), not %.9g within %.3g",
-                          row, j, actual, other, exact, bound);
-            error += pow(actual - exact, 2);
-            norm += pow(exact, 2);
-        }
-    }
-    if (p->random && dtype == SOFTDOT_F32 && p->c.count >= 16) {
-        for (int64_t i = 0; golden && i < p->c.count; i++)
-            gap += pow(get_value(&p->c, i) - get_value(&p->cpu, i), 2) / (double)step;
-        CHECK(sqrt(error) <= 1e-5 * sqrt(norm), "the relative error is %.3g", sqrt(error / norm));
-        CHECK(sqrt(gap) <= 2e-5 * sqrt(norm), "the distance from the CPU is %.3g",
-              sqrt(gap / norm));
-    }
-    free(a);
-    free(b);
-}
-
-static void check_product(product *p) {
-    const softdot_operand a = upload_operand(&p->a), b = upload_operand(&p->b);
-    const softdot_tensor c = upload(&p->c);
-    softdot_plan plan;
-    const softdot_exec exec = dry_run(&plan);
-    if (CHECK_OK(softdot_scaled_dot(target, &a, &b, &c, NULL, &exec)))
-        note_kernel(plan.kernel);
-    describe("%s x %s to %s, %" PRId64 " x %" PRId64 " x %" PRId64 ", rank %d, K strides %" PRId64
-             " and %" PRId64 ", %s",
-             dtype_name(a.elements.dtype), dtype_name(b.elements.dtype), dtype_name(c.dtype), p->m,
-             p->n, p->k, c.rank, a.elements.strides[a.elements.rank - 1],
-             b.elements.strides[b.elements.rank - 1], plan.kernel);
-    CHECK_OK(softdot_scaled_dot(target, &a, &b, &c, NULL, NULL));
-    download(&p->c);
-    if (golden) {
-        const softdot_operand host_a = host_operand(&p->a), host_b = host_operand(&p->b);
-        CHECK_OK(softdot_scaled_dot(golden, &host_a, &host_b, &p->cpu.view, NULL, NULL));
-    }
-    compare(p);
-}
-
-static operand random_operand(softdot_dtype dtype, shape s, layout l) {
-    operand o = make_operand(dtype, s, l, random_below(2), INPUT);
-    fill_operand(&o);
-    return o;
-}
-
-static void check_random(operand a, operand b, softdot_dtype c_type, layout c_layout) {
-    product p = make_product(a, b, c_type, c_layout);
-    p.random = true;
-    check_product(&p);
-    free_product(&p);
-}
-
-static void check_dense(softdot_dtype a, softdot_dtype b, int64_t m, int64_t n, int64_t k) {
-    check_random(random_operand(a, SHAPE(m, k), DENSE), random_operand(b, SHAPE(n, k), DENSE),
-                 SOFTDOT_F32, DENSE);
-}
+#include "tests/mx/product.h"
 
 static void every_pairing(void) {
     for (int pair = 0; pair < OPERAND_TYPES * OPERAND_TYPES; pair++) {
@@ -194,7 +46,8 @@ static void tile_edges_and_long_sums(void) {
     check_dense(SOFTDOT_BF16, SOFTDOT_E2M1, 1400, 1601, 600);
     check_random(random_operand(SOFTDOT_E5M2, SHAPE(1300, 100), TRANSPOSED),
                  random_operand(SOFTDOT_E2M3, SHAPE(1700, 100), TRANSPOSED), SOFTDOT_BF16, SHIFTED);
-    check_reached("dot");
+    if (!golden)
+        check_reached("dot");
 }
 
 static void batches_broadcast(void) {
@@ -278,11 +131,11 @@ static void every_code_in_every_direction(void) {
 
 /* Scale bytes 0, 1, 254 and 255, each in one row, against an operand that brings them in range. */
 static void extreme_scales(void) {
-    for (int variant = 0; variant < OPERAND_TYPES * 4; variant++) {
-        const int64_t m = variant % 2 ? 3 : 30;
+    for (int variant = 0; variant < OPERAND_TYPES * 8; variant++) {
+        const int64_t m = variant % 2 ? 3 : 30, k = variant / 4 % 2 ? 96 : 70;
         const bool high = variant / 2 % 2;
-        operand a = make_operand(SOFTDOT_BF16, SHAPE(m, 70), DENSE, true, INPUT);
-        operand b = make_operand(operand_types[variant / 4], SHAPE(20, 70), DENSE, true, INPUT);
+        operand a = make_operand(SOFTDOT_BF16, SHAPE(m, k), DENSE, true, INPUT);
+        operand b = make_operand(operand_types[variant / 8], SHAPE(20, k), DENSE, true, INPUT);
         fill_operand(&a);
         fill_operand(&b);
         for (int64_t i = 0; i < a.scales.count; i++)
@@ -319,8 +172,32 @@ static void wide_floats_are_not_rounded(void) {
     }
 }
 
+/* Values that fit one bf16, and ones that do not, against weights that are not finite. */
+static void wide_floats_meet_infinite_weights(void) {
+    for (softdot_dtype dtype = SOFTDOT_F32; dtype <= SOFTDOT_F16; dtype++) {
+        const double values[] = {1, -1.001, 0, 0.333, INFINITY, NAN};
+        const uint64_t codes[] = {0x3C, 0x7C, 0xFC, 0x7F, 0x00, 0xB5};
+        operand a = blank(dtype, COUNT(values), 32, DENSE),
+                b = blank(SOFTDOT_E5M2, COUNT(codes), 32, DENSE);
+        for (int64_t i = 0; i < COUNT(values); i++) {
+            set_value(&a.elements, 32 * i + 5, values[i]);
+            set_code(&b.elements, 32 * i + 5, codes[i]);
+        }
+        product p = make_product(a, b, SOFTDOT_F32, DENSE);
+        check_product(&p);
+        free_product(&p);
+    }
+}
+
 const test_case scaled_dot_cases[] = {
-    CASE(known_products), CASE(every_code_in_every_direction), CASE(every_pairing),
-    CASE(every_layout),   CASE(tile_edges_and_long_sums),      CASE(batches_broadcast),
-    CASE(extreme_scales), CASE(wide_floats_are_not_rounded),   END_OF_CASES,
+    CASE(known_products),
+    CASE(every_code_in_every_direction),
+    CASE(every_pairing),
+    CASE(every_layout),
+    CASE(tile_edges_and_long_sums),
+    CASE(batches_broadcast),
+    CASE(extreme_scales),
+    CASE(wide_floats_are_not_rounded),
+    CASE(wide_floats_meet_infinite_weights),
+    END_OF_CASES,
 };

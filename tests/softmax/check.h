@@ -27,6 +27,9 @@ void check_softmax(softmax_case c);
 /* The kernel that the case would use if its views were dense. */
 const char *softmax_kernel(softmax_case c);
 
+/* Calls `check`, which must run the case, with a small one for each kernel not reached so far. */
+void for_each_new_kernel(void (*check)(softmax_case));
+
 /* Every pair of input and output types that is computed in f32, and then F64. */
 enum { F32_TYPE_PAIRS = 5, TYPE_PAIRS = 6 };
 void set_type_pair(softmax_case *c, int pair);

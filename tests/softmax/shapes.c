@@ -107,7 +107,6 @@ static void more_lines_than_a_grid_axis_holds(void) {
     }
 }
 
-/* Small enough for compute-sanitizer, and through each way of sharing memory on a GPU. */
 static void lines_that_span_warps(void) {
     const softmax_case shapes[] = {
         {SHAPE(3, 2048), .axis = 1},  {SHAPE(3, 2001), .axis = 1},

@@ -62,32 +62,40 @@ static void columns(void) {
     sweep((family){1, 4, 1, 1 << 18});
     sweep((family){2, 33, 1, 1 << 14});
     sweep((family){1, 64, 1, 1 << 15});
+    if (!golden)
+        return;
+    /* A GPU's plan also turns on the size of the whole tensor. */
+    sweep((family){1, 20001, 1, 100});
+    sweep((family){1, 601, 1, 6000});
+    sweep((family){1, 256, 1, 18000});
+    sweep((family){12, 7, 1, 40000});
 }
 
 /* Some kernels serve only many lines at once. Ever larger random problems find them. */
-static void the_rest(void) {
-    for (int trial = 0; trial < 24000; trial++) {
-        const double elements = exp2(trial / 1000.0);
+void for_each_new_kernel(void (*check)(softmax_case)) {
+    const softmax_case f64[] = {
+        {SHAPE(300, 5), .axis = 1}, {SHAPE(9, 100), .axis = 1}, {SHAPE(3, 5000), .axis = 1}};
+    for (int i = 0; i < COUNT(f64); i++)
+        check((softmax_case){f64[i].shape, 1, .in = SOFTDOT_F64});
+    for (int trial = 0; trial < 240000; trial++) {
+        const double elements = exp2(trial / 10000.0);
         const int64_t length = llround(pow(elements, (double)random_below(1001) / 1000)),
-                      grain = trial % 2 ? 8 : 1;
-        const int64_t lines = llround(elements / (double)length),
-                      inner = trial % 4 < 2 ? 1 : 1 + random_below(lines);
+                      grain = trial % 2 ? 8 : 1, lines = llround(elements / (double)length);
+        const int64_t inner =
+            trial % 8 < 2 ? 1
+                          : llround(pow((double)lines, fmin((double)random_below(150) / 100, 1)));
         softmax_case c = {.in = random_below(2) ? SOFTDOT_BF16 : SOFTDOT_F32,
                           .backward = random_below(2)};
         c = member(c, (family){lines / inner, inner, 1, 0}, (length + grain - 1) / grain * grain);
         if (!was_reached(softmax_kernel(c)))
-            check_softmax(c);
+            check(c);
     }
 }
 
 static void every_kernel_was_reached(void) {
     rows();
     columns();
-    const softmax_case f64[] = {
-        {SHAPE(300, 5), .axis = 1}, {SHAPE(9, 100), .axis = 1}, {SHAPE(3, 5000), .axis = 1}};
-    for (int i = 0; i < COUNT(f64); i++)
-        check_softmax((softmax_case){f64[i].shape, 1, .in = SOFTDOT_F64});
-    the_rest();
+    for_each_new_kernel(check_softmax);
     check_reached("softmax");
 }
 

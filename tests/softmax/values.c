@@ -14,11 +14,23 @@ static void in_every_regime(softmax_case c) {
     const struct {
         shape shape;
         int axis;
-    } regimes[] = {{SHAPE(5, 3), 1},    {SHAPE(5, 40), 1},    {SHAPE(5, 197), 1},
-                   {SHAPE(5, 4099), 1}, {SHAPE(4, 70001), 1}, {SHAPE(1, 600000), 1},
-                   {SHAPE(6, 36), 0},   {SHAPE(300, 36), 0},  {SHAPE(301, 35), 0},
-                   {SHAPE(3000, 8), 0}, {SHAPE(3000, 5), 0},  {SHAPE(90001, 4), 0}};
-    for (int r = 0; r < COUNT(regimes); r++) {
+    } regimes[] = {{SHAPE(5, 3), 1},
+                   {SHAPE(5, 40), 1},
+                   {SHAPE(5, 197), 1},
+                   {SHAPE(5, 4099), 1},
+                   {SHAPE(4, 70001), 1},
+                   {SHAPE(1, 600000), 1},
+                   {SHAPE(6, 36), 0},
+                   {SHAPE(300, 36), 0},
+                   {SHAPE(301, 35), 0},
+                   {SHAPE(3000, 8), 0},
+                   {SHAPE(3000, 5), 0},
+                   {SHAPE(90001, 4), 0},
+                   /* Only a GPU has kernels of their own for these. */
+                   {SHAPE(13, 30901), 0},
+                   {SHAPE(700, 601), 0},
+                   {SHAPE(70001, 37), 0}};
+    for (int r = 0; r < COUNT(regimes) - (golden ? 0 : 3); r++) {
         c.shape = regimes[r].shape;
         c.axis = regimes[r].axis;
         check_softmax(c);

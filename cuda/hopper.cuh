@@ -1,0 +1,163 @@
+/* Hopper's transaction barriers, bulk copies and warpgroup products. */
+#ifndef SOFTDOT_CUDA_HOPPER_CUH
+#define SOFTDOT_CUDA_HOPPER_CUH
+
+#include "cuda/ptx.cuh"
+
+#if __CUDA_ARCH__ >= 900
+namespace sd {
+
+constexpr int warpgroup_threads = 128;
+
+struct phase_barrier {
+    uint64_t state;
+
+    /* The thread then calls show_to_tensor_cores, which also serves the copy engine. */
+    SD_DEVICE void init(int arrivals) {
+        asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(this)),
+                     "r"(arrivals)
+                     : "memory");
+    }
+
+    SD_DEVICE void arrive() {
+        asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this))
+                     : "memory");
+    }
+
+    /* Arrives, and holds the phase open until copies of this many bytes have landed. */
+    SD_DEVICE void expect(int bytes) {
+        asm volatile(
+            "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)),
+            "r"(bytes)
+            : "memory");
+    }
+
+    SD_DEVICE void copy(void *shared, const void *global, int bytes) {
+        asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes "
+                     "[%1], [%2], %3, [%0];" ::"r"(shared_address(this)),
+                     "r"(shared_address(shared)), "l"(global), "r"(bytes)
+                     : "memory");
+    }
+
+    /* What lies outside the tensor arrives as zeros. */
+    SD_DEVICE void copy_box(void *shared, const void *map, int x, int y, int z) {
+        asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes "
+                     "[%1], [%2, {%3, %4, %5}], [%0];" ::"r"(shared_address(this)),
+                     "r"(shared_address(shared)), "l"(map), "r"(x), "r"(y), "r"(z)
+                     : "memory");
+    }
+
+    SD_DEVICE void wait(int parity) {
+        asm volatile("{ .reg .pred done;\n"
+                     "again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
+                     "@!done bra again; }" ::"r"(shared_address(this)),
+                     "r"(parity)
+                     : "memory");
+    }
+};
+
+SD_DEVICE void sync_cluster() {
+    asm volatile("barrier.cluster.arrive.aligned;\nbarrier.cluster.wait.aligned;" ::: "memory");
+}
+
+/* Orders nothing. It only keeps shared memory alive until every block is through with it. */
+SD_DEVICE void leave_cluster() {
+    asm volatile("barrier.cluster.arrive.relaxed.aligned;\nbarrier.cluster.wait.aligned;" ::
+                     : "memory");
+}
+
+SD_DEVICE float4 load_from_peer(const float *shared, int rank) {
+    float4 v;
+    asm volatile("{ .reg .u32 from;\n"
+                 "mapa.shared::cluster.u32 from, %4, %5;\n"
+                 "ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [from]; }"
+                 : "=f"(v.x), "=f"(v.y), "=f"(v.z), "=f"(v.w)
+                 : "r"(shared_address(shared)), "r"(rank));
+    return v;
+}
+
+/* Describes 16 values of K for each of `columns` columns, stored as [2][columns][8] bf16. */
+SD_DEVICE uint64_t describe_columns(const void *shared, int columns) {
+    constexpr uint64_t between_eight_columns = 128 / 16;
+    return (shared_address(shared) & 0x3FFFF) >> 4 | static_cast<uint64_t>(columns) << 16 |
+           between_eight_columns << 32;
+}
+
+/* Named barriers, for a block whose warps run different code. */
+SD_DEVICE void arrive_at(int barrier, int threads) {
+    asm volatile("barrier.arrive %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
+}
+
+SD_DEVICE void wait_at(int barrier, int threads) {
+    asm volatile("barrier.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
+}
+
+/* Must lie on the way from ordinary stores to shared memory to the products that read them. */
+SD_DEVICE void show_to_tensor_cores() {
+    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
+SD_DEVICE void begin_products() {
+    asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+}
+
+SD_DEVICE void commit_products() {
+    asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+}
+
+template <int Pending>
+SD_DEVICE void wait_for_products() {
+    asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(Pending) : "memory");
+}
+
+/* Keeps the compiler from moving uses of the sums across a wait. */
+template <int Count>
+SD_DEVICE void pin(float (&sum)[Count]) {
+#pragma unroll
+    for (float &value : sum)
+        asm volatile("" : "+f"(value)::"memory");
+}
+
+#define SD_SUMS_8(at)                                                                              \
+    "+f"(c[at]), "+f"(c[(at) + 1]), "+f"(c[(at) + 2]), "+f"(c[(at) + 3]), "+f"(c[(at) + 4]),       \
+        "+f"(c[(at) + 5]), "+f"(c[(at) + 6]), "+f"(c[(at) + 7])
+#define SD_SUMS_32(at)                                                                             \
+    SD_SUMS_8(at), SD_SUMS_8((at) + 8), SD_SUMS_8((at) + 16), SD_SUMS_8((at) + 24)
+#define SD_NAMES_8 "%0, %1, %2, %3, %4, %5, %6, %7"
+#define SD_NAMES_16 SD_NAMES_8 ", %8, %9, %10, %11, %12, %13, %14, %15"
+#define SD_NAMES_32                                                                                \
+    SD_NAMES_16 ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+#define SD_NAMES_64                                                                                \
+    SD_NAMES_32 ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47" \
+                ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define SD_WGMMA(columns, sums, operands, ...)                                                     \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n" #columns "k16.f32.bf16.bf16 {" sums           \
+                 "}, " operands ", 1, 1, 1, 0;"                                                    \
+                 : __VA_ARGS__                                                                     \
+                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b))
+
+/* Starts c[64][2 * Count] += a[64][16] * b^T, with a in the warpgroup's registers. */
+template <int Count>
+SD_DEVICE void start_product(float (&c)[Count], const uint32_t (&a)[4], uint64_t b) {
+    if constexpr (Count == 8)
+        SD_WGMMA(16, SD_NAMES_8, "{%8, %9, %10, %11}, %12", SD_SUMS_8(0));
+    else if constexpr (Count == 16)
+        SD_WGMMA(32, SD_NAMES_16, "{%16, %17, %18, %19}, %20", SD_SUMS_8(0), SD_SUMS_8(8));
+    else if constexpr (Count == 32)
+        SD_WGMMA(64, SD_NAMES_32, "{%32, %33, %34, %35}, %36", SD_SUMS_32(0));
+    else
+        SD_WGMMA(128, SD_NAMES_64, "{%64, %65, %66, %67}, %68", SD_SUMS_32(0), SD_SUMS_32(32));
+}
+
+/* The same for 64 columns, with a in shared memory too. */
+SD_DEVICE void start_product(float (&c)[32], uint64_t a, uint64_t b) {
+    asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16 {" SD_NAMES_32
+                 "}, %32, %33, 1, 1, 1, 0, 0;"
+                 : SD_SUMS_32(0)
+                 : "l"(a), "l"(b));
+}
+
+} // namespace sd
+#endif
+
+#endif

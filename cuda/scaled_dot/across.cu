@@ -1,0 +1,73 @@
+/* Decodes an MX operand that is stored [K, rows] to bf16, in the same layout. */
+#include "cuda/decode.cuh"
+
+namespace sd {
+namespace {
+
+/* A block takes 256 rows through two blocks of K, and a thread eight rows through one chunk. */
+template <softdot_dtype Type>
+__global__ void __launch_bounds__(256) decode_across(const __grid_constant__ sd_panel_args a) {
+    const runs_alongside overlap;
+    constexpr int bits = bits_of<Type>;
+    __shared__ __align__(16) uint16_t factors[2][256];
+    const sd_matrix m =
+        sd_matrix_at(&a.from, blockIdx.z * a.batch_stride[0], blockIdx.z * a.batch_stride[1]);
+    const int thread = static_cast<int>(threadIdx.x), warp = thread / SD_WARP,
+              own = thread % SD_WARP * 8;
+    const int64_t tile = static_cast<int64_t>(blockIdx.x) * 256, index = blockIdx.y * 8 + warp;
+    const int rows = chunk_count(a.rows - tile, thread % SD_WARP), count = chunk_count(a.k, index);
+
+    uint32_t unit[2][bits];
+    const char *from = m.data + tile + own + index * bits * m.unit_stride;
+    /* Away from the ends of a row, misaligned bytes can come as the words around them. */
+    if (!a.packed && count == SD_CHUNK && tile + own > 0 && tile + own + 12 <= a.rows) {
+#pragma unroll
+        for (int u = 0; u < bits; u++, from += m.unit_stride) {
+            const auto past = static_cast<uint32_t>(reinterpret_cast<uintptr_t>(from) % 4);
+            pack<SOFTDOT_F32, 3> around;
+            around.load_words(from - past);
+            unit[0][u] = __funnelshift_r(around.word[0], around.word[1], 8 * past);
+            unit[1][u] = __funnelshift_r(around.word[1], around.word[2], 8 * past);
+        }
+    } else {
+#pragma unroll
+        for (int u = 0; u < bits; u++) {
+            chunk<2> raw;
+            raw.load<8>(from + u * m.unit_stride, 1, 0, 8 * u < count * bits ? rows : 0, a.packed);
+            unit[0][u] = raw.word[0], unit[1][u] = raw.word[1];
+        }
+    }
+#pragma unroll
+    for (int i = 0; i < 2; i++) {
+        const int64_t block = blockIdx.y * 2 + i;
+        const bool exists = tile + thread < a.rows && block * SOFTDOT_MX_BLOCK < a.k;
+        factors[i][thread] = static_cast<uint16_t>(scale_pair(
+            exists ? m.scales[(tile + thread) * m.scale_row_stride + block * m.scale_stride] : 0));
+    }
+    __syncthreads();
+
+    pack<SOFTDOT_BF16, 8> factor, value;
+    factor.load(reinterpret_cast<const char *>(&factors[warp / chunks_per_block][own]));
+    char *to =
+        a.to + blockIdx.z * a.to_batch_stride + index * SD_CHUNK * a.to_pitch + 2 * (tile + own);
+#pragma unroll
+    for (int j = 0; j < SD_CHUNK; j++) {
+#pragma unroll
+        for (int i = 0; i < 4; i++) {
+            const uint32_t top =
+                __byte_perm(codes_at_top<bits>(unit[i / 2], j), 0, i % 2 ? 0x3424 : 0x1404);
+            value.word[i] = multiply_pairs(decode_top<Type>(top), factor.word[i]);
+        }
+        /* The panel's rows are padded to whole packs. */
+        if (j < count && rows > 0)
+            value.store(to + j * a.to_pitch);
+    }
+}
+
+} // namespace
+} // namespace sd
+
+const void *sd_across_kernel(softdot_dtype dtype) {
+    return sd::pick_mx_type(
+        dtype, [](auto type) { return sd::address_of(sd::decode_across<decltype(type)::value>); });
+}

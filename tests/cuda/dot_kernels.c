@@ -1,0 +1,348 @@
+/* Each way to compute a scaled dot on a GPU. Small products would never choose most of them, so
+ * these cases stand between the backend and its planner. */
+#include <cuda_runtime_api.h>
+
+#include "cuda/scaled_dot/blas.h"
+#include "cuda/scaled_dot/plan.h"
+#include "tests/mx/product.h"
+
+#define CHECK_CUDA(call) CHECK((call) == cudaSuccess, "%s", cudaGetErrorString(cudaGetLastError()))
+
+extern const test_case scaled_dot_cases[];
+
+typedef enum route { PLANNED, MMA, SMALL, FUSED, LIBRARY } route;
+
+/* A route that cannot serve a problem leaves it to mma.sync. */
+static struct forcing {
+    route route;
+    int columns, splits;
+    bool swapped, small_pieces;
+} forced;
+
+static sd_gpu planned_for;
+static bool allocation_fails;
+
+/* NOLINTBEGIN(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp): the linker's names */
+void __real_sd_cuda_plan_dot(const sd_gpu *gpu, const sd_dot_problem *p, sd_cuda_plan *plan);
+cudaError_t __real_cudaMallocFromPoolAsync(void **memory, size_t bytes, cudaMemPool_t pool,
+                                           cudaStream_t stream);
+
+void __wrap_sd_cuda_plan_dot(const sd_gpu *gpu, const sd_dot_problem *p, sd_cuda_plan *plan) {
+    if (forced.route == PLANNED) {
+        __real_sd_cuda_plan_dot(gpu, p, plan);
+        return;
+    }
+    const sd_dot_problem q = forced.swapped ? sd_dot_swapped(p) : *p;
+    const int splits = (int)sd_min(forced.splits, sd_ceil_div(p->k, SD_FUSED_DEPTH));
+    planned_for = *gpu;
+    *plan = (sd_cuda_plan){.blocks = 0};
+    if (forced.route == SMALL && gpu->arch >= 90)
+        *plan = sd_small_geometry(p);
+    if (forced.route == FUSED && gpu->arch >= 90 && p->k > 0)
+        *plan = sd_fused_geometry(gpu, &q, forced.columns, splits);
+    if (forced.route == LIBRARY && gpu->library)
+        *plan =
+            sd_library_geometry(&q, p->fast && gpu->library == SD_LIBRARY_FP8 && gpu->arch >= 90);
+    if (plan->blocks == 0 || p->batch.count > 1000) {
+        *plan = sd_mma_plan(gpu, p);
+        return;
+    }
+    plan->swapped = forced.swapped;
+    if (forced.small_pieces) {
+        plan->piece.batch = sd_min(plan->piece.batch, 2);
+        plan->piece.m = sd_min(plan->piece.m, 256);
+        plan->piece.n = sd_min(plan->piece.n, 256);
+    }
+}
+
+cudaError_t __wrap_cudaMallocFromPoolAsync(void **memory, size_t bytes, cudaMemPool_t pool,
+                                           cudaStream_t stream) {
+    return __real_cudaMallocFromPoolAsync(memory, allocation_fails ? (size_t)1 << 44 : bytes, pool,
+                                          stream);
+}
+/* NOLINTEND(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp) */
+
+static void force(route r, int columns, int splits) {
+    forced = (struct forcing){r, columns, splits, false, false};
+}
+
+static sd_library library_level(void) {
+    force(MMA, 0, 0);
+    check_dense(SOFTDOT_E4M3, SOFTDOT_E4M3, 1, 1, 1);
+    return planned_for.library ? sd_blas_load() : SD_LIBRARY_NONE;
+}
+
+static bool on_hopper(void) {
+    return strcmp(target_level, "sm90") == 0;
+}
+
+static void the_common_cases_on_each_route(void) {
+    const struct forcing routes[] = {{MMA, 0, 0, false, false},
+                                     {SMALL, 0, 0, false, false},
+                                     {FUSED, 16, 1, false, false},
+                                     {FUSED, 128, 2, true, false},
+                                     {LIBRARY, 0, 0, false, false}};
+    const bool library = library_level();
+    for (int r = 0; r < COUNT(routes); r++) {
+        forced = routes[r];
+        if (forced.route == LIBRARY ? !library : forced.route != MMA && !on_hopper())
+            continue;
+        for (const test_case *c = scaled_dot_cases; c->name; c++)
+            c->run();
+    }
+    force(PLANNED, 0, 0);
+}
+
+static int64_t one_of(const int64_t *values, int count) {
+    return values[random_below(count)];
+}
+#define ONE_OF(...) one_of((const int64_t[]){__VA_ARGS__}, COUNT(((const int64_t[]){__VA_ARGS__})))
+
+/* Either operand may have a batch. */
+static shape batch_of(int64_t batch, int64_t rows, int64_t k) {
+    return batch > 1 && random_below(4) ? SHAPE(batch, rows, k) : SHAPE(rows, k);
+}
+
+static void check_with_any_output(operand a, operand b) {
+    check_random(a, b, (softdot_dtype)ONE_OF(SOFTDOT_F32, SOFTDOT_F32, SOFTDOT_BF16),
+                 (layout)ONE_OF(DENSE, DENSE, PADDED, SHIFTED, TRANSPOSED, SCATTERED));
+}
+
+static operand plain_operand(softdot_dtype dtype, shape s, layout l) {
+    operand o = make_operand(dtype, s, l, false, INPUT);
+    fill_operand(&o);
+    return o;
+}
+
+static void small_at_every_edge(void) {
+    for (int trial = 0; trial < (on_hopper() ? 147 : 0); trial++) {
+        force(SMALL, 0, 0);
+        const int64_t k = ONE_OF(32, 96, 128, 160, 672), batch = ONE_OF(1, 1, 2);
+        operand both[2];
+        for (int i = 0; i < 2; i++) {
+            const softdot_dtype dtype = operand_types[(i ? trial : trial / 7) % 7];
+            const bool across = sd_is_mx(dtype) && random_below(2);
+            const int64_t rows = across ? ONE_OF(4, 60, 64, 68, 132) : ONE_OF(1, 63, 64, 65, 130);
+            both[i] = plain_operand(dtype, batch_of(batch, rows, k),
+                                    across ? TRANSPOSED : (layout)ONE_OF(DENSE, PADDED));
+        }
+        check_with_any_output(both[0], both[1]);
+    }
+    if (on_hopper())
+        check_reached("dot_wgmma_small");
+    force(PLANNED, 0, 0);
+}
+
+static void fused_at_every_edge(void) {
+    for (int trial = 0; trial < (on_hopper() ? 144 : 0); trial++) {
+        const int columns = 16 << trial / MX_TYPES % 4;
+        force(FUSED, columns, (int)ONE_OF(1, 1, 2, 3, 8));
+        forced.swapped = random_below(3) == 0;
+        forced.small_pieces = random_below(4) == 0;
+        const int64_t k = ONE_OF(32, 96, 128, 160, 640, 1184, 1568), batch = ONE_OF(1, 1, 1, 3);
+        const int64_t m = ONE_OF(1, 5, columns - 1, columns, columns + 1, 2 * columns + 20);
+        operand tokens = random_operand(operand_types[random_below(OPERAND_TYPES)],
+                                        batch_of(batch, m, k), (layout)random_below(LAYOUTS));
+        operand weights = random_operand(operand_types[trial % MX_TYPES],
+                                         batch_of(batch, ONE_OF(1, 17, 127, 128, 129, 300), k),
+                                         (layout)ONE_OF(DENSE, PADDED));
+        check_with_any_output(forced.swapped ? weights : tokens, forced.swapped ? tokens : weights);
+    }
+    const char *const kernels[] = {"dot_wgmma_16", "dot_wgmma_32", "dot_wgmma_64", "dot_wgmma_128"};
+    for (int i = 0; i < COUNT(kernels) && on_hopper(); i++)
+        check_reached(kernels[i]);
+    force(PLANNED, 0, 0);
+}
+
+static void panels_at_every_edge(void) {
+    const bool library = library_level();
+    for (int trial = 0; trial < (library ? 147 : 0); trial++) {
+        force(LIBRARY, 0, 0);
+        forced.swapped = random_below(6) == 0;
+        forced.small_pieces = random_below(3) == 0;
+        const int64_t k = ONE_OF(1, 33, 64, 70, 96, 256), batch = ONE_OF(1, 1, 3);
+        operand both[2];
+        for (int i = 0; i < 2; i++)
+            both[i] = random_operand(
+                operand_types[(i ? trial : trial / 7) % 7],
+                batch_of(batch, ONE_OF(1, 7, 64, 255, 256, 257, 520), k),
+                (layout)ONE_OF(DENSE, DENSE, TRANSPOSED, TRANSPOSED, PADDED, SHIFTED, SCATTERED));
+        check_with_any_output(both[0], both[1]);
+    }
+    if (library)
+        check_reached("dot_cublas_bf16");
+    force(PLANNED, 0, 0);
+}
+
+/* Tensor cores cut their sums, and the normwise bound reaches to this K. */
+static void long_sums_on_each_route(void) {
+    const softdot_dtype weights[] = {SOFTDOT_BF16, SOFTDOT_E4M3, SOFTDOT_INT8};
+    for (int variant = 0; variant < 6; variant++) {
+        force(variant % 2 ? FUSED : LIBRARY, 128, 1);
+        check_random(
+            plain_operand(SOFTDOT_BF16, SHAPE(1024, 8192), DENSE),
+            plain_operand(weights[variant / 2], SHAPE(variant % 2 ? 128 : 1536, 8192), DENSE),
+            SOFTDOT_F32, DENSE);
+    }
+    force(PLANNED, 0, 0);
+}
+
+static void check_fast(softdot_dtype a, softdot_dtype b, int64_t m, int64_t n, int64_t k) {
+    product p = make_product(plain_operand(a, SHAPE(m, k), DENSE),
+                             plain_operand(b, SHAPE(n, k), DENSE), SOFTDOT_F32, DENSE);
+    p.random = p.fast = true;
+    set_code(&p.a.scales, p.a.scales.count / 2, 255);
+    if (b == SOFTDOT_E4M3)
+        set_code(&p.b.elements, 3 * k + 1, 0xFF);
+    check_product(&p);
+    /* An element of the same product in exact precision tells FP8 from its fallback. */
+    if (strcmp(p.kernel, "dot_cublas_fp8") == 0 && k >= 512) {
+        int64_t same = 0;
+        for (int64_t j = 0; j < n; j++)
+            same += fabs(get_value(&p.c, j) / get_value(&p.cpu, j) - 1) < 2e-6;
+        CHECK(same < n / 2, "the result is too exact to have come from FP8 tensor cores");
+    }
+    free_product(&p);
+}
+
+static void fast_precision(void) {
+    const bool fp8 = library_level() == SD_LIBRARY_FP8 && on_hopper();
+    force(LIBRARY, 0, 0);
+    for (int pair = 0; pair < MX_TYPES * MX_TYPES; pair++) {
+        forced.small_pieces = pair % 5 == 0;
+        check_fast(operand_types[pair / MX_TYPES], operand_types[pair % MX_TYPES],
+                   ONE_OF(8, 132, 300), ONE_OF(16, 144, 272),
+                   pair % 7 ? ONE_OF(32, 96, 2080) : 8192);
+    }
+    if (fp8)
+        check_reached("dot_cublas_fp8");
+    force(PLANNED, 0, 0);
+}
+
+static const char *kernel_for(softdot_dtype a_type, int64_t m, int64_t n, int64_t k) {
+    static void *memory;
+    if (!memory)
+        CHECK_OK(softdot_alloc(target, 1 << 30, &memory));
+    char *at = memory;
+    const softdot_operand a = softdot_operand_matrix(at, a_type == SOFTDOT_BF16 ? NULL : at, a_type,
+                                                     m, k),
+                          b = softdot_operand_matrix(at, at, SOFTDOT_E2M1, n, k);
+    const softdot_tensor c = softdot_matrix(at + (1 << 29), SOFTDOT_F32, m, n);
+    softdot_plan plan;
+    const softdot_exec exec = dry_run(&plan);
+    return CHECK_OK(softdot_scaled_dot(target, &a, &b, &c, NULL, &exec)) ? plan.kernel : "";
+}
+
+/* The planner's own choices, on both sides of the first change to each kernel. */
+static void both_sides_of_each_threshold(void) {
+    const int64_t n = 4096, k = 1024;
+    for (int variant = 0; variant < 2; variant++) {
+        const softdot_dtype a = variant ? SOFTDOT_E4M3 : SOFTDOT_BF16;
+        forget_kernels();
+        for (int64_t m = 1; m < 4000; m++)
+            if (!was_reached(kernel_for(a, m, n, k))) {
+                check_dense(a, SOFTDOT_E2M1, m, n, k);
+                check_dense(a, SOFTDOT_E2M1, m - 1, n, k);
+            }
+    }
+}
+
+typedef struct queued {
+    product p;
+    softdot_operand a, b;
+    softdot_tensor c;
+} queued;
+
+/* The host's copy of c then holds the checked result, and the GPU's is cleared. */
+static queued checked_once(route r) {
+    force(r, 32, 2);
+    queued q = {.p = make_product(plain_operand(SOFTDOT_E4M3, SHAPE(40, 512), DENSE),
+                                  plain_operand(SOFTDOT_E2M1, SHAPE(200, 512), DENSE), SOFTDOT_F32,
+                                  DENSE)};
+    check_product(&q.p);
+    q.a = upload_operand(&q.p.a), q.b = upload_operand(&q.p.b), q.c = upload(&q.p.c);
+    CHECK_CUDA(cudaMemset(q.c.data, 0, sizeof(float) * (size_t)q.p.c.count));
+    CHECK_CUDA(cudaDeviceSynchronize());
+    return q;
+}
+
+static void graphs_replay_the_same_bits(void) {
+    for (route r = FUSED; r <= LIBRARY; r++) {
+        queued q = checked_once(r);
+        softdot_exec exec = SOFTDOT_EXEC_INIT;
+        cudaStream_t stream;
+        cudaGraph_t graph;
+        cudaGraphExec_t replay;
+        CHECK_CUDA(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking));
+        exec.stream = stream;
+        CHECK_CUDA(cudaStreamBeginCapture(stream, cudaStreamCaptureModeGlobal));
+        CHECK_OK(softdot_scaled_dot(target, &q.a, &q.b, &q.c, NULL, &exec));
+        CHECK_CUDA(cudaStreamEndCapture(stream, &graph));
+        CHECK_CUDA(cudaGraphInstantiate(&replay, graph, 0));
+        for (int round = 0; round < 3; round++)
+            CHECK_CUDA(cudaGraphLaunch(replay, stream));
+        CHECK_CUDA(cudaStreamSynchronize(stream));
+        check_unchanged(&q.p.c);
+        CHECK_CUDA(cudaGraphExecDestroy(replay));
+        CHECK_CUDA(cudaGraphDestroy(graph));
+        CHECK_CUDA(cudaStreamDestroy(stream));
+        free_product(&q.p);
+    }
+    force(PLANNED, 0, 0);
+}
+
+static void a_failed_allocation_leaves_the_context_usable(void) {
+    const bool library = library_level();
+    for (route r = on_hopper() ? FUSED : LIBRARY; r <= (library ? LIBRARY : FUSED); r++) {
+        queued q = checked_once(r);
+        float first = 1;
+        allocation_fails = true;
+        CHECK(softdot_scaled_dot(target, &q.a, &q.b, &q.c, NULL, NULL) ==
+                  SOFTDOT_ERROR_OUT_OF_MEMORY,
+              "the call gave \"%s\"", softdot_last_error());
+        allocation_fails = false;
+        CHECK_OK(softdot_copy(target, &first, q.c.data, sizeof first, NULL));
+        CHECK(first == 0, "the failed call wrote to c");
+        CHECK_OK(softdot_scaled_dot(target, &q.a, &q.b, &q.c, NULL, NULL));
+        check_unchanged(&q.p.c);
+        free_product(&q.p);
+    }
+    force(PLANNED, 0, 0);
+}
+
+/* This is what compute-sanitizer runs. */
+static void each_kernel_once(void) {
+    force(MMA, 0, 0);
+    check_dense(SOFTDOT_E4M3, SOFTDOT_E2M1, 3, 70, 200);
+    check_dense(SOFTDOT_BF16, SOFTDOT_E3M2, 40, 70, 200);
+    check_dense(SOFTDOT_E5M2, SOFTDOT_INT8, 1300, 700, 130);
+    check_dense(SOFTDOT_F32, SOFTDOT_E2M1, 40, 70, 200);
+    check_reached("dot_mma");
+    for (int i = 0; i < MX_TYPES; i++) {
+        force(FUSED, 16 << i % 4, 1 + i % 2);
+        check_dense(operand_types[OPERAND_TYPES - 1 - i], operand_types[i], 37, 130, 2336);
+    }
+    force(SMALL, 0, 0);
+    check_random(plain_operand(SOFTDOT_E4M3, SHAPE(70, 672), DENSE),
+                 plain_operand(SOFTDOT_E2M1, SHAPE(68, 672), TRANSPOSED), SOFTDOT_F32, DENSE);
+    force(LIBRARY, 0, 0);
+    check_random(random_operand(SOFTDOT_E2M3, SHAPE(300, 70), TRANSPOSED),
+                 random_operand(SOFTDOT_E2M1, SHAPE(64, 70), DENSE), SOFTDOT_F32, DENSE);
+    check_dense(SOFTDOT_E4M3, SOFTDOT_E2M1, 64, 64, 96);
+    check_fast(SOFTDOT_E2M1, SOFTDOT_E4M3, 64, 64, 96);
+    force(PLANNED, 0, 0);
+}
+
+const test_case dot_kernel_cases[] = {
+    CASE(each_kernel_once),
+    CASE(small_at_every_edge),
+    CASE(fused_at_every_edge),
+    CASE(panels_at_every_edge),
+    CASE(long_sums_on_each_route),
+    CASE(fast_precision),
+    CASE(graphs_replay_the_same_bits),
+    CASE(a_failed_allocation_leaves_the_context_usable),
+    CASE(both_sides_of_each_threshold),
+    CASE(the_common_cases_on_each_route),
+    END_OF_CASES,
+};

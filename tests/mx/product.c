@@ -1,0 +1,152 @@
+#include "tests/mx/product.h"
+
+#include <inttypes.h>
+
+#include "backends/formats.h"
+#include "tests/harness/oracle.h"
+
+#define CHECKED_PRODUCTS 40000000    /* beyond this, the oracle samples the columns of each row */
+#define REPEATED_PRODUCTS 4000000000 /* beyond this, the CPU does not repeat a GPU's product */
+
+static int64_t extent_at(const softdot_tensor *t, int back) {
+    return back <= t->rank ? t->shape[t->rank - back] : 1;
+}
+
+product make_product(operand a, operand b, softdot_dtype c_type, layout c_layout) {
+    const softdot_tensor *x = &a.elements.view, *y = &b.elements.view;
+    shape s = {(int)sd_max(x->rank, y->rank), {0}};
+    for (int back = 3; back <= s.rank; back++)
+        s.extent[s.rank - back] = extent_at(x, back) == 1 ? extent_at(y, back) : extent_at(x, back);
+    const int64_t m = s.extent[s.rank - 2] = extent_at(x, 2),
+                  n = s.extent[s.rank - 1] = extent_at(y, 2);
+    return (product){a,
+                     b,
+                     make_array(c_type, s, c_layout, OUTPUT),
+                     make_array(c_type, s, DENSE, OUTPUT),
+                     m,
+                     n,
+                     extent_at(x, 1),
+                     .random = false};
+}
+
+void free_product(product *p) {
+    free_operand(&p->a);
+    free_operand(&p->b);
+    free_array(&p->c);
+    free_array(&p->cpu);
+}
+
+/* The operand's matrix that serves matrix `batch` of c. */
+static int64_t matrix_for(const softdot_tensor *operand_view, const softdot_tensor *c,
+                          int64_t batch) {
+    int64_t index = 0, step = 1;
+    for (int back = 3; back <= c->rank; batch /= extent_at(c, back++)) {
+        index += batch % extent_at(c, back) % extent_at(operand_view, back) * step;
+        step *= extent_at(operand_view, back);
+    }
+    return index;
+}
+
+static double *values_of(const operand *o) {
+    double *values = allocate(sizeof(double) * (size_t)o->elements.count);
+    for (int64_t i = 0; i < o->elements.count; i++) {
+        const double value = operand_value(o, i);
+        values[i] = fabs(value) >= 0x1p128 ? value * INFINITY : value;
+    }
+    return values;
+}
+
+/* Values and products below 2^-126 may count as zero, which widens the bound by their terms. */
+static double dot(const double *a, const double *b, int64_t k, double *bound) {
+    double sum = 0, magnitude = 0, optional = 0;
+    for (int64_t i = 0; i < k; i++) {
+        const double term = a[i] * b[i];
+        sum += term;
+        magnitude += fabs(term);
+        if (fabs(a[i]) < 0x1p-126 || fabs(b[i]) < 0x1p-126 || fabs(term) < 0x1p-126)
+            optional += fabs(term);
+    }
+    *bound = (double)(k + 8) * 0x1p-24 * magnitude + optional;
+    return sum;
+}
+
+static bool repeats_on_cpu(const product *p) {
+    return golden && p->c.count * p->k <= REPEATED_PRODUCTS;
+}
+
+static void compare(const product *p) {
+    double *a = values_of(&p->a), *b = values_of(&p->b), error = 0, norm = 0, gap = 0;
+    const softdot_dtype dtype = p->c.view.dtype;
+    const int64_t step = p->c.count * p->k / CHECKED_PRODUCTS + 1;
+    bool right = true;
+    for (int64_t row = 0; row * p->n < p->c.count && right; row++) {
+        const double *left =
+            a +
+            (matrix_for(&p->a.elements.view, &p->c.view, row / p->m) * p->m + row % p->m) * p->k;
+        const double *matrix =
+            b + matrix_for(&p->b.elements.view, &p->c.view, row / p->m) * p->n * p->k;
+        for (int64_t j = row % step; j < p->n && right; j += step) {
+            double bound;
+            const double exact = dot(left, matrix + j * p->k, p->k, &bound);
+            const double actual = get_value(&p->c, row * p->n + j);
+            bound = p->fast ? INFINITY : bound;
+            const double other = repeats_on_cpu(p) ? get_value(&p->cpu, row * p->n + j) : actual;
+            right = CHECK(oracle_accepts(dtype, actual, exact, bound) &&
+                              oracle_accepts(dtype, other, exact, bound),
+                          "c[%" PRId64 ", %" PRId64 "] is %.9g (CPU: %.9g), not %.9g within %.3g",
+                          row, j, actual, other, exact, bound);
+            error += isfinite(exact) ? pow(actual - exact, 2) : 0;
+            norm += isfinite(exact) ? pow(exact, 2) : 0;
+        }
+    }
+    if (p->random && dtype == SOFTDOT_F32 && p->c.count >= 16) {
+        for (int64_t i = 0; repeats_on_cpu(p) && !p->fast && i < p->c.count; i++)
+            gap += pow(get_value(&p->c, i) - get_value(&p->cpu, i), 2) / (double)step;
+        CHECK(sqrt(error) <= (p->fast ? 5e-4 : 1e-5) * sqrt(norm), "the relative error is %.3g",
+              sqrt(error / norm));
+        CHECK(sqrt(gap) <= 2e-5 * sqrt(norm), "the distance from the CPU is %.3g",
+              sqrt(gap / norm));
+    }
+    free(a);
+    free(b);
+}
+
+void check_product(product *p) {
+    const softdot_operand a = upload_operand(&p->a), b = upload_operand(&p->b);
+    const softdot_tensor c = upload(&p->c);
+    softdot_plan plan;
+    const softdot_exec exec = dry_run(&plan);
+    const softdot_scaled_dot_options options = {sizeof options, p->fast};
+    if (CHECK_OK(softdot_scaled_dot(target, &a, &b, &c, &options, &exec)))
+        note_kernel(p->kernel = plan.kernel);
+    describe("%s x %s to %s, %" PRId64 " x %" PRId64 " x %" PRId64 ", rank %d, K strides %" PRId64
+             " and %" PRId64 ", %s",
+             dtype_name(a.elements.dtype), dtype_name(b.elements.dtype), dtype_name(c.dtype), p->m,
+             p->n, p->k, c.rank, a.elements.strides[a.elements.rank - 1],
+             b.elements.strides[b.elements.rank - 1], plan.kernel);
+    CHECK_OK(softdot_scaled_dot(target, &a, &b, &c, &options, NULL));
+    download(&p->c);
+    if (repeats_on_cpu(p)) {
+        const softdot_operand host_a = host_operand(&p->a), host_b = host_operand(&p->b);
+        CHECK_OK(softdot_scaled_dot(golden, &host_a, &host_b, &p->cpu.view, NULL, NULL));
+    }
+    compare(p);
+}
+
+operand random_operand(softdot_dtype dtype, shape s, layout l) {
+    operand o = make_operand(dtype, s, l, random_below(2), INPUT);
+    fill_operand(&o);
+    return o;
+}
+
+void check_random(operand a, operand b, softdot_dtype c_type, layout c_layout) {
+    product p = make_product(a, b, c_type, c_layout);
+    p.random = true;
+    check_product(&p);
+    free_product(&p);
+}
+
+void check_dense(softdot_dtype a, softdot_dtype b, int64_t m, int64_t n, int64_t k) {
+    check_random(random_operand(a, SHAPE(m, k), DENSE), random_operand(b, SHAPE(n, k), DENSE),
+                 SOFTDOT_F32, DENSE);
+}
