@@ -20,7 +20,9 @@ typedef struct workload {
     int axis;
     softdot_dtype in, out; /* A and C of a scaled dot */
     softdot_dtype b;
-    bool log, b_transposed;
+    bool log, b_transposed, fast;
+    bool decodes; /* the ceiling of a scaled dot decodes its operands before cuBLAS */
+    int batch;    /* of a scaled dot, if more than 1 */
     int shift[3]; /* softmax: elements by which the output and each input are misaligned */
 } workload;
 

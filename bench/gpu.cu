@@ -77,9 +77,9 @@ namespace {
 
 cublasHandle_t handle;
 cublasStatus_t (*gemm)(cublasHandle_t, cublasOperation_t, cublasOperation_t, int, int, int,
-                       const void *, const void *, cudaDataType, int, const void *, cudaDataType,
-                       int, const void *, void *, cudaDataType, int, cublasComputeType_t,
-                       cublasGemmAlgo_t);
+                       const void *, const void *, cudaDataType, int, long long, const void *,
+                       cudaDataType, int, long long, const void *, void *, cudaDataType, int,
+                       long long, int, cublasComputeType_t, cublasGemmAlgo_t);
 
 } // namespace
 
@@ -88,7 +88,7 @@ bool gpu_has_cublas(void) {
     snprintf(name, sizeof name, "libcublas.so.%d", CUBLAS_VER_MAJOR);
     void *library = handle ? nullptr : dlopen(name, RTLD_NOW);
     if (library) {
-        gemm = reinterpret_cast<decltype(gemm)>(dlsym(library, "cublasGemmEx"));
+        gemm = reinterpret_cast<decltype(gemm)>(dlsym(library, "cublasGemmStridedBatchedEx"));
         const auto create =
             reinterpret_cast<decltype(&cublasCreate_v2)>(dlsym(library, "cublasCreate_v2"));
         if (!gemm || !create || create(&handle) != CUBLAS_STATUS_SUCCESS)
@@ -102,9 +102,9 @@ void gpu_cublas(const void *job) {
     const int m = static_cast<int>(p->rows), n = static_cast<int>(p->columns),
               k = static_cast<int>(p->depth);
     const float one = 1, zero = 0;
-    if (gemm(handle, CUBLAS_OP_T, CUBLAS_OP_N, n, m, k, &one, p->b, CUDA_R_16BF, k, p->a,
-             CUDA_R_16BF, k, &zero, p->c, CUDA_R_32F, n, CUBLAS_COMPUTE_32F,
-             CUBLAS_GEMM_DEFAULT) != CUBLAS_STATUS_SUCCESS)
+    if (gemm(handle, CUBLAS_OP_T, CUBLAS_OP_N, n, m, k, &one, p->b, CUDA_R_16BF, k, p->columns * k,
+             p->a, CUDA_R_16BF, k, p->rows * k, &zero, p->c, CUDA_R_32F, n, p->rows * n, p->batch,
+             CUBLAS_COMPUTE_32F, CUBLAS_GEMM_DEFAULT) != CUBLAS_STATUS_SUCCESS)
         fail("cuBLAS refused the product");
 }
 #else

@@ -32,6 +32,7 @@ static const char usage[] =
     "  --axis N          of softmax (default -1)\n"
     "  --log             log-softmax\n"
     "  --b-transposed    store B as [K, N]\n"
+    "  --fast            the fast precision of dot\n"
     "\n"
     "Suites:\n";
 
@@ -91,7 +92,8 @@ static void parse_flags(int argc, char **argv, settings *s) {
         {"seed", 1, NULL, 's'},      {"json", 0, NULL, 'j'},         {"help", 0, NULL, 'h'},
         {"shape", 1, NULL, 'S'},     {"op", 1, NULL, 'O'},           {"dtype", 1, NULL, 'D'},
         {"b-dtype", 1, NULL, 'B'},   {"axis", 1, NULL, 'A'},         {"log", 0, NULL, 'L'},
-        {"out-dtype", 1, NULL, 'Y'}, {"b-transposed", 0, NULL, 'T'}, {NULL, 0, NULL, 0}};
+        {"out-dtype", 1, NULL, 'Y'}, {"b-transposed", 0, NULL, 'T'}, {"fast", 0, NULL, 'F'},
+        {NULL, 0, NULL, 0}};
     for (int letter, index = 0; (letter = getopt_long(argc, argv, "h", flags, &index)) != -1;) {
         const char *flag = flags[index].name;
         switch (letter) {
@@ -113,6 +115,7 @@ static void parse_flags(int argc, char **argv, settings *s) {
             break;
         case 'L': s->one.log = true; break;
         case 'T': s->one.b_transposed = true; break;
+        case 'F': s->one.fast = true; break;
         case 'h':
             fputs(usage, stdout);
             print_suites(stdout);
@@ -130,9 +133,9 @@ static workload complete(workload w) {
         fail("--shape must be %s for %s", dot ? "MxNxK" : "ROWSxK", operation_names[w.op]);
     if (w.axis < -w.rank || w.axis >= w.rank)
         fail("--axis is %d, but the shape has %d axes", w.axis, w.rank);
-    if ((!softmax && (w.log || w.axis != -1)) || (!dot && (w.b || w.b_transposed)))
-        fail("--log and --axis are for softmax and backward; --b-dtype and --b-transposed are for "
-             "dot");
+    if ((!softmax && (w.log || w.axis != -1)) || (!dot && (w.b || w.b_transposed || w.fast)))
+        fail("--log and --axis are for softmax and backward; --b-dtype, --b-transposed and --fast "
+             "are for dot");
     double count = dot ? 1e-3 : 1;
     for (int d = 0; d < w.rank; d++)
         count *= (double)w.shape[d];

@@ -52,22 +52,40 @@ static matrix random_matrix(const machine *m, softdot_dtype dtype, int64_t rows,
     return x;
 }
 
+/* The matrix and the copies after it, which are `units` apart. */
+static softdot_tensor batch_of(softdot_tensor t, int batch, size_t units) {
+    return batch < 2 || !t.data ? t
+                                : (softdot_tensor){t.data,
+                                                   t.dtype,
+                                                   3,
+                                                   {batch, t.shape[0], t.shape[1]},
+                                                   {(int64_t)units, t.strides[0], t.strides[1]}};
+}
+
+static softdot_operand batch_of_operands(const matrix *x, softdot_operand view, int batch) {
+    view.elements = batch_of(view.elements, batch,
+                             x->element_bytes / softdot_row_bytes(view.elements.dtype, 1));
+    view.scales = batch_of(view.scales, batch, x->scale_bytes);
+    return view;
+}
+
 static void free_matrix(const machine *m, matrix *x) {
     free_buffer(m, &x->scales);
     free_buffer(m, &x->elements);
 }
 
-/* One row of a random matrix as floats, which the caller frees. */
+/* One row of a random matrix as floats, which the caller frees. Rows go on through the copies. */
 static float *row_of(const matrix *x, int64_t row) {
     const softdot_tensor *t = &x->view.elements;
     const int64_t k = t->shape[1];
     const size_t unit = softdot_row_bytes(t->dtype, 1), bytes = softdot_row_bytes(t->dtype, k);
     const size_t scales = scale_bytes_of(t->dtype, k);
     unsigned char *packed = host_memory(bytes + scales);
+    const size_t start = (size_t)(row / t->shape[0]) * x->element_bytes +
+                         (size_t)(row % t->shape[0] * t->strides[0]) * unit;
     for (size_t i = 0; i < bytes; i++)
-        packed[i] = byte_at(
-            &x->elements,
-            ((size_t)(row * t->strides[0]) + i / unit * (size_t)t->strides[1]) * unit + i % unit);
+        packed[i] =
+            byte_at(&x->elements, start + i / unit * (size_t)t->strides[1] * unit + i % unit);
     for (size_t i = 0; i < scales; i++)
         packed[bytes + i] = byte_at(&x->scales, (size_t)row * scales + i);
     float *values = host_memory(sizeof(float) * (size_t)k);
@@ -152,6 +170,8 @@ result measure_convert(const machine *m, const workload *w) {
 
 typedef struct dot_job {
     const machine *m;
+    const workload *w;
+    int batch;
     matrix a, b;
     buffer c;
     softdot_tensor c_view;
@@ -167,22 +187,32 @@ static softdot_operand next_weights(const dot_job *j) {
     return b;
 }
 
-static void run_dot(const void *job) {
-    const dot_job *j = job;
-    const softdot_operand b = next_weights(j);
-    must(softdot_scaled_dot(j->m->ctx, &j->a.view, &b, &j->c_view, NULL, NULL));
+static softdot_status call_dot(const dot_job *j, const softdot_exec *exec) {
+    const softdot_operand a = batch_of_operands(&j->a, j->a.view, j->batch),
+                          b = batch_of_operands(&j->b, next_weights(j), j->batch);
+    const softdot_tensor c =
+        batch_of(j->c_view, j->batch, (size_t)(j->c_view.shape[0] * j->c_view.shape[1]));
+    const softdot_scaled_dot_options options = {sizeof options, j->w->fast};
+    return softdot_scaled_dot(j->m->ctx, &a, &b, &c, &options, exec);
 }
 
+static void run_dot(const void *job) {
+    must(call_dot(job, NULL));
+}
+
+/* `row` goes on through the batch. */
 static void check_product(const dot_job *j, int64_t row, int64_t column) {
-    const int64_t k = j->a.view.elements.shape[1], at = row * j->c_view.shape[1] + column;
-    float *a = row_of(&j->a, row), *b = row_of(&j->b, column);
-    double sum = 0, magnitude = 0;
+    const int64_t *shape = j->w->shape, k = shape[2], at = row * shape[1] + column;
+    float *a = row_of(&j->a, row), *b = row_of(&j->b, row / shape[0] * shape[1] + column);
+    double sum = 0, magnitude = 0, squares = 0;
     for (int64_t i = 0; i < k; i++) {
         sum += (double)a[i] * b[i];
         magnitude += fabs((double)a[i] * b[i]);
+        squares += pow((double)a[i] * b[i], 2);
     }
+    /* The bound of "fast" is on the norm of all elements; one may have several times its share. */
     check_element(j->c.dtype, at, output_at(j->m, &j->c, at), sum,
-                  (double)(k + 8) * 0x1p-24 * magnitude);
+                  (double)(k + 8) * 0x1p-24 * magnitude + (j->w->fast ? 3e-3 * sqrt(squares) : 0));
     free(b);
     free(a);
 }
@@ -207,51 +237,84 @@ static void race_on_cpu(const dot_job *j, const product *p, result *r) {
         *r = reading;
 }
 
+#ifdef BENCH_HAVE_CUDA
+typedef struct library_job {
+    product p;
+    matrix plain[2], packed[2]; /* the second are empty unless the ceiling decodes them */
+} library_job;
+
+static void run_library(const void *job) {
+    const library_job *j = job;
+    for (int i = 0; i < 2; i++)
+        if (j->packed[i].element_bytes)
+            must(softdot_dequantize(j->p.m->ctx, &j->packed[i].view, &j->plain[i].view.elements,
+                                    NULL, NULL));
+    gpu_cublas(&j->p);
+}
+
+/* Decoding always gets rows that are contiguous, which is the best that it could hope for. */
+static void race_cublas(const dot_job *j, product p, result *r) {
+    library_job library = {.p = p};
+    for (int i = 0; i < 2; i++) {
+        const softdot_dtype dtype = i ? j->w->b : j->w->in;
+        const int64_t rows = j->batch * j->w->shape[i];
+        library.plain[i] = random_matrix(j->m, SOFTDOT_BF16, rows, p.depth, false, 1);
+        if (j->w->decodes && dtype != SOFTDOT_BF16)
+            library.packed[i] = random_matrix(j->m, dtype, rows, p.depth, false, 1);
+    }
+    buffer c = output_buffer(j->m, SOFTDOT_F32,
+                             sizeof(float) * (size_t)(j->batch * p.rows * p.columns), 0);
+    library.p.a = library.plain[0].elements.data;
+    library.p.b = library.plain[1].elements.data;
+    library.p.c = c.data;
+    race(j->m, (contender){"softdot", run_dot, j},
+         &(contender){j->w->decodes ? "decode + cuBLAS" : "cuBLAS bf16", run_library, &library}, 1,
+         r);
+    free_buffer(j->m, &c);
+    for (int i = 0; i < 2; i++) {
+        free_matrix(j->m, &library.plain[i]);
+        free_matrix(j->m, &library.packed[i]);
+    }
+}
+#endif
+
 static void race_on_gpu(const dot_job *j, product p, result *r) {
-    const contender softdot = {"softdot", run_dot, j};
 #ifdef BENCH_HAVE_CUDA
     if (gpu_has_cublas()) {
-        matrix a = random_matrix(j->m, SOFTDOT_BF16, p.rows, p.depth, false, 1);
-        matrix b = random_matrix(j->m, SOFTDOT_BF16, p.columns, p.depth, false, 1);
-        buffer c =
-            output_buffer(j->m, SOFTDOT_F32, sizeof(float) * (size_t)(p.rows * p.columns), 0);
-        p.a = a.elements.data;
-        p.b = b.elements.data;
-        p.c = c.data;
-        race(j->m, softdot, &(contender){"cuBLAS bf16", gpu_cublas, &p}, 1, r);
-        free_buffer(j->m, &c);
-        free_matrix(j->m, &b);
-        free_matrix(j->m, &a);
+        race_cublas(j, p, r);
         return;
     }
 #endif
     (void)p;
-    race_traffic(j->m, softdot, r->bytes, 1, r);
+    race_traffic(j->m, (contender){"softdot", run_dot, j}, r->bytes, 1, r);
 }
 
 result measure_scaled_dot(const machine *m, const workload *w) {
-    const product p = {m, .rows = w->shape[0], .columns = w->shape[1], .depth = w->shape[2]};
+    const int batch = w->batch ? w->batch : 1;
+    const product p = {m, .rows = w->shape[0], .columns = w->shape[1], .depth = w->shape[2],
+                       .batch = batch};
     const size_t weight_bytes = (size_t)p.columns * softdot_row_bytes(w->b, p.depth);
     size_t turn = 0;
-    dot_job j = {m, .copies = m->gpu || p.rows > 64 ? 1 : ROTATED_BYTES / weight_bytes + 2,
+    dot_job j = {m, w, batch,
+                 .copies = m->gpu || p.rows > 64 ? 1 : ROTATED_BYTES / weight_bytes + 2,
                  .turn = &turn};
-    j.a = random_matrix(m, w->in, p.rows, p.depth, false, 1);
-    j.b = random_matrix(m, w->b, p.columns, p.depth, w->b_transposed, j.copies);
-    j.c = output_buffer(m, w->out, softdot_row_bytes(w->out, p.rows * p.columns), 0);
+    j.a = random_matrix(m, w->in, p.rows, p.depth, false, (size_t)batch);
+    j.b = random_matrix(m, w->b, p.columns, p.depth, w->b_transposed, j.copies * (size_t)batch);
+    j.c = output_buffer(m, w->out, softdot_row_bytes(w->out, batch * p.rows * p.columns), 0);
     j.c_view = softdot_matrix(j.c.data, w->out, p.rows, p.columns);
 
     softdot_plan plan = SOFTDOT_PLAN_INIT;
-    must(softdot_scaled_dot(m->ctx, &j.a.view, &j.b.view, &j.c_view, NULL,
-                            &(softdot_exec){.size = sizeof(softdot_exec), .dry_run = &plan}));
+    must(call_dot(&j, &(softdot_exec){.size = sizeof(softdot_exec), .dry_run = &plan}));
+    turn = 0;
     run_dot(&j);
     for (int sample = 0; sample < SAMPLES * SAMPLES; sample++)
-        check_product(&j, sample_of(p.rows, sample / SAMPLES),
+        check_product(&j, sample_of(batch * p.rows, sample / SAMPLES),
                       sample_of(p.columns, sample % SAMPLES));
 
+    const size_t bytes = j.a.element_bytes + j.a.scale_bytes + weight_bytes + j.b.scale_bytes;
     result r = {.kernel = plan.kernel,
-                .bytes = (double)(j.a.element_bytes + j.a.scale_bytes + weight_bytes +
-                                  j.b.scale_bytes + j.c.bytes),
-                .flops = 2 * (double)p.rows * (double)p.columns * (double)p.depth};
+                .bytes = (double)(bytes * (size_t)batch + j.c.bytes),
+                .flops = 2.0 * batch * (double)p.rows * (double)p.columns * (double)p.depth};
     if (m->gpu)
         race_on_gpu(&j, p, &r);
     else

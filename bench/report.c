@@ -28,10 +28,16 @@ void describe_workload(const workload *w, char *text, size_t size) {
     join_shape(w, "x", shape, sizeof shape);
     if (is_softmax(w) && w->axis != w->rank - 1)
         snprintf(axis, sizeof axis, " axis %d", w->axis);
+    if (w->batch > 1)
+        snprintf(axis, sizeof axis, " batch %d", w->batch);
     const bool dot = w->op == SCALED_DOT, converts = w->out != (dot ? SOFTDOT_F32 : w->in);
-    snprintf(text, size, "%s%s %s%s%s%s%s %s%s%s%s", w->log ? "log-" : "", operation_names[w->op],
-             dtype_names[w->in], dot ? "*" : "", dot ? dtype_names[w->b] : "", converts ? ">" : "",
-             converts ? dtype_names[w->out] : "", shape, axis, w->b_transposed ? " B[K,N]" : "",
+    snprintf(text, size, "%s%s %s%s%s%s%s %s%s%s%s",
+             w->log    ? "log-"
+             : w->fast ? "fast "
+                       : "",
+             operation_names[w->op], dtype_names[w->in], dot ? "*" : "",
+             dot ? dtype_names[w->b] : "", converts ? ">" : "", converts ? dtype_names[w->out] : "",
+             shape, axis, w->b_transposed ? " B[K,N]" : "",
              w->shift[0] || w->shift[1] || (w->shift[2] && w->op == BACKWARD) ? " shifted" : "");
 }
 
@@ -96,8 +102,9 @@ static void print_json_workload(FILE *to, const workload *w) {
         fprintf(to, ", \"axis\": %d, \"log\": %s, \"shift\": [%d, %d, %d]", w->axis,
                 w->log ? "true" : "false", w->shift[0], w->shift[1], w->shift[2]);
     if (w->op == SCALED_DOT)
-        fprintf(to, ", \"b_dtype\": \"%s\", \"b_transposed\": %s", dtype_names[w->b],
-                w->b_transposed ? "true" : "false");
+        fprintf(to, ", \"b_dtype\": \"%s\", \"b_transposed\": %s, \"batch\": %d, \"fast\": %s",
+                dtype_names[w->b], w->b_transposed ? "true" : "false", w->batch ? w->batch : 1,
+                w->fast ? "true" : "false");
 }
 
 void print_json(FILE *to, const machine *m, const workloads *list, const result *results) {

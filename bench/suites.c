@@ -152,11 +152,30 @@ static void dot(const builder *b) {
     add_dot(b, F16, E5M2, 512, 1024, 512);
     add_dot(b, E4M3, E4M3, 8192, 8192, 8192);
     add_dot(b, E2M1, E2M1, 8192, 8192, 8192);
+    add_dot(b, E4M3, E4M3, 8192, 8192, 8192)->fast = true;
+    add_dot(b, E2M1, E2M1, 8192, 8192, 8192)->fast = true;
     const int64_t batches[] = {4096, 128, 16, 1};
     for (int i = 0; i < COUNT(batches); i++)
         add_dot(b, BF16, E2M1, batches[i], 14336, 4096);
     add_dot(b, BF16, E2M1, 16, 28672, 8192);
     add_dot(b, BF16, E4M3, 16, 14336, 4096);
+}
+
+/* A is bf16 or MX. Three in four N are multiples of 8, and one product in six is a batch. */
+static void random_dot(const builder *b) {
+    uint64_t state = b->seed;
+    for (int i = 0; i < (b->gpu ? 100 : 0); i++) {
+        const softdot_dtype a_type =
+            next_random(&state) % 2 ? BF16 : (softdot_dtype)(E4M3 + next_random(&state) % 6);
+        workload *w = add_dot(b, a_type, (softdot_dtype)(E4M3 + next_random(&state) % 6), 0, 0, 0);
+        w->shape[0] = log_uniform(&state, 1, 8192);
+        w->shape[1] = log_uniform(&state, 512, 16384);
+        w->shape[1] -= next_random(&state) % 4 ? w->shape[1] % 8 : 0;
+        w->shape[2] = log_uniform(&state, 512, 16384) / 32 * 32;
+        w->b_transposed = next_random(&state) % 2;
+        w->batch = next_random(&state) % 6 ? 1 : (int)log_uniform(&state, 2, 8);
+        w->decodes = true;
+    }
 }
 
 static void quantize(const builder *b) {
@@ -186,15 +205,17 @@ static const struct {
     {"odd", "rows that are tiny or misaligned", odd},
     {"few", "a few very long rows", few},
     {"outer", "softmax over axis 0", outer},
-    {"random", "200 softmax problems drawn from --seed", random_softmax},
     {"dot", "scaled dot, from one row to large squares", dot},
     {"quantize", "quantise and dequantise", quantize},
+    {"random-softmax", "200 problems drawn from --seed", random_softmax},
+    {"random-dot", "100 products drawn from --seed, for a GPU", random_dot},
 };
 
 bool add_suite(workloads *list, const char *name, bool gpu, uint64_t seed) {
     bool found = false;
     for (int s = 0; s < COUNT(suites); s++)
-        if (strcmp(name, suites[s].name) == 0 || (strcmp(name, "all") == 0 && s > 0)) {
+        if (strcmp(name, suites[s].name) == 0 || (strcmp(name, "all") == 0 && s > 0) ||
+            (strcmp(name, "random") == 0 && strstr(suites[s].name, name))) {
             suites[s].build(&(builder){list, suites[s].name, gpu, seed});
             found = true;
         }
@@ -203,6 +224,7 @@ bool add_suite(workloads *list, const char *name, bool gpu, uint64_t seed) {
 
 void print_suites(FILE *to) {
     for (int s = 0; s < COUNT(suites); s++)
-        fprintf(to, "  %-10s %s\n", suites[s].name, suites[s].summary);
-    fprintf(to, "  %-10s every suite but quick\n", "all");
+        fprintf(to, "  %-14s %s\n", suites[s].name, suites[s].summary);
+    fprintf(to, "  %-14s both of those\n", "random");
+    fprintf(to, "  %-14s every suite but quick\n", "all");
 }

@@ -33,6 +33,7 @@ void race_traffic(const machine *m, contender softdot, double total_bytes, int i
 typedef struct product {
     const machine *m;
     int64_t rows, columns, depth;
+    int batch;
     const void *a, *b;
     void *c;
 } product;

@@ -47,7 +47,7 @@ def parse() -> argparse.Namespace:
         type=positive,
         default=1,
         metavar="N",
-        help="in suites of over 22 problems, run the slow torch.compile on every Nth only",
+        help="in suites of over 5 problems, run the slow torch.compile on every Nth only",
     )
     add("--jobs", type=positive, default=1, help="processes that compile the GPU peers beforehand")
     add("--repeats", type=positive, help="default 15 on a GPU, 7 on a CPU")
@@ -82,7 +82,7 @@ def parse() -> argparse.Namespace:
                 name
                 for name in args.peers
                 if name != "torch.compile"
-                or len(known[suite]) <= 22
+                or len(known[suite]) <= 5
                 or index % args.compile_every == 0
             ],
         )

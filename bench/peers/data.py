@@ -128,12 +128,13 @@ class Dot:
         )
 
     def run(self) -> Tensor:
-        return softdot.scaled_dot(self.a, next(self.weights), out=self.out)
+        precision: _codes.Precision = "fast" if self.problem.fast else "exact"
+        return softdot.scaled_dot(self.a, next(self.weights), precision=precision, out=self.out)
 
     def kernel(self) -> str:
         a, b = softdot._operand(self.a), softdot._operand(self.b)
         arrays = (*eager.operand(a), *eager.operand(b), *eager.floats(self.out))
-        return _native.plan(_codes.SCALED_DOT, 0, 1.0, 0, a.k, b.k, *arrays)
+        return _native.plan(_codes.SCALED_DOT, 0, 1.0, self.problem.fast, a.k, b.k, *arrays)
 
     @functools.cached_property
     def exact(self) -> Tensor:

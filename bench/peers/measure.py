@@ -10,7 +10,7 @@ import torch
 import torch._inductor.config
 
 from . import cpu, gpu
-from .data import Job, Run, Unsupported, make_job
+from .data import Dot, Job, Run, Unsupported, make_job
 from .suites import Problem
 from .timing import race
 
@@ -62,6 +62,8 @@ def measure(problem: Problem, device: str, peers: list[str], repeats: int) -> di
             failures[name] = "not installed"
         except Exception as error:
             failures[name] = f"{type(error).__name__}: {error}"[-300:]
+    checked = [name for name in contenders if name != ceiling and isinstance(job, Dot)]
+    errors = {name: float(f"{job.error(contenders[name]()):.2g}") for name in checked}
     seconds = race(list(contenders.values()), device, repeats)
     return dataclasses.asdict(problem) | {
         "bytes": job.bytes,
@@ -69,6 +71,7 @@ def measure(problem: Problem, device: str, peers: list[str], repeats: int) -> di
         "kernel": job.kernel(),
         "ceiling": ceiling,
         "seconds": {name: float(f"{s:.5g}") for name, s in zip(contenders, seconds, strict=True)},
+        "errors": errors,
         "failures": failures,
     }
 

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import math
 from pathlib import Path
 from typing import Any
 
@@ -30,7 +31,7 @@ def save(run: Record, path: Path) -> None:
 
 
 def problem_of(row: Record) -> Problem:
-    return Problem(**{field: row[field] for field in Problem.__dataclass_fields__})
+    return Problem(**{field: row[field] for field in Problem.__dataclass_fields__ if field in row})
 
 
 def ratios(row: Record) -> dict[str, float]:
@@ -56,7 +57,7 @@ def suites_of(run: Record) -> dict[str, list[Record]]:
 
 
 def table(rows: list[Record]) -> list[str]:
-    """Bold marks a peer that is more than 3% faster than softdot."""
+    """Bold marks a peer that is more than 3% faster than softdot. Errors are in brackets."""
     names = list(dict.fromkeys(name for row in rows for name in ratios(row)))
     lines = [
         "| Problem | µs | " + " | ".join(names) + " |",
@@ -71,6 +72,11 @@ def table(rows: list[Record]) -> list[str]:
             if own[name] > 1.03 * own["softdot"]
             else f"{own[name]:.2f}"
             for name in names
+        ]
+        errors = row.get("errors", {})
+        cells = [
+            f"{cell} ({errors[name]:.0e})" if name in errors else cell
+            for name, cell in zip(names, cells, strict=True)
         ]
         lines.append(
             f"| {problem_of(row)} | {row['seconds']['softdot'] * 1e6:.1f} | "
@@ -111,13 +117,13 @@ def plot(title: str, rows: list[Record], path: Path) -> bool:
             down, across, index + 1, title=heading, xlabel="line length", ylabel="GB/s"
         )
         for name in names:
-            points = [
-                (r["shape"][r["axis"]], r["bytes"] / r["seconds"][name] / 1e9)
-                for r in own
-                if name in r["seconds"]
-            ]
-            if not points:
+            if not any(name in r["seconds"] for r in own):
                 continue
+            # NaN breaks the line, which would otherwise suggest figures where there are none.
+            points = [
+                (r["shape"][r["axis"]], r["bytes"] / r["seconds"].get(name, math.nan) / 1e9)
+                for r in own
+            ]
             style: Record = {"color": colours.get(name, "C9"), "marker": ".", "linewidth": 1.2}
             if name == "softdot":
                 style |= {"linewidth": 2.4, "zorder": 3}

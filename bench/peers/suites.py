@@ -12,10 +12,11 @@ class Problem:
     log: bool = False
     b_dtype: str = ""  # of B, or the MX format of a conversion
     b_transposed: bool = False
+    fast: bool = False
 
     def __str__(self) -> str:
         words = [
-            "log-" * self.log + self.op,
+            "fast " * self.fast + "log-" * self.log + self.op,
             self.dtype + (", " + self.b_dtype) * bool(self.b_dtype),
             "x".join(map(str, self.shape)),
             "axis 0" * (self.axis == 0),
@@ -65,6 +66,7 @@ GPU = {
         *(dot(a, "e5m2", 512, 1024, 512) for a in ("e5m2", "bf16", "f16")),
         dot("e4m3", "e4m3", 2048, 2048, 2048),
         *(dot(format, format, 8192, 8192, 8192) for format in ("e4m3", "e2m1")),
+        *(Problem("dot", f, (8192,) * 3, b_dtype=f, fast=True) for f in ("e4m3", "e2m1")),
         *(dot("bf16", "e2m1", m, 14336, 4096) for m in (4096, 128, 16, 1)),
         dot("bf16", "e2m1", 16, 28672, 8192),
         dot("bf16", "e4m3", 16, 14336, 4096),
