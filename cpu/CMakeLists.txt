@@ -16,20 +16,17 @@ function(softdot_add_level level)
     softdot_add_objects(softdot_cpu_${level}
         quantize/convert_simd.c
         scaled_dot/multiply_simd.c scaled_dot/pack_simd.c
-        softmax/columns_simd.c softmax/rows_simd.c)
+        softmax/columns_simd.c softmax/gradient_simd.c softmax/panel_simd.c
+        softmax/partials_simd.c softmax/rows_simd.c softmax/short_rows_simd.c)
     string(TOUPPER ${level} name)
     target_compile_definitions(softdot_cpu_${level} PRIVATE SD_LEVEL_${name})
     target_compile_options(softdot_cpu_${level} PRIVATE ${ARGN}
         "$<$<C_COMPILER_ID:GNU,Clang,AppleClang>:-fopenmp-simd;-fno-math-errno;-fno-trapping-math>")
 endfunction()
 
-# On x86, GCC otherwise undoes the interleaving of independent chains that exp relies on.
-set_source_files_properties(softmax/columns_simd.c softmax/rows_simd.c PROPERTIES
-    COMPILE_OPTIONS "$<$<C_COMPILER_ID:GNU>:-fschedule-insns;-fsched-pressure>")
-
 softdot_add_level(portable $<$<C_COMPILER_ID:Clang,AppleClang>:-Wno-pass-failed>)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64" AND CMAKE_C_COMPILER_ID MATCHES "GNU|Clang")
-    softdot_add_level(avx2 -mavx2 -mfma -mf16c 
+    softdot_add_level(avx2 -mavx2 -mfma -mf16c
                       "$<$<C_COMPILER_ID:GNU>:-mno-avx256-split-unaligned-load;-mno-avx256-split-unaligned-store>")
     softdot_add_level(avx512 -mfma -mf16c -mavx512f -mavx512bw -mavx512dq -mavx512vl
                       -mprefer-vector-width=512)

@@ -23,6 +23,7 @@ typedef struct sd_cpu_plan {
     int64_t tile_rows, tile_columns;
     int64_t packed_columns; /* scaled dot: rows of B that are packed at a time */
     int64_t fold;           /* softmax: rows of a narrow view that lie side by side in a panel */
+    int64_t inner;          /* softmax: the lines that lie between two columns of a tile, plus 1 */
     int64_t segments;       /* softmax: the pieces of a split line */
     int64_t wave;           /* softmax: the lines or tiles that are split at a time */
     bool stream;            /* softmax: output bypasses the caches */

@@ -1,9 +1,7 @@
 #include "cpu/kernels.h"
 
-#define INSTALL(name, kernels)                                                                     \
-    ((kernels)->level = #name, sd_install_rows_##name(kernels),                                    \
-     sd_install_columns_##name(kernels), sd_install_pack_##name(kernels),                          \
-     sd_install_multiply_##name(kernels), sd_install_convert_##name(kernels))
+#define INSTALL_FILE(file, name) sd_install_##file##_##name(kernels),
+#define INSTALL(name) (SD_KERNEL_FILES(INSTALL_FILE, name) kernels->level = #name)
 
 #ifdef SD_HAVE_X86_LEVELS
 #include <cpuid.h>
@@ -21,16 +19,16 @@ static bool has_avx512(void) {
 #endif
 
 void sd_cpu_select_kernels(sd_isa cap, sd_cpu_kernels *kernels) {
-    INSTALL(portable, kernels);
+    INSTALL(portable);
 #ifdef SD_HAVE_X86_LEVELS
     if (cap < SD_ISA_AVX2 || !has_avx2())
         return;
-    INSTALL(avx2, kernels);
+    INSTALL(avx2);
     if (cap >= SD_ISA_AVX512 && has_avx512())
-        INSTALL(avx512, kernels);
+        INSTALL(avx512);
 #elif defined(SD_HAVE_NEON_LEVEL)
     if (cap >= SD_ISA_NEON)
-        INSTALL(neon, kernels);
+        INSTALL(neon);
 #else
     (void)cap;
 #endif

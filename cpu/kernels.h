@@ -15,19 +15,14 @@
 
 typedef struct sd_softmax_math {
     softdot_dtype in_type, out_type;
-    bool log;
+    bool backward, log;
     bool stream; /* output bypasses the caches */
+    double scale;
     sd_softmax_factors factors;
 } sd_softmax_math;
 
-/* Of part of a line: its maximum, and the sum of exp(scale * (x - max)). Going backward, `sum` is
- * that of y * dy or of dy, and `max` is unused. */
-typedef struct sd_partial {
-    double max, sum;
-} sd_partial;
-
 /* The last step of a forward pass: out = held * factor + offset, where the held value is
- * exp(scale * (x - max)) for some local maximum, or for log-softmax its argument. */
+ * exp(scale * (x - max)) for some local maximum, or for log-softmax shrink * (x - max). */
 typedef struct sd_finish {
     float factor, offset;
 } sd_finish;
@@ -37,15 +32,31 @@ typedef struct sd_row_output {
     sd_finish finish;
 } sd_row_output;
 
+/* Contiguous elements of a row. */
+typedef struct sd_block {
+    const char *x;
+    int64_t count;
+    float max;
+} sd_block;
+
 /* A rectangle of a view, and its copy as floats. Lines run down the columns. */
 typedef struct sd_panel {
     char *data;
     int64_t row_stride, column_stride;
     int64_t rows, width;
     int64_t last_width; /* of the last row, which may be cut short */
+    int64_t ahead;      /* from `data` to the panel that comes next */
     float *values;
     int64_t pitch; /* the width, padded */
 } sd_panel;
+
+/* Of a part of each of several lines: its maximum, and the sum of exp(scale * (x - max)). Going
+ * backward, `sum` is that of y * dy or of dy, and `max` is unused. Sums are doubles, so that a line
+ * of any length loses nothing between its parts. */
+typedef struct sd_partials {
+    float *max;
+    double *sum;
+} sd_partials;
 
 /* ---- Scaled dot ---- */
 
@@ -62,13 +73,14 @@ typedef struct sd_cpu_kernels {
     const char *level;
     int lanes;
 
-    /* Finishes rows of at most SD_SHORT_ROW contiguous elements. */
-    void (*short_rows)(const sd_softmax_math *math, const char *x, int64_t x_stride, char *y,
-                       int64_t y_stride, int64_t rows, int64_t length);
-    /* Turns a block of a row into held values. Meanwhile it prefetches as many elements at `next`
-     * and, unless `previous` is NULL, writes out what `held` contained. */
-    sd_partial (*row_hold)(const sd_softmax_math *math, const char *x, int64_t count, float *held,
-                           const char *next, const sd_row_output *previous);
+    /* Finishes rows of `lanes` to SD_SHORT_ROW contiguous elements. */
+    void (*short_rows)(const sd_softmax_math *math, char *const *at, const int64_t *stride,
+                       int64_t rows, int64_t length);
+    float (*row_max)(softdot_dtype dtype, const char *x, int64_t count);
+    /* Turns a block into held values, and returns the sum of its exps. Meanwhile it finds the
+     * maximum of `next` and, unless `previous` is NULL, writes out what `held` contained. */
+    float (*row_hold)(const sd_softmax_math *math, const sd_block *block, float *held,
+                      sd_block *next, const sd_row_output *previous);
     void (*row_write)(const sd_softmax_math *math, const float *held, int64_t count,
                       const sd_row_output *output);
     /* Backward: a block's sum, then its gradient while prefetching `ahead` bytes further on. */
@@ -78,16 +90,20 @@ typedef struct sd_cpu_kernels {
 
     /* Copies a panel in, padded with `fill`, and finds each column's maximum. */
     void (*panel_load)(softdot_dtype dtype, const sd_panel *panel, float fill, float *max);
-    /* Turns a panel into held values, given the maxima, and sums each column. */
-    void (*panel_hold)(const sd_softmax_math *math, const sd_panel *panel, const float *max,
-                       float *sum);
+    /* Sums each column of the views' panels. Going forward it takes the maxima, and leaves held
+     * values. */
+    void (*panel_sum)(const sd_softmax_math *math, const sd_panel *panels, sd_partials part);
+    /* Backward: the unscaled gradient, in place of dy. */
+    void (*panel_gradient)(const sd_softmax_math *math, const sd_panel *panels, const float *sum);
+    /* Stores values * factor + offset, and spoils the values. */
     void (*panel_write)(const sd_softmax_math *math, const sd_panel *panel, const float *factor,
                         const float *offset);
-    /* Backward: each column's sum, then the unscaled gradient in place of dy. */
-    void (*panel_sum)(const sd_softmax_math *math, const sd_panel *y, const sd_panel *dy,
-                      float *sum);
-    void (*panel_gradient)(const sd_softmax_math *math, const sd_panel *y, const sd_panel *dy,
-                           const float *sum);
+
+    /* Adds a part of each of `count` lines to `whole`. */
+    void (*merge)(const sd_softmax_math *math, int64_t count, sd_partials whole, sd_partials part);
+    /* How to finish values that are held against `max`, which may be whole.max itself. */
+    void (*finish)(const sd_softmax_math *math, int64_t count, sd_partials whole, const float *max,
+                   float *factor, float *offset);
     /* Orders streamed output before the thread's later stores. */
     void (*fence)(void);
 
@@ -116,16 +132,16 @@ typedef struct sd_cpu_kernels {
 void sd_cpu_select_kernels(sd_isa cap, sd_cpu_kernels *kernels);
 
 /* Each kernel file overwrites its own slots. */
-#define SD_DECLARE_LEVEL(level)                                                                    \
-    void sd_install_rows_##level(sd_cpu_kernels *kernels);                                         \
-    void sd_install_columns_##level(sd_cpu_kernels *kernels);                                      \
-    void sd_install_pack_##level(sd_cpu_kernels *kernels);                                         \
-    void sd_install_multiply_##level(sd_cpu_kernels *kernels);                                     \
-    void sd_install_convert_##level(sd_cpu_kernels *kernels)
+// clang-format off
+#define SD_KERNEL_FILES(X, level) \
+    X(rows, level) X(short_rows, level) X(gradient, level) X(columns, level) X(panel, level) \
+    X(partials, level) X(pack, level) X(multiply, level) X(convert, level)
+// clang-format on
+#define SD_DECLARE_INSTALL(file, level) void sd_install_##file##_##level(sd_cpu_kernels *kernels);
 
-SD_DECLARE_LEVEL(portable);
-SD_DECLARE_LEVEL(neon);
-SD_DECLARE_LEVEL(avx2);
-SD_DECLARE_LEVEL(avx512);
+SD_KERNEL_FILES(SD_DECLARE_INSTALL, portable)
+SD_KERNEL_FILES(SD_DECLARE_INSTALL, neon)
+SD_KERNEL_FILES(SD_DECLARE_INSTALL, avx2)
+SD_KERNEL_FILES(SD_DECLARE_INSTALL, avx512)
 
 #endif

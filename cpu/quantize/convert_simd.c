@@ -72,7 +72,7 @@ static void quantize(const sd_convert_problem *p, const int64_t *offset, int64_t
 }
 
 static void store(softdot_dtype dtype, char *to, int64_t stride, const float *from, int64_t count) {
-    SD_WITH_FLOAT_TYPE(dtype, store_run, to, stride, from, count);
+    SD_WITH_FLOAT_TYPE(dtype, store_run, to, stride, from, count, false);
 }
 
 void SD_AT_LEVEL(sd_install_convert)(sd_cpu_kernels *kernels) {

@@ -36,15 +36,6 @@ SD_INLINE void read_across_rows(softdot_dtype dtype, const sd_matrix *m, patch p
                      vf_mul(decode_across_rows(dtype, block, stride, k + i), scale));
 }
 
-SD_INLINE void transpose(const float *from, int64_t from_pitch, float *to, int64_t to_pitch) {
-    vf v[VL];
-    EACH (i, VL)
-        v[i] = vf_load(from + i * from_pitch);
-    vf_transpose(v);
-    EACH (i, VL)
-        vf_store(to + i * to_pitch, v[i]);
-}
-
 SD_INLINE bool rows_are_adjacent(softdot_dtype dtype, const sd_matrix *m) {
     return m->row_stride == sd_unit_bytes(dtype) && m->unit_stride != sd_unit_bytes(dtype);
 }

@@ -8,6 +8,7 @@
 
 #define VL INT64_C(8)
 #define DOT_ROWS INT64_C(6)
+#define WAYS 4
 
 typedef __m256 vf;
 typedef __m256i vi;
@@ -63,7 +64,12 @@ SD_INLINE __m128i narrow(softdot_dtype dtype, vf v) {
 }
 
 SD_INLINE vf vf_load_as(softdot_dtype dtype, const void *from) {
-    return dtype == SOFTDOT_F32 ? vf_load(from) : widen(dtype, _mm_loadu_si128(from));
+    if (dtype != SOFTDOT_BF16)
+        return dtype == SOFTDOT_F32 ? vf_load(from) : widen(dtype, _mm_loadu_si128(from));
+    /* The broadcast is part of the load, which leaves one shuffle. */
+    const vi picks = _mm256_setr_epi16(-1, 0x0100, -1, 0x0302, -1, 0x0504, -1, 0x0706, -1, 0x0908,
+                                       -1, 0x0B0A, -1, 0x0D0C, -1, 0x0F0E);
+    return vi_float(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128(from)), picks));
 }
 
 SD_INLINE void vf_store_as(softdot_dtype dtype, void *to, vf v, bool stream) {
@@ -71,6 +77,19 @@ SD_INLINE void vf_store_as(softdot_dtype dtype, void *to, vf v, bool stream) {
         stream ? _mm256_stream_ps(to, v) : vf_store(to, v);
     else
         stream ? _mm_stream_si128(to, narrow(dtype, v)) : _mm_storeu_si128(to, narrow(dtype, v));
+}
+
+/* Rounds half up. A low half that is then zero was a tie, which clears the code's last bit. */
+#define SD_HAVE_STORE_BF16_PAIR
+SD_INLINE void vf_store_bf16_pair(void *to, vf a, vf b, bool stream) {
+    const vi sort = _mm256_broadcastsi128_si256(
+        _mm_setr_epi8(2, 3, 6, 7, 10, 11, 14, 15, 0, 1, 4, 5, 8, 9, 12, 13));
+    const vi first = _mm256_shuffle_epi8(vi_add(vf_bits(a), vi_set(0x8000)), sort);
+    const vi second = _mm256_shuffle_epi8(vi_add(vf_bits(b), vi_set(0x8000)), sort);
+    const vi tie = _mm256_subs_epu16(_mm256_set1_epi16(1), _mm256_unpackhi_epi64(first, second));
+    const vi codes = _mm256_permute4x64_epi64(
+        _mm256_andnot_si256(tie, _mm256_unpacklo_epi64(first, second)), 0xD8);
+    stream ? _mm256_stream_si256(to, codes) : _mm256_storeu_si256(to, codes);
 }
 
 SD_INLINE vi first_lanes(int64_t count) {

@@ -8,6 +8,7 @@
 
 #define VL INT64_C(16)
 #define DOT_ROWS INT64_C(12)
+#define WAYS 8
 
 typedef __m512 vf;
 typedef __m512i vi;

@@ -8,6 +8,7 @@
 
 #define VL INT64_C(4)
 #define DOT_ROWS INT64_C(12)
+#define WAYS 4
 
 typedef float32x4_t vf;
 typedef uint32x4_t vi;

@@ -55,18 +55,77 @@
 #define SD_WITH_OPERAND_TYPE(dtype, ...)                                                           \
     (sd_is_mx(dtype) ? SD_WITH_MX_TYPE(dtype, __VA_ARGS__) : SD_WITH_FLOAT_TYPE(dtype, __VA_ARGS__))
 
-/* A sum whose error does not grow with the number of terms (Kahan's method). */
-typedef struct vsum {
-    vf total, excess;
-} vsum;
-
-SD_INLINE vsum vsum_zero(void) {
-    return (vsum){vf_set(0), vf_set(0)};
+SD_INLINE vf vf_div(vf a, vf b) {
+    return a / b;
 }
 
-SD_INLINE vsum vsum_add(vsum sum, vf term) {
-    const vf corrected = vf_sub(term, sum.excess), total = vf_add(sum.total, corrected);
-    return (vsum){total, vf_sub(vf_sub(total, sum.total), corrected)};
+SD_INLINE vf load_at(softdot_dtype dtype, const void *x, int64_t i) {
+    return vf_load_as(dtype, (const char *)x + i * sd_unit_bytes(dtype));
+}
+
+/* Up to VL elements from i, none of them at or past `end`. */
+SD_INLINE vf load_until(softdot_dtype dtype, const void *x, int64_t i, int64_t end, float fill) {
+    if (i + VL <= end)
+        return load_at(dtype, x, i);
+    return vf_load_part(dtype, (const char *)x + i * sd_unit_bytes(dtype), end - i, vf_set(fill));
+}
+
+SD_INLINE void store_until(softdot_dtype dtype, char *y, int64_t i, int64_t end, vf v,
+                           bool stream) {
+    if (i + VL <= end)
+        vf_store_as(dtype, y + i * sd_unit_bytes(dtype), v, stream);
+    else
+        vf_store_part(dtype, y + i * sd_unit_bytes(dtype), v, end - i);
+}
+
+/* Stores an even number of vectors from element i on. For BF16 a NaN's low half must be zero, as
+ * it is if BF16 data or an invalid operation made it. */
+SD_INLINE void store_vectors(softdot_dtype dtype, char *y, int64_t i, int count, const vf *v,
+                             bool stream) {
+    char *to = y + i * sd_unit_bytes(dtype);
+#ifdef SD_HAVE_STORE_BF16_PAIR
+    if (dtype == SOFTDOT_BF16) {
+        EACH (j, count / 2)
+            vf_store_bf16_pair(to + j * 4 * VL, v[2 * j], v[2 * j + 1], stream);
+        return;
+    }
+#endif
+    if (stream)
+        EACH (j, count)
+            vf_store_as(dtype, to + j * VL * sd_unit_bytes(dtype), v[j], true);
+    else
+        EACH (j, count)
+            vf_store_as(dtype, to + j * VL * sd_unit_bytes(dtype), v[j], false);
+}
+
+SD_INLINE void prefetch_bytes(const char *from, int64_t bytes) {
+    for (int64_t byte = 0; byte < bytes; byte += SD_CACHE_LINE)
+        sd_prefetch(from + byte);
+}
+
+/* The elements of an output that fill whole cache lines, which alone may be streamed. */
+typedef struct span {
+    int64_t begin, end;
+} span;
+
+SD_INLINE span whole_lines(softdot_dtype dtype, const char *to, int64_t count) {
+    const int64_t bytes = sd_unit_bytes(dtype), line = SD_CACHE_LINE / bytes;
+    const int64_t begin = sd_min((int64_t)(-(uintptr_t)to % SD_CACHE_LINE) / bytes, count);
+    const int64_t end = begin + (count - begin) / line * line;
+    /* A store that has to wait for its line would hold up the streamed ones behind it. */
+    if (end < count)
+        sd_prefetch(to + end * bytes);
+    return (span){begin, end};
+}
+
+/* Transposes a square of VL by VL floats. */
+SD_INLINE void transpose(const float *from, int64_t from_pitch, float *to, int64_t to_pitch) {
+    vf v[VL];
+    EACH (i, VL)
+        v[i] = vf_load(from + i * from_pitch);
+    vf_transpose(v);
+    EACH (i, VL)
+        vf_store(to + i * to_pitch, v[i]);
 }
 
 SD_INLINE vf vf_add4(const vf *v) {
@@ -75,31 +134,30 @@ SD_INLINE vf vf_add4(const vf *v) {
 
 /* Stores `count` floats as `dtype`, `stride` bytes apart. */
 SD_INLINE void store_run(softdot_dtype dtype, char *to, int64_t stride, const float *from,
-                         int64_t count) {
-    const int64_t bytes = sd_unit_bytes(dtype);
-    int64_t i = 0;
-    if (stride == bytes) {
-        for (; i + VL <= count; i += VL)
-            vf_store_as(dtype, to + i * bytes, vf_load(from + i), false);
-        if (i < count)
-            vf_store_part(dtype, to + i * bytes,
-                          vf_load_part(SOFTDOT_F32, from + i, count - i, vf_set(0)), count - i);
+                         int64_t count, bool stream) {
+    if (stride != sd_unit_bytes(dtype)) {
+        for (int64_t i = 0; i < count; i++)
+            sd_store(dtype, to + i * stride, 0, from[i]);
         return;
     }
-    for (; i < count; i++)
-        sd_store(dtype, to + i * stride, 0, from[i]);
+    const span lines = stream ? whole_lines(dtype, to, count) : (span){0, count / VL * VL};
+    for (int64_t i = 0; i < lines.begin; i += VL)
+        store_until(dtype, to, i, lines.begin, load_until(SOFTDOT_F32, from, i, count, 0), false);
+    for (int64_t i = lines.begin; i < lines.end; i += VL)
+        vf_store_as(dtype, to + i * stride, vf_load(from + i), stream);
+    for (int64_t i = lines.end; i < count; i += VL)
+        store_until(dtype, to, i, count, load_until(SOFTDOT_F32, from, i, count, 0), false);
 }
 
 /* Loads `count` elements as floats, and pads the last vector with `fill`. */
 SD_INLINE void load_run(softdot_dtype dtype, float *to, const char *from, int64_t stride,
                         int64_t count, float fill) {
-    const int64_t bytes = sd_unit_bytes(dtype);
     int64_t i = 0;
-    if (stride == bytes) {
+    if (stride == sd_unit_bytes(dtype)) {
         for (; i + VL <= count; i += VL)
-            vf_store(to + i, vf_load_as(dtype, from + i * bytes));
+            vf_store(to + i, load_at(dtype, from, i));
         if (i < count)
-            vf_store(to + i, vf_load_part(dtype, from + i * bytes, count - i, vf_set(fill)));
+            vf_store(to + i, load_until(dtype, from, i, count, fill));
         return;
     }
     for (; i < count; i++)

@@ -1,148 +1,131 @@
-/* Kernels for panels, in which each lane of a vector belongs to a different line. */
+/* Kernels for loaded panels, in which each lane of a vector belongs to a different line. */
 #include "cpu/softmax/math_simd.h"
 
-/* Rows are too far apart for the hardware to follow, so they are prefetched this many ahead. */
-#define ROWS_AHEAD 12
+/* Walks the cache lines of the panel that comes next, so that fetching them can be spread over the
+ * arithmetic on this one. */
+typedef struct fetcher {
+    const char *run;
+    int64_t byte, run_bytes, run_stride, runs;
+} fetcher;
 
-SD_INLINE int64_t width_of(const sd_panel *panel, int64_t row) {
-    return row == panel->rows - 1 ? panel->last_width : panel->width;
+SD_INLINE fetcher fetcher_of(const sd_panel *panel, int64_t bytes) {
+    const bool by_rows = sd_abs(panel->column_stride) <= sd_abs(panel->row_stride);
+    const int64_t count = by_rows ? panel->width : panel->rows;
+    fetcher f = {panel->data + panel->ahead, 0, count * bytes,
+                 by_rows ? panel->row_stride : panel->column_stride,
+                 by_rows ? panel->rows : panel->width};
+    if (f.run_stride == f.run_bytes)
+        f = (fetcher){f.run, 0, f.run_bytes * f.runs, 0, 1};
+    if (!panel->ahead || (by_rows ? panel->column_stride : panel->row_stride) != bytes)
+        f.runs = 0;
+    return f;
 }
 
-SD_INLINE void prefetch_row(softdot_dtype dtype, const sd_panel *panel, int64_t row) {
-    if (row >= panel->rows - 1 || panel->column_stride != sd_unit_bytes(dtype))
+/* As many bytes as `vectors` of floats have. */
+SD_INLINE void fetch(fetcher *f, int vectors) {
+    const int64_t bytes = sd_round_up(vectors * VL * (int64_t)sizeof(float), SD_CACHE_LINE);
+    if (f->runs == 0)
         return;
-    const char *data = panel->data + row * panel->row_stride;
-    const int64_t bytes = panel->width * sd_unit_bytes(dtype);
     for (int64_t byte = 0; byte < bytes; byte += SD_CACHE_LINE)
-        sd_prefetch(data + byte);
-    sd_prefetch(data + bytes - 1);
-}
-
-SD_INLINE void load_as(softdot_dtype dtype, const sd_panel *given, float fill, float *max) {
-    const sd_panel panel = *given;
-    for (int64_t c = 0; c < panel.pitch; c += VL)
-        vf_store(max + c, vf_set(-INFINITY));
-    for (int64_t r = 0; r < panel.rows; r++) {
-        float *row = panel.values + r * panel.pitch;
-        const int64_t width = width_of(&panel, r);
-        prefetch_row(dtype, &panel, r + ROWS_AHEAD);
-        load_run(dtype, row, panel.data + r * panel.row_stride, panel.column_stride, width, fill);
-        for (int64_t c = sd_round_up(width, VL); c < panel.pitch; c += VL)
-            vf_store(row + c, vf_set(fill));
-        for (int64_t c = 0; c < panel.pitch; c += VL)
-            vf_store(max + c, vf_max(vf_load(max + c), vf_load(row + c)));
+        sd_prefetch(f->run + sd_min(f->byte + byte, f->run_bytes - 1));
+    f->byte += bytes;
+    if (f->byte >= f->run_bytes) {
+        sd_prefetch(f->run + f->run_bytes - 1);
+        *f = (fetcher){f->run + f->run_stride, 0, f->run_bytes, f->run_stride, f->runs - 1};
     }
 }
 
-static void panel_load(softdot_dtype dtype, const sd_panel *panel, float fill, float *max) {
-    SD_WITH_FLOAT_TYPE(dtype, load_as, panel, fill, max);
-}
+typedef struct summing {
+    exp_constants constants;
+    float *x;
+    const float *dy;
+    int64_t pitch;
+    fetcher next[2];
+    vf shift[SD_PANEL_WIDTH / VL];
+    vsum sums[SD_PANEL_WIDTH / VL];
+} summing;
 
-/* The terms of `count` rows from `row`, in the vector of columns at `c`. */
-SD_INLINE void terms_at(bool backward, bool log, const exp_constants *constants, int count,
-                        vf *term, float *x, const float *other, int64_t pitch, int64_t row,
-                        int64_t c) {
-    const int64_t at = row * pitch + c;
+/* The sum of the terms of `count` rows, in the vector of columns at `c`. */
+SD_INLINE vf sum_at(bool backward, bool log, summing *s, int count, int64_t row, int64_t c) {
+    const int64_t at = row * s->pitch + c;
+    vf term[WAYS];
     EACH (j, count)
-        term[j] = vf_load(x + at + j * pitch);
+        term[j] = vf_load(s->x + at + j * s->pitch);
     if (backward)
         EACH (j, count)
-            term[j] = gradient_term(log, term[j], vf_load(other + at + j * pitch));
+            term[j] = gradient_term(log, term[j], vf_load(s->dy + at + j * s->pitch));
     else
-        hold(constants, log, count, term, vf_load(other + c), x + at, pitch);
+        hold(&s->constants, log, count, term, s->shift[c / VL], s->x + at, s->pitch);
+    return add_tree(count, term);
 }
 
-/* `other` is each column's shift going forward, and the panel of dy going backward. */
-SD_INLINE void sum_columns(bool backward, bool log, const sd_softmax_math *math,
-                           const sd_panel *panel, const float *other, float *sum) {
-    const exp_constants constants = exp_constants_of(math->factors);
-    const int64_t rows = panel->rows, pitch = panel->pitch;
-    float *x = panel->values;
-    vsum sums[SD_PANEL_WIDTH / VL];
-    for (int64_t c = 0; c < pitch; c += VL)
-        sums[c / VL] = vsum_zero();
-    int64_t r = 0;
-    for (; r + 4 <= rows; r += 4)
-        for (int64_t c = 0; c < pitch; c += VL) {
-            vf term[4];
-            terms_at(backward, log, &constants, 4, term, x, other, pitch, r, c);
-            sums[c / VL] = vsum_add(sums[c / VL], vf_add4(term));
-        }
+SD_INLINE void sum_rows(bool backward, bool log, summing *s, int count, int64_t row) {
+    const int ways = count < WAYS ? count : WAYS;
+    for (int64_t c = 0; c < s->pitch; c += VL) {
+        vf terms[TERMS / WAYS];
+        EACH (view, 1 + backward)
+            fetch(&s->next[view], count);
+        EACH (w, count / ways)
+            terms[w] = sum_at(backward, log, s, ways, row + w * ways, c);
+        s->sums[c / VL] = vsum_add(s->sums[c / VL], add_tree(count / ways, terms));
+    }
+}
+
+SD_INLINE void sum_as(bool backward, bool log, const sd_softmax_math *math, const sd_panel *panels,
+                      sd_partials part) {
+    const int64_t rows = panels[SD_IN].rows, pitch = panels[SD_IN].pitch;
+    summing s;
+    s.constants = exp_constants_of(math->factors, log);
+    s.x = panels[SD_IN].values;
+    s.dy = panels[SD_GRAD].values;
+    s.pitch = pitch;
+    EACH (view, 1 + backward)
+        s.next[view] = fetcher_of(&panels[SD_IN + view], sd_unit_bytes(math->in_type));
     for (int64_t c = 0; c < pitch; c += VL) {
-        vsum total = sums[c / VL];
-        for (int64_t rest = r; rest < rows; rest++) {
-            vf term;
-            terms_at(backward, log, &constants, 1, &term, x, other, pitch, rest, c);
-            total = vsum_add(total, term);
+        s.sums[c / VL] = vsum_zero();
+        if (!backward)
+            s.shift[c / VL] = shift_of(&s.constants, log, vf_load(part.max + c));
+    }
+    int64_t r = 0;
+    for (; r + TERMS <= rows; r += TERMS)
+        sum_rows(backward, log, &s, TERMS, r);
+    EACH (halvings, 3) {
+        const int count = TERMS / 2 >> halvings;
+        if (r + count <= rows) {
+            sum_rows(backward, log, &s, count, r);
+            r += count;
         }
-        vf_store(sum + c, total.total);
+    }
+    for (int64_t c = 0; c < pitch; c += VL) {
+        float total[VL];
+        vf_store(total, s.sums[c / VL].total);
+#pragma omp simd
+        for (int64_t lane = 0; lane < VL; lane++)
+            part.sum[c + lane] = total[lane];
     }
 }
 
-static void panel_hold(const sd_softmax_math *math, const sd_panel *panel, const float *max,
-                       float *sum) {
-    const exp_constants constants = exp_constants_of(math->factors);
-    float shift[SD_PANEL_WIDTH];
-    for (int64_t c = 0; c < panel->pitch; c += VL)
-        vf_store(shift + c, shift_of(&constants, vf_load(max + c)));
-    if (math->log)
-        sum_columns(false, true, math, panel, shift, sum);
+static void panel_sum(const sd_softmax_math *math, const sd_panel *panels, sd_partials part) {
+    if (math->backward)
+        math->log ? sum_as(true, true, math, panels, part) : sum_as(true, false, math, panels, part);
     else
-        sum_columns(false, false, math, panel, shift, sum);
+        math->log ? sum_as(false, true, math, panels, part)
+                  : sum_as(false, false, math, panels, part);
 }
 
-static void panel_sum(const sd_softmax_math *math, const sd_panel *y, const sd_panel *dy,
-                      float *sum) {
-    if (math->log)
-        sum_columns(true, true, math, y, dy->values, sum);
-    else
-        sum_columns(true, false, math, y, dy->values, sum);
-}
-
-static void panel_gradient(const sd_softmax_math *math, const sd_panel *y, const sd_panel *dy,
-                           const float *sum) {
-    for (int64_t r = 0; r < y->rows; r++)
-        for (int64_t c = 0; c < y->pitch; c += VL) {
-            const int64_t at = r * y->pitch + c;
-            vf_store(dy->values + at, gradient_of(math->log, vf_load(y->values + at),
-                                                  vf_load(dy->values + at), vf_load(sum + c)));
+static void panel_gradient(const sd_softmax_math *math, const sd_panel *panels, const float *sum) {
+    const sd_panel y = panels[SD_IN];
+    float *dy = panels[SD_GRAD].values;
+    const bool log = math->log;
+    for (int64_t r = 0; r < y.rows; r++)
+        for (int64_t c = 0; c < y.pitch; c += VL) {
+            const int64_t at = r * y.pitch + c;
+            vf_store(dy + at,
+                     gradient_of(log, vf_load(y.values + at), vf_load(dy + at), vf_load(sum + c)));
         }
-}
-
-SD_INLINE void write_as(softdot_dtype dtype, const sd_panel *given, const float *factor,
-                        const float *offset, bool may_stream) {
-    const sd_panel panel = *given;
-    const int64_t bytes = sd_unit_bytes(dtype);
-    const uintptr_t edges =
-        (uintptr_t)panel.data | (uintptr_t)(panel.row_stride | panel.width * bytes);
-    const bool adjacent = panel.column_stride == bytes;
-    const bool stream = may_stream && adjacent && edges % SD_CACHE_LINE == 0;
-    for (int64_t r = 0; r < panel.rows; r++) {
-        float *row = panel.values + r * panel.pitch;
-        char *to = panel.data + r * panel.row_stride;
-        const int64_t width = width_of(&panel, r), direct = adjacent ? width / VL * VL : 0;
-        if (!stream)
-            prefetch_row(dtype, &panel, r + ROWS_AHEAD);
-        for (int64_t c = 0; c < width; c += VL) {
-            const vf v = vf_fma(vf_load(row + c), vf_load(factor + c), vf_load(offset + c));
-            if (c < direct)
-                vf_store_as(dtype, to + c * bytes, v, stream);
-            else
-                vf_store(row + c, v);
-        }
-        store_run(dtype, to + direct * bytes, panel.column_stride, row + direct, width - direct);
-    }
-}
-
-static void panel_write(const sd_softmax_math *math, const sd_panel *panel, const float *factor,
-                        const float *offset) {
-    SD_WITH_FLOAT_TYPE(math->out_type, write_as, panel, factor, offset, math->stream);
 }
 
 void SD_AT_LEVEL(sd_install_columns)(sd_cpu_kernels *kernels) {
-    kernels->panel_load = panel_load;
-    kernels->panel_hold = panel_hold;
     kernels->panel_sum = panel_sum;
     kernels->panel_gradient = panel_gradient;
-    kernels->panel_write = panel_write;
 }

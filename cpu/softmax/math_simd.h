@@ -6,21 +6,54 @@
 
 #include "cpu/simd/vector.h"
 
+#define TERMS 8           /* vectors that are added as a tree before they join a long sum */
+#define STEP (TERMS * VL) /* elements in one turn of a row's main loop */
+
+/* Calls `function` with the input and output types and `log` as constant first arguments. */
+#define WITH_MODE(math, function, ...)                                                             \
+    ((math)->log ? WITH_TYPES(math, function, true, __VA_ARGS__)                                   \
+                 : WITH_TYPES(math, function, false, __VA_ARGS__))
+#define WITH_TYPES(math, function, ...)                                                            \
+    ((math)->out_type == SOFTDOT_F32                                                               \
+         ? SD_WITH_FLOAT_TYPE((math)->in_type, function, SOFTDOT_F32, __VA_ARGS__)                 \
+     : (math)->out_type == SOFTDOT_F16 ? function(SOFTDOT_F16, SOFTDOT_F16, __VA_ARGS__)           \
+                                       : function(SOFTDOT_BF16, SOFTDOT_BF16, __VA_ARGS__))
+
+/* A sum whose error does not grow with the number of terms (Kahan's method). */
+typedef struct vsum {
+    vf total, excess;
+} vsum;
+
+SD_INLINE vsum vsum_zero(void) {
+    return (vsum){vf_set(0), vf_set(0)};
+}
+
+SD_INLINE vsum vsum_add(vsum sum, vf term) {
+    const vf corrected = vf_sub(term, sum.excess), total = vf_add(sum.total, corrected);
+    return (vsum){total, vf_sub(vf_sub(total, sum.total), corrected)};
+}
+
+/* The sum of 1, 2, 4 or 8 vectors. */
+SD_INLINE vf add_tree(int count, const vf *v) {
+    if (count < 4)
+        return count == 1 ? v[0] : vf_add(v[0], v[1]);
+    return count == 4 ? vf_add4(v) : vf_add(vf_add4(v), vf_add4(v + 4));
+}
+
 typedef struct exp_constants {
-    vf shrink, gain, gain2;
+    vf shrink, gain2;
     vf lowest; /* the argument whose result is 2^-127, which comes out as zero */
 } exp_constants;
 
-SD_INLINE exp_constants exp_constants_of(sd_softmax_factors f) {
-    return (exp_constants){vf_set(f.shrink), vf_set(f.gain), vf_set(f.gain2),
-                           vf_set(-127 / f.gain2)};
+/* Only a logarithm needs x - max shrunk. Where that overflows, its exp is zero at any scale that
+ * these kernels take. */
+SD_INLINE exp_constants exp_constants_of(sd_softmax_factors f, bool log) {
+    const float gain2 = log ? f.gain2 : f.gain2 * f.shrink;
+    return (exp_constants){vf_set(f.shrink), vf_set(gain2), vf_set(-127 / gain2)};
 }
 
-/* Vectors that go through exp together. One alone is a chain of latencies longer than some
- * processors look ahead, so each step is written for all of them before the next. */
-#define WAYS 8
-
-/* Replaces t by 2^(t * gain2), for t up to 127 / gain2. NaN stays NaN, and -inf gives exactly 0. */
+/* Replaces t by 2^(t * gain2), for t up to 127 / gain2. NaN stays NaN, and -inf gives exactly 0.
+ * One vector alone is a long chain of latencies, so each step is taken for up to WAYS of them. */
 SD_INLINE void exp_of(const exp_constants *c, int count, vf *t) {
     /* Adding 1.5 * 2^23 rounds to an integer n; the extra 127 leaves 2^n's exponent field in the
      * low bits. */
@@ -44,24 +77,69 @@ SD_INLINE void exp_of(const exp_constants *c, int count, vf *t) {
         t[j] = vf_mul(p[j], vi_float(vi_shl(vf_bits(biased[j]), 23)));
 }
 
-/* What to subtract from x * shrink. A part that is all -inf has max -inf, and -inf - -inf is NaN:
- * any finite shift serves instead. */
-SD_INLINE vf shift_of(const exp_constants *c, vf max) {
-    return vf_mul(vf_max(vf_set(-FLT_MAX), max), c->shrink);
+/* What `hold` subtracts. A part that is all -inf has max -inf, and -inf - -inf is NaN: any finite
+ * shift serves instead. */
+SD_INLINE vf shift_of(const exp_constants *c, bool log, vf max) {
+    const vf finite = vf_max(vf_set(-FLT_MAX), max);
+    return log ? vf_mul(finite, c->shrink) : finite;
 }
 
 /* Replaces x by exp(scale * (x - max)), and stores what the last step needs at held[j * pitch]. */
 SD_INLINE void hold(const exp_constants *c, bool log, int count, vf *x, vf shift, float *held,
                     int64_t pitch) {
     EACH (j, count)
-        x[j] = vf_fms(x[j], c->shrink, shift);
+        x[j] = log ? vf_fms(x[j], c->shrink, shift) : vf_sub(x[j], shift);
     if (log)
         EACH (j, count)
-            vf_store(held + j * pitch, vf_mul(x[j], c->gain));
+            vf_store(held + j * pitch, x[j]);
     exp_of(c, count, x);
     if (!log)
         EACH (j, count)
             vf_store(held + j * pitch, x[j]);
+}
+
+/* Holds `count` vectors of a row from element i on, and returns the sum of their exps. */
+SD_INLINE vf hold_vectors(softdot_dtype in, bool log, const exp_constants *c, int count, vf shift,
+                          const char *x, float *held, int64_t i) {
+    vf e[WAYS];
+    EACH (j, count)
+        e[j] = load_at(in, x, i + j * VL);
+    hold(c, log, count, e, shift, held + i, VL);
+    return add_tree(count, e);
+}
+
+SD_INLINE vf hold_step(softdot_dtype in, bool log, const exp_constants *c, vf shift, const char *x,
+                       float *held, int64_t i) {
+    vf sums[TERMS / WAYS];
+    EACH (w, TERMS / WAYS)
+        sums[w] = hold_vectors(in, log, c, WAYS, shift, x, held, i + w * WAYS * VL);
+    return add_tree(TERMS / WAYS, sums);
+}
+
+/* Adds to `sum` the fewer than TERMS whole vectors from i on, having held them. */
+SD_INLINE vf hold_rest(softdot_dtype in, bool log, const exp_constants *c, vf shift, const char *x,
+                       float *held, int64_t i, int64_t count, vf sum) {
+    EACH (halvings, 3) {
+        const int vectors = TERMS / 2 >> halvings;
+        if (i + vectors * VL <= count) {
+            sum = vf_add(sum, hold_vectors(in, log, c, vectors, shift, x, held, i));
+            i += vectors * VL;
+        }
+    }
+    return sum;
+}
+
+SD_INLINE vf finish_vector(bool log, vf held, vf factor, vf offset) {
+    return log ? vf_fma(held, factor, offset) : vf_mul(held, factor);
+}
+
+/* Finishes an even number of held vectors from element i on. */
+SD_INLINE void write_vectors(softdot_dtype out, bool log, int count, const float *held, char *to, int64_t i,
+                             vf factor, vf offset, bool stream) {
+    vf v[TERMS];
+    EACH (j, count)
+        v[j] = finish_vector(log, vf_load(held + i + j * VL), factor, offset);
+    store_vectors(out, to, i, count, v, stream);
 }
 
 /* A term of the backward sum. */
@@ -76,7 +154,7 @@ SD_INLINE vf gradient_of(bool log, vf y, vf dy, vf sum) {
     /* exp(y) may underflow where its product with the sum does not, so it comes in two halves.
      * A log-probability is at most 0, but a larger y must still not wrap the exponent. */
     const exp_constants halved =
-        exp_constants_of((sd_softmax_factors){.gain2 = (float)(SD_LOG2E / 2)});
+        exp_constants_of((sd_softmax_factors){.gain2 = (float)(SD_LOG2E / 2)}, true);
     vf root = vf_min(vf_set(176), y);
     exp_of(&halved, 1, &root);
     return vf_sub(dy, vf_mul(vf_mul(root, sum), root));

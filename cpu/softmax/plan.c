@@ -3,6 +3,12 @@
 
 #define GRAIN 16384 /* elements */
 
+/* Rows of a few vectors waste lanes, and are faster transposed if there are enough of them. */
+static bool suits_rows(const sd_softmax_problem *p, int64_t lanes) {
+    const bool many = p->lines.extent[p->lines.rank - 1] >= lanes;
+    return p->length >= (many ? 5 * lanes / 2 : lanes);
+}
+
 void sd_cpu_plan_softmax(const sd_cpu *cpu, const sd_softmax_problem *p, sd_cpu_plan *plan) {
     const int64_t elements = p->lines.count * p->length;
     plan->threads = sd_threads_for(cpu, (double)elements, GRAIN);
@@ -16,7 +22,7 @@ void sd_cpu_plan_softmax(const sd_cpu *cpu, const sd_softmax_problem *p, sd_cpu_
 
     if (sd_softmax_needs_f64(p))
         sd_cpu_plan_f64(plan);
-    else if (sd_softmax_adjacent(p, p->step) && p->length >= cpu->kernels.lanes / 2 + 1)
+    else if (sd_softmax_adjacent(p, p->step) && suits_rows(p, cpu->kernels.lanes))
         sd_cpu_plan_rows(cpu, p, plan);
     else
         sd_cpu_plan_columns(cpu, p, plan);

@@ -13,8 +13,14 @@ void sd_cpu_plan_f64(sd_cpu_plan *plan);
 
 static inline sd_softmax_math sd_math_of(const sd_cpu_job *job) {
     const sd_softmax_problem *p = &job->problem->softmax;
-    return (sd_softmax_math){p->in_type, p->out_type, p->log, job->plan.stream,
-                             sd_softmax_factors_of(p->scale)};
+    return (sd_softmax_math){p->in_type,       p->out_type, p->backward, p->log,
+                             job->plan.stream, p->scale,    sd_softmax_factors_of(p->scale)};
+}
+
+/* The scratch in which `threads` threads may keep values between two phases: what their caches hold
+ * beside the tensors, and little enough for malloc to serve from pages that it already has. */
+static inline int64_t sd_keep_budget(const sd_cpu *cpu, int threads) {
+    return sd_min(threads * sd_min(cpu->topology->share_bytes / 2, 4 << 20), 24 << 20);
 }
 
 /* Where line `index` starts in each view. */
@@ -25,24 +31,24 @@ static inline void sd_line_at(const sd_softmax_problem *p, int64_t index, char *
         at[v] = p->data[v] + offset[v];
 }
 
-#define SD_NO_PARTIAL ((sd_partial){-INFINITY, 0})
-
-/* In double precision, so that a line of any length loses nothing between its parts. */
-static inline sd_partial sd_merge(const sd_softmax_problem *p, sd_partial a, sd_partial b) {
-    if (p->backward || a.max == b.max)
-        return (sd_partial){a.max, a.sum + b.sum};
-    const sd_partial high = a.max > b.max ? a : b, low = a.max > b.max ? b : a;
-    const double weight = low.max == -INFINITY ? 0 : exp(p->scale * (low.max - high.max));
-    return (sd_partial){high.max, high.sum + low.sum * weight};
+/* Whether threads that each take whole items would stand idle for long. */
+static inline bool sd_shares_unevenly(int64_t items, int threads) {
+    return 4 * sd_round_up(items, threads) > 5 * items;
 }
 
-/* How to finish values held against `max`, in a line whose statistics are `whole`. A line that is
- * all -inf sums to 0, and comes out NaN. */
-static inline sd_finish sd_finish_of(const sd_softmax_problem *p, double max, sd_partial whole) {
-    const double gap = max == whole.max ? 0 : p->scale * (max - whole.max);
-    if (p->log)
-        return (sd_finish){1, (float)(gap - log(whole.sum))};
-    return (sd_finish){(float)((gap == 0 ? 1 : exp(gap)) / whole.sum), 0};
+/* The rows or tiles that threads share at a time. An item is a segment of one of them. */
+typedef struct sd_wave {
+    const sd_cpu_job *job;
+    int64_t first;
+    bool finishing; /* the phase that writes, after the one that measures */
+} sd_wave;
+
+static inline void sd_run_waves(const sd_cpu_job *job, int64_t count, sd_task *task) {
+    for (int64_t first = 0; first < count; first += job->plan.wave) {
+        const int64_t items = sd_min(job->plan.wave, count - first) * job->plan.segments;
+        sd_parallel(job->plan.threads, items, task, &(sd_wave){job, first, false});
+        sd_parallel(job->plan.threads, items, task, &(sd_wave){job, first, true});
+    }
 }
 
 #endif
