@@ -1,7 +1,7 @@
 softdot_add_objects(softdot_cpu
     backend.c kernels.c quota.c threads.c topology.c
     quantize/loops.c
-    scaled_dot/loops.c
+    scaled_dot/packed.c scaled_dot/stream.c scaled_dot/tables.c scaled_dot/tile.c
     softmax/columns.c softmax/f64.c softmax/plan.c softmax/rows.c)
 if(softdot_has_OPENMP)
     target_link_libraries(softdot_cpu PRIVATE OpenMP::OpenMP_C)
@@ -15,13 +15,16 @@ endif()
 function(softdot_add_level level)
     softdot_add_objects(softdot_cpu_${level}
         quantize/convert_simd.c
-        scaled_dot/multiply_simd.c scaled_dot/pack_simd.c
+        scaled_dot/multiply_simd.c scaled_dot/pack_simd.c scaled_dot/stream_simd.c
         softmax/columns_simd.c softmax/gradient_simd.c softmax/panel_simd.c
         softmax/partials_simd.c softmax/rows_simd.c softmax/short_rows_simd.c)
     string(TOUPPER ${level} name)
     target_compile_definitions(softdot_cpu_${level} PRIVATE SD_LEVEL_${name})
     target_compile_options(softdot_cpu_${level} PRIVATE ${ARGN}
         "$<$<C_COMPILER_ID:GNU,Clang,AppleClang>:-fopenmp-simd;-fno-math-errno;-fno-trapping-math>")
+    # GCC would turn short copying loops into string instructions, which are slow to start.
+    target_compile_options(softdot_cpu_${level} PRIVATE
+        $<$<C_COMPILER_ID:GNU>:-fno-tree-loop-distribute-patterns>)
 endfunction()
 
 softdot_add_level(portable $<$<C_COMPILER_ID:Clang,AppleClang>:-Wno-pass-failed>)

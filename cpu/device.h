@@ -26,7 +26,8 @@ typedef struct sd_cpu_plan {
     int64_t inner;          /* softmax: the lines that lie between two columns of a tile, plus 1 */
     int64_t segments;       /* softmax: the pieces of a split line */
     int64_t wave;           /* softmax: the lines or tiles that are split at a time */
-    bool stream;            /* softmax: output bypasses the caches */
+    bool swapped;           /* scaled dot: B and A change places, and C is written transposed */
+    bool stream;            /* output bypasses the caches */
     bool keep;              /* softmax: held values stay in scratch between the phases */
 } sd_cpu_plan;
 

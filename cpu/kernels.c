@@ -1,5 +1,7 @@
 #include "cpu/kernels.h"
 
+#include "cpu/scaled_dot/tables.h"
+
 #define INSTALL_FILE(file, name) sd_install_##file##_##name(kernels),
 #define INSTALL(name) (SD_KERNEL_FILES(INSTALL_FILE, name) kernels->level = #name)
 
@@ -19,6 +21,7 @@ static bool has_avx512(void) {
 #endif
 
 void sd_cpu_select_kernels(sd_isa cap, sd_cpu_kernels *kernels) {
+    sd_fill_scale_tables();
     INSTALL(portable);
 #ifdef SD_HAVE_X86_LEVELS
     if (cap < SD_ISA_AVX2 || !has_avx2())

@@ -61,13 +61,22 @@ typedef struct sd_partials {
 /* ---- Scaled dot ---- */
 
 #define SD_DOT_DEPTH INT64_C(256) /* the K extent of packed operands */
-#define SD_STREAM_ROWS 4          /* the most rows of A that stream_dot takes */
+#define SD_STREAM_ROWS 4          /* the most rows of A that a stream kernel takes */
 
 /* Rows [row, row + rows) of a matrix, from k, a multiple of 32, for `depth` elements. */
 typedef struct sd_window {
     const sd_matrix *matrix;
     int64_t row, rows, k, depth;
 } sd_window;
+
+/* c[i * c_pitch + row] += decoded row i of `a` times the window's rows. */
+typedef void sd_stream_kernel(const sd_window *b, const float *a, int64_t a_rows, int64_t a_pitch,
+                              float *c, int64_t c_pitch);
+
+/* Whether a matrix is contiguous across its rows, and not along K. */
+static inline bool sd_rows_are_adjacent(const sd_matrix *m) {
+    return m->row_stride == sd_unit_bytes(m->type) && m->unit_stride != sd_unit_bytes(m->type);
+}
 
 typedef struct sd_cpu_kernels {
     const char *level;
@@ -115,12 +124,14 @@ typedef struct sd_cpu_kernels {
     int64_t dot_rows, dot_columns;
     void (*dot_tile)(const float *a, const float *panel, int64_t depth, float *c, int64_t c_pitch,
                      bool add);
-    /* c[i * c_pitch + row] += row i of `a`, as decode_rows left it, times the window's rows. */
-    void (*stream_dot)(const sd_window *b, const float *a, int64_t a_rows, int64_t a_pitch,
-                       float *c, int64_t c_pitch);
+    /* Puts a decoded row of A in the order in which stream_along decodes this type of B. */
+    void (*stream_order)(softdot_dtype b_type, float *a, int64_t depth);
+    /* For a B that is contiguous along K, and across its rows. */
+    sd_stream_kernel *stream_along, *stream_across;
 
     /* Writes floats as F32, F16 or BF16, `stride` bytes apart. */
-    void (*store)(softdot_dtype dtype, char *to, int64_t stride, const float *from, int64_t count);
+    void (*store)(softdot_dtype dtype, char *to, int64_t stride, const float *from, int64_t count,
+                  bool stream);
     /* Quantises elements [k, k + count) of the row with these offsets; k is a multiple of 32. */
     void (*quantize)(const sd_convert_problem *p, const int64_t *offset, int64_t k, int64_t count);
 } sd_cpu_kernels;
@@ -135,7 +146,7 @@ void sd_cpu_select_kernels(sd_isa cap, sd_cpu_kernels *kernels);
 // clang-format off
 #define SD_KERNEL_FILES(X, level) \
     X(rows, level) X(short_rows, level) X(gradient, level) X(columns, level) X(panel, level) \
-    X(partials, level) X(pack, level) X(multiply, level) X(convert, level)
+    X(partials, level) X(pack, level) X(multiply, level) X(stream, level) X(convert, level)
 // clang-format on
 #define SD_DECLARE_INSTALL(file, level) void sd_install_##file##_##level(sd_cpu_kernels *kernels);
 

@@ -45,31 +45,42 @@ static void run_range(const region *r, int thread, int64_t begin, int64_t end) {
 #define MAY_HAVE_THREADS true
 #endif
 
-/* items * chunk / chunks, without the overflow. */
-static int64_t first_item(int64_t items, int64_t chunk, int64_t chunks) {
-    return items / chunks * chunk + items % chunks * chunk / chunks;
+/* items * part / parts, without the overflow. */
+static int64_t first_item(int64_t items, int64_t part, int64_t parts) {
+    return items / parts * part + items % parts * part / parts;
 }
 
-#define CHUNKS 8 /* in each thread's share */
+/* Where the chunks of a thread's share start. Long ones keep a task's pipeline full, and the short
+ * ones at the end let all threads finish together. */
+#define CHUNKS 7
+static const int64_t chunk_starts[CHUNKS + 1] = {0, 10, 18, 24, 28, 30, 31, 32};
+
+static void run_chunk(const region *r, int thread, int64_t share, int chunk) {
+    const int64_t whole = chunk_starts[CHUNKS], parts = r->threads * whole;
+    const int64_t begin = first_item(r->items, share * whole + chunk_starts[chunk], parts);
+    const int64_t end = first_item(r->items, share * whole + chunk_starts[chunk + 1], parts);
+    if (begin < end)
+        run_range(r, thread, begin, end);
+}
 
 /* A thread does its own share first, which keeps data in its cache from one call to the next. It
  * then helps with the others', since cores differ in speed and some are shared. */
 static void *run_team(void *argument) {
     const region *r = argument;
-    const int64_t most = r->items / r->threads, chunks = most < CHUNKS ? most : CHUNKS;
-    const int64_t total = chunks * r->threads;
-    atomic_int taken[r->threads];
+    /* A line for each counter, which then stays with its thread until another comes to help. */
+    struct {
+        _Alignas(64) atomic_int chunks;
+    } taken[r->threads];
     for (int share = 0; share < r->threads; share++)
-        atomic_init(&taken[share], 0);
+        atomic_init(&taken[share].chunks, 0);
 #pragma omp parallel num_threads(r->threads)
     for (int i = 0, thread = omp_get_thread_num(); i < r->threads; i++) {
         const int share = (thread + i) % r->threads;
-        while (atomic_load_explicit(&taken[share], memory_order_relaxed) < chunks) {
-            const int64_t own = atomic_fetch_add_explicit(&taken[share], 1, memory_order_relaxed);
-            const int64_t chunk = share * chunks + own;
-            if (own < chunks)
-                run_range(r, thread, first_item(r->items, chunk, total),
-                          first_item(r->items, chunk + 1, total));
+        while (atomic_load_explicit(&taken[share].chunks, memory_order_relaxed) < CHUNKS) {
+            const int own =
+                atomic_fetch_add_explicit(&taken[share].chunks, 1, memory_order_relaxed);
+            if (own < CHUNKS)
+                run_chunk(r, thread, share, own);
         }
     }
     return NULL;

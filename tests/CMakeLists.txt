@@ -44,6 +44,10 @@ endif()
 foreach(level ${levels})
     softdot_add_groups(${level} TARGET ${level} GROUPS ${operations} threads LABELS cpu)
 endforeach()
+if(softdot_has_HWLOC) # Small shapes then take the paths of tensors that outgrow the caches.
+    softdot_add_groups(small_cache TARGET cpu GROUPS softmax_values softmax_shapes quantize threads
+        LABELS cpu ENVIRONMENT "HWLOC_SYNTHETIC=l3:1(size=65536) l2:2(size=16384) core:1 pu:1")
+endif()
 softdot_add_groups(cpu TARGET cpu GROUPS errors contexts topology planner LABELS cpu)
 if(NOT CMAKE_CROSSCOMPILING) # qemu-user 7 aborts when a forked child starts threads
     softdot_add_groups(cpu TARGET cpu GROUPS fork LABELS cpu)

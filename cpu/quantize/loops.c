@@ -4,13 +4,13 @@
 #define PIECE INT64_C(2048) /* elements */
 #define GRAIN 32768
 
-static void dequantize(const sd_cpu_kernels *kernels, const sd_convert_problem *p,
-                       const int64_t *offset, int64_t k, int64_t count) {
+static void dequantize(const sd_cpu_job *job, const sd_convert_problem *p, const int64_t *offset,
+                       int64_t k, int64_t count) {
     _Alignas(SD_CACHE_LINE) float values[PIECE];
     const sd_matrix row = sd_matrix_at(&p->q, offset[SD_ELEMENTS], offset[SD_SCALES]);
-    kernels->decode_rows(&(sd_window){&row, 0, 1, k, count}, values, PIECE);
-    kernels->store(p->plain_type, p->plain + offset[SD_PLAIN] + k * p->plain_stride,
-                   p->plain_stride, values, count);
+    job->kernels->decode_rows(&(sd_window){&row, 0, 1, k, count}, values, PIECE);
+    job->kernels->store(p->plain_type, p->plain + offset[SD_PLAIN] + k * p->plain_stride,
+                        p->plain_stride, values, count, job->plan.stream);
 }
 
 static void pieces_task(const void *argument, int thread, int64_t begin, int64_t end) {
@@ -25,8 +25,9 @@ static void pieces_task(const void *argument, int thread, int64_t begin, int64_t
         if (job->problem->operation == SD_QUANTIZE)
             job->kernels->quantize(p, offset, k, count);
         else
-            dequantize(job->kernels, p, offset, k, count);
+            dequantize(job, p, offset, k, count);
     }
+    job->kernels->fence();
 }
 
 static void run(const sd_cpu_job *job) {
@@ -38,5 +39,7 @@ void sd_cpu_plan_convert(const sd_cpu *cpu, const sd_problem *problem, sd_cpu_pl
     const sd_convert_problem *p = &problem->convert;
     plan->kernel = problem->operation == SD_QUANTIZE ? "quantize" : "dequantize";
     plan->run = run;
+    plan->stream =
+        p->rows.count * p->k * (sd_unit_bytes(p->plain_type) + 1) > cpu->topology->cache_bytes;
     plan->threads = sd_threads_for(cpu, (double)(p->rows.count * p->k), GRAIN);
 }

@@ -2,6 +2,7 @@
 #ifndef SOFTDOT_CPU_SCALED_DOT_DECODE_SIMD_H
 #define SOFTDOT_CPU_SCALED_DOT_DECODE_SIMD_H
 
+#include "cpu/scaled_dot/tables.h"
 #include "cpu/simd/vector.h"
 
 #define BLOCK ((int64_t)SOFTDOT_MX_BLOCK)
@@ -31,6 +32,18 @@ SD_INLINE vf decode_along_k(softdot_dtype dtype, const char *block, int64_t j) {
                      : decode_codes(dtype, vi_load_packed(bits, from));
 }
 
+/* A contiguous block, times its scale. */
+SD_INLINE void decode_block(softdot_dtype dtype, const char *block, uint8_t scale, vf *out) {
+#ifdef SD_HAVE_DECODE_E2M1_BLOCK
+    if (dtype == SOFTDOT_E2M1) {
+        vf_decode_e2m1_block(block, (const uint8_t(*)[16])sd_by_scale.e2m1[scale], out);
+        return;
+    }
+#endif
+    EACH (j, BLOCK_VECTORS)
+        out[j] = vf_mul(decode_along_k(dtype, block, j), vf_set(sd_by_scale.value[scale]));
+}
+
 /* Element `k` of VL rows that are neighbours in memory, before their scales. */
 SD_INLINE vf decode_across_rows(softdot_dtype dtype, const char *block, int64_t unit_stride,
                                 int64_t k) {
@@ -50,23 +63,47 @@ SD_INLINE const char *block_at(softdot_dtype dtype, const sd_matrix *m, int64_t 
     return m->data + row * m->row_stride + k / BLOCK * sd_units(dtype, BLOCK) * m->unit_stride;
 }
 
-SD_INLINE float scale_at(const sd_matrix *m, int64_t row, int64_t k) {
-    return m->scales
-               ? sd_scale_value(m->scales[row * m->scale_row_stride + k / BLOCK * m->scale_stride])
-               : 1;
+/* Its scale. A matrix without scales has one that all blocks share. */
+SD_INLINE const uint8_t *scale_at(const sd_matrix *m, int64_t row, int64_t k) {
+    static const uint8_t one = SD_SCALE_ONE;
+    return m->scales ? m->scales + row * m->scale_row_stride + k / BLOCK * m->scale_stride : &one;
 }
 
-/* The same block as a whole, contiguous one: in place if it is one, else gathered in `spare` and
- * padded with zeros after `count` elements. */
-static inline const char *whole_block(softdot_dtype dtype, const sd_matrix *m, int64_t row,
-                                      int64_t k, int64_t count, float *spare) {
+SD_INLINE int64_t scale_step(const sd_matrix *m) {
+    return m->scales ? m->scale_stride : 0;
+}
+
+/* The scales at `k` of up to VL rows. */
+SD_INLINE vf scales_across(const sd_matrix *m, int64_t row, int64_t rows, int64_t k) {
+    if (!m->scales)
+        return vf_set(1);
+    const uint8_t *first = scale_at(m, row, k);
+    vf scales = vf_set(0);
+    EACH (r, VL)
+        scales[r] = sd_by_scale.value[first[sd_min(r, rows - 1) * m->scale_row_stride]];
+    return scales;
+}
+
+/* Fetches the block at `k` of adjacent rows from `row` on: a share for each step of `r` by VL. */
+SD_INLINE void prefetch_across(softdot_dtype dtype, const sd_matrix *m, int64_t row, int64_t r,
+                               int64_t k) {
+    const uint64_t steps = (uint64_t)sd_max(SD_CACHE_LINE / (VL * sd_unit_bytes(dtype)), 1);
+    const int64_t step = (int64_t)((uint64_t)r / VL % steps);
+    const char *block = block_at(dtype, m, row + r - step * VL, k);
+    for (int64_t u = step; u < sd_units(dtype, BLOCK); u += (int64_t)steps)
+        sd_prefetch(block + u * m->unit_stride);
+}
+
+/* A block that is strided or has only `count` elements, gathered in `spare` and padded with zeros.
+ */
+static inline const char *gather_block(softdot_dtype dtype, const sd_matrix *m, int64_t row,
+                                       int64_t k, int64_t count, float *spare) {
     const char *from = block_at(dtype, m, row, k);
     const int64_t bytes = sd_unit_bytes(dtype), units = sd_units(dtype, count);
-    if (count == BLOCK && m->unit_stride == bytes)
-        return from;
     uint8_t *to = memset(spare, 0, (size_t)(sd_units(dtype, BLOCK) * bytes));
     for (int64_t u = 0; u < units; u++)
-        memcpy(to + u * bytes, from + u * m->unit_stride, (size_t)bytes);
+        for (int64_t byte = 0; byte < bytes; byte++)
+            to[u * bytes + byte] = (uint8_t)from[u * m->unit_stride + byte];
     const int64_t last_bits = count * sd_dtype_bits(dtype) % 8;
     if (last_bits)
         to[units - 1] &= (uint8_t)((1U << last_bits) - 1);

@@ -1,94 +1,112 @@
-/* Packing, which is where every format and layout becomes plain floats. It works on patches of
- * VL rows by one block, reads each in the direction in which memory is contiguous, and transposes
- * it if the other direction is wanted. */
+/* Packing, which is where every format and layout becomes plain floats. It reads in the direction
+ * in which memory is contiguous, and transposes if the other direction is wanted. */
 #include "cpu/scaled_dot/decode_simd.h"
 
 #define PANEL_WIDTH (2 * VL)
+#define ROWS_AHEAD 16
 
-typedef struct patch {
-    int64_t row, rows, k, count;
-} patch;
-
-/* To out[row * pitch + k]. */
-SD_INLINE void read_along_k(softdot_dtype dtype, const sd_matrix *m, patch p, float *out,
-                            int64_t pitch) {
-    for (int64_t r = 0; r < p.rows; r++) {
-        float spare[BLOCK];
-        const char *block = whole_block(dtype, m, p.row + r, p.k, p.count, spare);
-        const vf scale = vf_set(scale_at(m, p.row + r, p.k));
-        EACH (j, BLOCK_VECTORS)
-            vf_store(out + r * pitch + j * VL, vf_mul(decode_along_k(dtype, block, j), scale));
-    }
-}
-
-/* To out[k * pitch + row], for a whole patch. */
-SD_INLINE void read_across_rows(softdot_dtype dtype, const sd_matrix *m, patch p, float *out,
-                                int64_t pitch) {
-    float scales[VL];
-    for (int64_t r = 0; r < VL; r++)
-        scales[r] = scale_at(m, p.row + r, p.k);
-    const vf scale = vf_load(scales);
-    const char *block = block_at(dtype, m, p.row, p.k);
-    const int64_t stride = m->unit_stride;
-    for (int64_t k = 0; k < BLOCK; k += 4)
-        EACH (i, 4)
-            vf_store(out + (k + i) * pitch,
-                     vf_mul(decode_across_rows(dtype, block, stride, k + i), scale));
-}
-
-SD_INLINE bool rows_are_adjacent(softdot_dtype dtype, const sd_matrix *m) {
-    return m->row_stride == sd_unit_bytes(dtype) && m->unit_stride != sd_unit_bytes(dtype);
-}
-
-SD_INLINE void pack_patch(softdot_dtype dtype, bool panels, const sd_matrix *m, patch p, float *out,
-                          int64_t pitch) {
-    _Alignas(SD_CACHE_LINE) float turned[VL * BLOCK];
-    const bool across = rows_are_adjacent(dtype, m) && p.rows == VL && p.count == BLOCK;
-    if (across == panels) {
-        across ? read_across_rows(dtype, m, p, out, pitch) : read_along_k(dtype, m, p, out, pitch);
-    } else if (across) {
-        read_across_rows(dtype, m, p, turned, VL);
-        for (int64_t k = 0; k < BLOCK; k += VL)
-            transpose(turned + k * VL, VL, out + k, pitch);
-    } else {
-        if (p.rows < VL)
-            memset(turned, 0, sizeof turned);
-        read_along_k(dtype, m, p, turned, BLOCK);
-        for (int64_t k = 0; k < BLOCK; k += VL)
-            transpose(turned + k, BLOCK, out + k * pitch, pitch);
-    }
-}
-
-SD_INLINE void pack_as(softdot_dtype dtype, bool panels, const sd_window *w, float *out,
-                       int64_t pitch) {
-    const sd_matrix m = *w->matrix;
-    const int64_t rows = panels ? sd_round_up(w->rows, PANEL_WIDTH) : w->rows;
-    /* Consecutive patches follow memory, so that each cache line is used up while it is near. */
-    const bool rows_first = rows_are_adjacent(dtype, &m);
-    int64_t r = 0, k = 0;
-    while (r < rows && k < w->depth) {
-        const patch p = {w->row + r, sd_min(VL, w->rows - r), w->k + k,
-                         sd_min(BLOCK, w->depth - k)};
-        const int64_t at = panels ? r / PANEL_WIDTH * PANEL_WIDTH * SD_DOT_DEPTH + k * PANEL_WIDTH +
-                                        r % PANEL_WIDTH
-                                  : r * pitch + k;
-        pack_patch(dtype, panels, &m, p, out + at, pitch);
-        if (rows_first) {
-            r = r + VL < rows ? r + VL : 0;
-            k += r == 0 ? BLOCK : 0;
-        } else {
-            k = k + BLOCK < w->depth ? k + BLOCK : 0;
-            r += k == 0 ? VL : 0;
+/* To out[row * pitch + k], up to the end of the last block. */
+SD_INLINE void along_k_as(softdot_dtype dtype, const sd_window *given, float *out, int64_t pitch) {
+    const sd_window w = *given;
+    const sd_matrix m = *w.matrix;
+    const int64_t block_bytes = BLOCK * sd_dtype_bits(dtype) / 8, step = scale_step(&m);
+    const int64_t in_place = m.unit_stride == sd_unit_bytes(dtype) ? w.depth / BLOCK * BLOCK : 0;
+    for (int64_t r = 0; r < w.rows; r++) {
+        const char *block = block_at(dtype, &m, w.row + r, w.k);
+        const uint8_t *scale = scale_at(&m, w.row + r, w.k);
+        if (w.rows > 1 && w.depth <= SD_DOT_DEPTH) {
+            prefetch_bytes(block + ROWS_AHEAD * m.row_stride,
+                           in_place / BLOCK * block_bytes + SD_CACHE_LINE - 1);
+            sd_prefetch(scale_at(&m, w.row + r + ROWS_AHEAD, w.k));
+        }
+        vf v[BLOCK_VECTORS];
+        int64_t k = 0;
+        for (; k < in_place; k += BLOCK, block += block_bytes, scale += step) {
+            decode_block(dtype, block, *scale, v);
+            EACH (j, BLOCK_VECTORS)
+                vf_store(out + r * pitch + k + j * VL, v[j]);
+        }
+        for (; k < w.depth; k += BLOCK, scale += step) {
+            float spare[BLOCK];
+            block = gather_block(dtype, &m, w.row + r, w.k + k, sd_min(BLOCK, w.depth - k), spare);
+            decode_block(dtype, block, *scale, v);
+            EACH (j, BLOCK_VECTORS)
+                vf_store(out + r * pitch + k + j * VL, v[j]);
         }
     }
 }
 
-static void decode_rows(const sd_window *window, float *out, int64_t pitch) {
-    SD_WITH_OPERAND_TYPE(window->matrix->type, pack_as, false, window, out, pitch);
+static void read_along_k(const sd_window *w, float *out, int64_t pitch) {
+    SD_WITH_OPERAND_TYPE(w->matrix->type, along_k_as, w, out, pitch);
 }
 
-static void decode_panels(const sd_window *window, float *out) {
-    SD_WITH_OPERAND_TYPE(window->matrix->type, pack_as, true, window, out, PANEL_WIDTH);
+/* The block at `k` of VL adjacent rows from `r` on, to out[k * pitch + row]. */
+SD_INLINE void across_rows_as(softdot_dtype dtype, const sd_window *w, int64_t r, int64_t k,
+                              float *out, int64_t pitch) {
+    const sd_matrix *m = w->matrix;
+    const vf scale = scales_across(m, w->row + r, VL, w->k + k);
+    const char *block = block_at(dtype, m, w->row + r, w->k + k);
+    const int64_t stride = m->unit_stride;
+    prefetch_across(dtype, m, w->row, r, w->k + k + BLOCK);
+    for (int64_t first = 0; first < BLOCK; first += 4, block += sd_units(dtype, 4) * stride)
+        EACH (i, 4)
+            vf_store(out + (first + i) * pitch,
+                     vf_mul(decode_across_rows(dtype, block, stride, i), scale));
+}
+
+static void read_across_rows(const sd_window *w, int64_t r, int64_t k, float *out, int64_t pitch) {
+    SD_WITH_OPERAND_TYPE(w->matrix->type, across_rows_as, w, r, k, out, pitch);
+}
+
+/* The part of a window, from its first element, that is read across rows. */
+static sd_window across_part(const sd_window *w) {
+    const sd_matrix *m = w->matrix;
+    const bool adjacent = sd_rows_are_adjacent(m) && w->rows >= VL;
+    return (sd_window){m, w->row, adjacent ? w->rows / VL * VL : 0, w->k,
+                       adjacent ? w->depth / BLOCK * BLOCK : 0};
+}
+
+static void decode_rows(const sd_window *w, float *out, int64_t pitch) {
+    const sd_window part = across_part(w);
+    for (int64_t k = 0; k < part.depth; k += BLOCK)
+        for (int64_t r = 0; r < part.rows; r += VL) {
+            _Alignas(SD_CACHE_LINE) float turned[BLOCK * VL];
+            read_across_rows(w, r, k, turned, VL);
+            EACH (j, BLOCK_VECTORS)
+                transpose(turned + j * VL * VL, VL, out + r * pitch + k + j * VL, pitch);
+        }
+    if (part.rows && part.depth < w->depth)
+        read_along_k(
+            &(sd_window){w->matrix, w->row, part.rows, w->k + part.depth, w->depth - part.depth},
+            out + part.depth, pitch);
+    read_along_k(&(sd_window){w->matrix, w->row + part.rows, w->rows - part.rows, w->k, w->depth},
+                 out + part.rows * pitch, pitch);
+}
+
+static float *in_panels(float *panels, int64_t row, int64_t k) {
+    return panels + (row / PANEL_WIDTH * SD_DOT_DEPTH + k) * PANEL_WIDTH + row % PANEL_WIDTH;
+}
+
+static void decode_panels(const sd_window *w, float *out) {
+    const sd_window part = across_part(w);
+    for (int64_t k = 0; k < part.depth; k += BLOCK)
+        for (int64_t r = 0; r < part.rows; r += VL)
+            read_across_rows(w, r, k, in_panels(out, r, k), PANEL_WIDTH);
+    for (int64_t r = 0; r < sd_round_up(w->rows, PANEL_WIDTH); r += VL) {
+        _Alignas(SD_CACHE_LINE) float turned[VL * SD_DOT_PITCH];
+        const int64_t first = r < part.rows ? part.depth : 0;
+        const int64_t rows = sd_max(sd_min(VL, w->rows - r), 0), depth = w->depth - first;
+        if (depth == 0)
+            continue;
+        read_along_k(&(sd_window){w->matrix, w->row + r, rows, w->k + first, depth}, turned,
+                     SD_DOT_PITCH);
+        if (rows < VL)
+            memset(turned + rows * SD_DOT_PITCH, 0,
+                   (size_t)(VL - rows) * SD_DOT_PITCH * sizeof(float));
+        float *to = in_panels(out, r, first);
+        for (int64_t k = 0; k < depth; k += VL)
+            transpose(turned + k, SD_DOT_PITCH, to + k * PANEL_WIDTH, PANEL_WIDTH);
+    }
 }
 
 void SD_AT_LEVEL(sd_install_pack)(sd_cpu_kernels *kernels) {

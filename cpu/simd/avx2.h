@@ -29,6 +29,7 @@ typedef __m256i vi;
 #define vi_add _mm256_add_epi32
 #define vi_and _mm256_and_si256
 #define vi_or _mm256_or_si256
+#define vi_max _mm256_max_epi32
 #define vi_shl _mm256_slli_epi32
 #define vi_shr _mm256_srli_epi32
 
@@ -139,6 +140,15 @@ SD_INLINE vi vi_load_bytes(const uint8_t *from) {
     return _mm256_cvtepu8_epi32(_mm_loadl_epi64((const void *)from));
 }
 
+SD_INLINE void vi_store_block_bytes(uint8_t *to, const vi *v) {
+    const vi low = vi_set(0xFF);
+    const vi first = _mm256_packus_epi32(vi_and(v[0], low), vi_and(v[1], low));
+    const vi second = _mm256_packus_epi32(vi_and(v[2], low), vi_and(v[3], low));
+    _mm256_storeu_si256((void *)to,
+                        _mm256_permutevar8x32_epi32(_mm256_packus_epi16(first, second),
+                                                    _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7)));
+}
+
 SD_INLINE vi vi_load_packed(int bits, const uint8_t *from) {
     uint32_t low, high;
     memcpy(&low, from, 4);
@@ -153,6 +163,38 @@ SD_INLINE vf vf_decode_e2m1(vi codes) {
     const vf magnitude =
         _mm256_permutevar8x32_ps(_mm256_setr_ps(0, 0.5F, 1, 1.5F, 2, 3, 4, 6), codes);
     return vi_float(vi_or(vf_bits(magnitude), vi_and(vi_shl(codes, 28), vi_set(SD_F32_SIGN))));
+}
+
+/* Looks 32 codes up in one of sd_by_scale.e2m1. Byte p of lane l becomes element 4l + p % 8 / 2 of
+ * vector p / 8 * 2 + p % 2. */
+SD_INLINE void look_up_e2m1(vi nibbles, const uint8_t (*table)[16], vf *out) {
+    const vi codes = vi_and(nibbles, vi_set(0x0F0F0F0F));
+    vi halves[2];
+    for (int i = 0; i < 2; i++)
+        halves[i] = _mm256_shuffle_epi8(
+            _mm256_broadcastsi128_si256(_mm_load_si128((const void *)table[i])), codes);
+    const vi pairs[2] = {_mm256_unpacklo_epi8(halves[0], halves[1]),
+                         _mm256_unpackhi_epi8(halves[0], halves[1])};
+    for (int64_t i = 0; i < 2; i++) {
+        out[2 * i] = vi_float(vi_shl(pairs[i], 16));
+        out[2 * i + 1] = vi_float(vi_and(pairs[i], vi_set(0xFFFF0000)));
+    }
+}
+
+/* Odd elements lie in high nibbles, and the multiplication moves the even ones there too. */
+#define SD_HAVE_DECODE_E2M1_BLOCK
+SD_INLINE void vf_decode_e2m1_block(const void *from, const uint8_t (*table)[16], vf *out) {
+    const vi picks = _mm256_setr_epi8(0, 4, 0, 4, 1, 5, 1, 5, 8, 12, 8, 12, 9, 13, 9, 13, 2, 6, 2,
+                                      6, 3, 7, 3, 7, 10, 14, 10, 14, 11, 15, 11, 15);
+    const vi bytes = _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128(from)), picks);
+    look_up_e2m1(_mm256_srli_epi16(_mm256_mullo_epi16(bytes, vi_set(0x00010010)), 4), table, out);
+}
+
+/* The same for less work, with element SD_E2M1_SCRAMBLE(i) in place i. */
+#define SD_E2M1_SCRAMBLE(i) ((i) / 16 * 16 + (i) % 4 * 4 + (i) % 16 / 4)
+SD_INLINE void vf_decode_e2m1_scrambled(const void *from, const uint8_t (*table)[16], vf *out) {
+    const vi bytes = _mm256_broadcastsi128_si256(_mm_loadu_si128(from));
+    look_up_e2m1(_mm256_srlv_epi64(bytes, _mm256_setr_epi64x(0, 0, 4, 4)), table, out);
 }
 
 SD_INLINE vf vf_decode_bytes(softdot_dtype dtype, const uint8_t *from) {

@@ -31,6 +31,7 @@ typedef __m512i vi;
 #define vi_add _mm512_add_epi32
 #define vi_and _mm512_and_si512
 #define vi_or _mm512_or_si512
+#define vi_max _mm512_max_epi32
 
 SD_INLINE vi vi_set(uint32_t value) {
     return _mm512_set1_epi32((int)value);
@@ -89,6 +90,11 @@ SD_INLINE void vf_store_part(softdot_dtype dtype, void *to, vf v, int64_t count)
 
 SD_INLINE vi vi_load_bytes(const uint8_t *from) {
     return _mm512_cvtepu8_epi32(_mm_loadu_si128((const void *)from));
+}
+
+SD_INLINE void vi_store_block_bytes(uint8_t *to, const vi *v) {
+    _mm_storeu_si128((void *)to, _mm512_cvtepi32_epi8(v[0]));
+    _mm_storeu_si128((void *)(to + VL), _mm512_cvtepi32_epi8(v[1]));
 }
 
 SD_INLINE vi vi_load_packed(int bits, const uint8_t *from) {

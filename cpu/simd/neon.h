@@ -29,6 +29,7 @@ typedef uint32x4_t vi;
 #define vi_add vaddq_u32
 #define vi_and vandq_u32
 #define vi_or vorrq_u32
+#define vi_max vmaxq_u32
 
 SD_INLINE vi vi_shl(vi a, int count) {
     return vshlq_u32(a, vdupq_n_s32(count));
@@ -103,6 +104,16 @@ SD_INLINE vi vi_load_bytes(const uint8_t *from) {
     return vmovl_u16(vget_low_u16(vmovl_u8(load_four(from))));
 }
 
+SD_INLINE void vi_store_block_bytes(uint8_t *to, const vi *v) {
+    for (int half = 0; half < 2; half++, v += 4, to += 16) {
+        const uint16x8_t first =
+            vuzp1q_u16(vreinterpretq_u16_u32(v[0]), vreinterpretq_u16_u32(v[1]));
+        const uint16x8_t second =
+            vuzp1q_u16(vreinterpretq_u16_u32(v[2]), vreinterpretq_u16_u32(v[3]));
+        vst1q_u8(to, vuzp1q_u8(vreinterpretq_u8_u16(first), vreinterpretq_u8_u16(second)));
+    }
+}
+
 SD_INLINE vi vi_load_packed(int bits, const uint8_t *from) {
     const uint32_t word =
         from[0] | (uint32_t)from[1] << 8 | (bits == 6 ? (uint32_t)from[2] << 16 : 0);
@@ -116,6 +127,22 @@ SD_INLINE vf vf_decode_e2m1(vi codes) {
     const vi picks = vmlaq_n_u32(vi_set(0x0800FFFF), vi_and(codes, vi_set(7)), 0x01010000);
     const vi magnitude = vreinterpretq_u32_u8(vqtbl1q_u8(table, vreinterpretq_u8_u32(picks)));
     return vi_float(vbslq_u32(vi_set(SD_F32_SIGN), vi_shl(codes, 28), magnitude));
+}
+
+/* `table` is one of sd_by_scale.e2m1. */
+#define SD_HAVE_DECODE_E2M1_BLOCK
+SD_INLINE void vf_decode_e2m1_block(const void *from, const uint8_t (*table)[16], vf *out) {
+    const uint8x16_t bytes = vld1q_u8(from);
+    const uint8x16x2_t codes = vzipq_u8(vandq_u8(bytes, vdupq_n_u8(15)), vshrq_n_u8(bytes, 4));
+    for (int64_t half = 0; half < 2; half++) {
+        const uint8x16x2_t values = vzipq_u8(vqtbl1q_u8(vld1q_u8(table[0]), codes.val[half]),
+                                             vqtbl1q_u8(vld1q_u8(table[1]), codes.val[half]));
+        for (int64_t i = 0; i < 2; i++) {
+            const uint16x8_t eight = vreinterpretq_u16_u8(values.val[i]);
+            out[4 * half + 2 * i] = widen(SOFTDOT_BF16, vget_low_u16(eight));
+            out[4 * half + 2 * i + 1] = vi_float(vshll_high_n_u16(eight, 16));
+        }
+    }
 }
 
 SD_INLINE vf vf_decode_bytes(softdot_dtype dtype, const uint8_t *from) {

@@ -74,6 +74,12 @@ SD_INLINE vf vf_min(vf a, vf b) {
     return choose((vi)(a < b), a, b);
 }
 
+/* Of integers below 2^31. */
+SD_INLINE vi vi_max(vi a, vi b) {
+    typedef int32_t vs __attribute__((vector_size(16)));
+    return (vi)choose((vi)((vs)a > (vs)b), (vf)a, (vf)b);
+}
+
 /* a * b + c and a * b - c, fused where the processor can. */
 SD_INLINE vf vf_fma(vf a, vf b, vf c) {
 #ifdef FP_FAST_FMAF
@@ -90,6 +96,15 @@ SD_INLINE vf vf_fms(vf a, vf b, vf c) {
 
 SD_INLINE vi vi_load_bytes(const uint8_t *from) {
     return (vi){from[0], from[1], from[2], from[3]};
+}
+
+/* Stores the low byte of each lane of a block's worth of vectors. */
+SD_INLINE void vi_store_block_bytes(uint8_t *to, const vi *v) {
+    uint32_t lanes[SOFTDOT_MX_BLOCK];
+    memcpy(lanes, v, sizeof lanes);
+#pragma omp simd
+    for (int i = 0; i < SOFTDOT_MX_BLOCK; i++)
+        to[i] = (uint8_t)lanes[i];
 }
 
 /* The vector form of sd_from_f16. */

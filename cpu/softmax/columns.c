@@ -117,18 +117,18 @@ static void locate_panel(tile *t, int64_t index) {
         t->plan->keep ? (void *)(segment_at(t, index) + partials_bytes(t->plan)) : t->spare;
     for (int v = 0; v < SD_SOFTMAX_VIEWS; v++) {
         char *data = t->at[v] + first * p->step[v];
-        t->panel[v] = (sd_panel){
-            .data = data,
-            .row_stride = p->step[v] * fold,
-            .column_stride = extent_across(p, t->plan) == 1
-                                 ? p->step[v]
-                                 : p->lines.stride[across_axis(p, t->plan)][v],
-            .rows = rows,
-            .width = t->lines * fold,
-            .last_width = t->lines * (length - (rows - 1) * fold),
-            .ahead = first + length < p->length ? most * p->step[v] : t->next[v] - data,
-            .values = values + (p->backward && v != SD_IN ? panel_floats(t->plan) : 0),
-            .pitch = sd_round_up(t->lines * fold, t->kernels->lanes)};
+        t->panel[v] =
+            (sd_panel){.data = data,
+                       .row_stride = p->step[v] * fold,
+                       .column_stride = extent_across(p, t->plan) == 1
+                                            ? p->step[v]
+                                            : p->lines.stride[across_axis(p, t->plan)][v],
+                       .rows = rows,
+                       .width = t->lines * fold,
+                       .last_width = t->lines * (length - (rows - 1) * fold),
+                       .ahead = first + length < p->length ? most * p->step[v] : t->next[v] - data,
+                       .values = values + (p->backward && v != SD_IN ? panel_floats(t->plan) : 0),
+                       .pitch = sd_round_up(t->lines * fold, t->kernels->lanes)};
     }
 }
 
@@ -331,9 +331,9 @@ void sd_cpu_plan_columns(const sd_cpu *cpu, const sd_softmax_problem *p, sd_cpu_
     plan->kernel = plan->keep ? "softmax_columns_split" : "softmax_columns_twice";
     plan->run = run_split;
     const int64_t tile_bytes = plan->segments * segment_bytes(p, plan);
-    plan->wave = sd_min(tile_count(p, plan),
-                        sd_min(sd_ceil_div(INT64_C(32) * plan->threads, plan->segments),
-                               sd_max(budget / tile_bytes, 1)));
+    plan->wave =
+        sd_min(tile_count(p, plan), sd_min(sd_ceil_div(INT64_C(32) * plan->threads, plan->segments),
+                                           sd_max(budget / tile_bytes, 1)));
     plan->shared_bytes = plan->wave * tile_bytes;
     plan->thread_bytes =
         (int64_t)sizeof(merged) + partials_bytes(plan) + (plan->keep ? 0 : panel_bytes(p, plan));

@@ -107,7 +107,8 @@ SD_INLINE void sum_as(bool backward, bool log, const sd_softmax_math *math, cons
 
 static void panel_sum(const sd_softmax_math *math, const sd_panel *panels, sd_partials part) {
     if (math->backward)
-        math->log ? sum_as(true, true, math, panels, part) : sum_as(true, false, math, panels, part);
+        math->log ? sum_as(true, true, math, panels, part)
+                  : sum_as(true, false, math, panels, part);
     else
         math->log ? sum_as(false, true, math, panels, part)
                   : sum_as(false, false, math, panels, part);

@@ -47,7 +47,8 @@ SD_INLINE void gradient_as(softdot_dtype in, softdot_dtype out, bool log,
         vf dx[TERMS];
         EACH (j, TERMS)
             dx[j] = vf_mul(gradient_of(log, load_at(in, at[SD_IN], i + j * VL),
-                                       load_at(in, at[SD_GRAD], i + j * VL), sum), scale);
+                                       load_at(in, at[SD_GRAD], i + j * VL), sum),
+                           scale);
         store_vectors(out, at[SD_OUT], i, TERMS, dx, stream);
     }
     gradient_range(in, out, log, at, scale, sum, i, lines.end, stream);

@@ -134,8 +134,8 @@ SD_INLINE vf finish_vector(bool log, vf held, vf factor, vf offset) {
 }
 
 /* Finishes an even number of held vectors from element i on. */
-SD_INLINE void write_vectors(softdot_dtype out, bool log, int count, const float *held, char *to, int64_t i,
-                             vf factor, vf offset, bool stream) {
+SD_INLINE void write_vectors(softdot_dtype out, bool log, int count, const float *held, char *to,
+                             int64_t i, vf factor, vf offset, bool stream) {
     vf v[TERMS];
     EACH (j, count)
         v[j] = finish_vector(log, vf_load(held + i + j * VL), factor, offset);

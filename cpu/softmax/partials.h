@@ -33,8 +33,8 @@ SD_INLINE double sd_double(uint64_t bits) {
 SD_INLINE double sd_weight(double gap) {
     const double magic = 0x1.8p52 + 1023, t = gap < -709 ? -709 : gap;
     const double biased = t * SD_LOG2E + magic, r = t - (biased - magic) * SD_LN2, r2 = r * r;
-    const double high = (1. / 24 + r * (1. / 120)) +
-                        r2 * ((1. / 720 + r * (1. / 5040)) + r2 * (1. / 40320));
+    const double high =
+        (1. / 24 + r * (1. / 120)) + r2 * ((1. / 720 + r * (1. / 5040)) + r2 * (1. / 40320));
     const double taylor = (1 + r) + r2 * ((1. / 2 + r * (1. / 6)) + r2 * high);
     return taylor * sd_double(sd_double_bits(biased) << 52);
 }

@@ -67,7 +67,8 @@ SD_INLINE float hold_as(softdot_dtype in, softdot_dtype out, bool log, const sd_
                 max = scan_ways(in, scanned, at, max);
                 EACH (j, WAYS)
                     e[j] = load_at(in, x, at + j * VL);
-                write_vectors(out, log, WAYS, held, output.to, lines.begin + at, factor, offset, stream);
+                write_vectors(out, log, WAYS, held, output.to, lines.begin + at, factor, offset,
+                              stream);
                 hold(&c, log, WAYS, e, shift, held + at, VL);
                 terms[w] = add_tree(WAYS, e);
             }
@@ -81,7 +82,8 @@ SD_INLINE float hold_as(softdot_dtype in, softdot_dtype out, bool log, const sd_
             max = scan_ways(in, scanned, i + w * WAYS * VL, max);
         sum = vsum_add(sum, hold_step(in, log, &c, shift, x, held, i));
     }
-    next->max = max_from(in, next->x, in_step ? i : 0, next->count, in_step ? max : vf_set(-INFINITY));
+    next->max =
+        max_from(in, next->x, in_step ? i : 0, next->count, in_step ? max : vf_set(-INFINITY));
 
     vf rest = vf_set(0);
     if (count % VL) {

@@ -19,19 +19,6 @@ SD_INLINE vf lane_maxima(softdot_dtype in, const char *x, int64_t length) {
     return vf_max(max[0], max[1]);
 }
 
-/* Lane r of the result is the maximum or the sum of v[r]. */
-static inline vf reduce_rows(bool sums, const vf *rows) {
-    vf v[VL];
-    EACH (r, VL)
-        v[r] = rows[r];
-    vf_transpose(v);
-    EACH (step, VL - 1) {
-        const vf a = v[2 * step % VL], b = v[(2 * step + 1) % VL];
-        v[step] = sums ? vf_add(a, b) : vf_max(a, b);
-    }
-    return v[VL - 2];
-}
-
 /* `unseen` has all bits set in those lanes of the last VL elements that no whole vector covers. */
 SD_INLINE vf hold_row(softdot_dtype in, bool log, const exp_constants *c, vf shift, const char *x,
                       int64_t length, vi unseen, float *held) {
@@ -49,8 +36,8 @@ SD_INLINE vf hold_row(softdot_dtype in, bool log, const exp_constants *c, vf shi
     return sum;
 }
 
-SD_INLINE void write_row(softdot_dtype out, bool log, const float *held, char *y, int64_t length, vf factor,
-                         vf offset) {
+SD_INLINE void write_row(softdot_dtype out, bool log, const float *held, char *y, int64_t length,
+                         vf factor, vf offset) {
     int64_t i = 0;
     for (; i + 4 * VL <= length; i += 4 * VL)
         write_vectors(out, log, 4, held, y, i, factor, offset, false);
@@ -78,7 +65,7 @@ SD_INLINE void short_rows_as(softdot_dtype in, softdot_dtype out, bool log,
         char *y = at[SD_OUT] + first * y_stride;
         for (int64_t r = 0; r < group; r++)
             partial[r] = lane_maxima(in, x + r * x_stride, length);
-        vf_store(each, shift_of(&c, log, reduce_rows(false, partial)));
+        vf_store(each, shift_of(&c, log, reduce_each(BY_MAX, partial)));
         for (int64_t r = 0; r < group; r++) {
             if (math->stream) {
                 prefetch_bytes(x + (r + 2 * VL) * x_stride, length * sd_unit_bytes(in));
@@ -88,7 +75,7 @@ SD_INLINE void short_rows_as(softdot_dtype in, softdot_dtype out, bool log,
                 hold_row(in, log, &c, vf_set(each[r]), x + r * x_stride, length, unseen, held[r]);
         }
         /* A row that is all -inf sums to 0, and either finish then gives NaN. */
-        const vf sums = reduce_rows(true, partial);
+        const vf sums = reduce_each(BY_SUM, partial);
         vf_store(each, log ? sums : vf_div(vf_set(1), sums));
 #pragma omp simd
         for (int64_t r = 0; r < (log ? VL : 0); r++)

@@ -13,8 +13,13 @@ void sd_cpu_plan_f64(sd_cpu_plan *plan);
 
 static inline sd_softmax_math sd_math_of(const sd_cpu_job *job) {
     const sd_softmax_problem *p = &job->problem->softmax;
-    return (sd_softmax_math){p->in_type,       p->out_type, p->backward, p->log,
-                             job->plan.stream, p->scale,    sd_softmax_factors_of(p->scale)};
+    return (sd_softmax_math){p->in_type,
+                             p->out_type,
+                             p->backward,
+                             p->log,
+                             job->plan.stream,
+                             p->scale,
+                             sd_softmax_factors_of(p->scale)};
 }
 
 /* The scratch in which `threads` threads may keep values between two phases: what their caches hold

@@ -22,7 +22,8 @@ static uint64_t checksum(uint64_t sum, const void *data, size_t bytes) {
 /* A checksum over one call of each loop nest. */
 static uint64_t run_everything(const softdot_context *ctx) {
     const int64_t shapes[][3] = {{999, 100, 1}, {7, 9000, 1},   {1, 131072, 1}, {2, 540000, 1},
-                                 {1, 500, 300}, {1, 30000, 40}, {1, 20000, 10}};
+                                 {1, 500, 300}, {1, 30000, 40}, {1, 20000, 10}, {9000, 7, 1},
+                                 {3000, 9, 3},  {4, 300, 700}};
     float *out = allocate(sizeof(float) * INPUT_FLOATS);
     uint64_t sum = 0;
     softdot_softmax_options options = SOFTDOT_SOFTMAX_OPTIONS_INIT;
@@ -42,7 +43,9 @@ static uint64_t run_everything(const softdot_context *ctx) {
     const softdot_operand b = softdot_operand_matrix(bytes, bytes + n * k, SOFTDOT_E4M3, n, k);
     CHECK_OK(softdot_quantize(ctx, &weights, &b, NULL, NULL));
     sum = checksum(sum, bytes, (size_t)(n * k * 2));
-    for (int64_t m = 3; m < 200; m += 97) {
+    const int64_t rows[] = {1, 3, 32, 100, 197};
+    for (int i = 0; i < COUNT(rows); i++) {
+        const int64_t m = rows[i];
         const softdot_operand a = softdot_operand_matrix(input, NULL, SOFTDOT_F32, m, k);
         const softdot_tensor c = softdot_matrix(out, SOFTDOT_F32, m, n);
         CHECK_OK(softdot_scaled_dot(ctx, &a, &b, &c, NULL, NULL));

@@ -9,19 +9,40 @@
 
 #define MIB (INT64_C(1) << 20)
 
-static sd_cpu_plan plan_softmax(const sd_cpu *cpu, int64_t rows, int64_t length) {
+static sd_cpu_plan plan_lines(const sd_cpu *cpu, int64_t lines, int64_t length, bool columns) {
     static char views[2];
-    const int64_t stride = 4 * length;
+    const int64_t step = columns ? 4 * lines : 4, stride = columns ? 4 : 4 * length;
     const sd_softmax_problem p = {{&views[0], &views[1], &views[1]},
                                   SOFTDOT_F32,
                                   SOFTDOT_F32,
                                   .scale = 1,
                                   .length = length,
-                                  .step = {4, 4, 4},
-                                  .lines = {1, rows, {rows}, {{stride, stride, stride}}}};
+                                  .step = {step, step, step},
+                                  .lines = {1, lines, {lines}, {{stride, stride, stride}}}};
     sd_cpu_plan plan = {0};
     sd_cpu_plan_softmax(cpu, &p, &plan);
     return plan;
+}
+
+static sd_cpu_plan plan_softmax(const sd_cpu *cpu, int64_t rows, int64_t length) {
+    return plan_lines(cpu, rows, length, false);
+}
+
+static void check_columns(const sd_cpu *cpu) {
+    const sd_cpu_plan narrow = plan_lines(cpu, 10, 131072, true);
+    CHECK(narrow.threads == cpu->base.threads && narrow.segments >= narrow.threads,
+          "a narrow leading axis leaves cores idle");
+    CHECK(narrow.fold * 10 % SD_WIDEST_VECTOR == 0, "a narrow leading axis leaves lanes idle");
+    CHECK(plan_lines(cpu, 1024, 2048, true).keep, "a tile that fits the cache is read twice");
+    for (int64_t lines = 10; lines < 1000000; lines *= 10)
+        for (int64_t length = 1000; length < 100000000; length *= 10)
+            for (int columns = 0; columns < 2; columns++) {
+                const sd_cpu_plan plan = plan_lines(cpu, lines, length, columns);
+                const int64_t bytes = plan.shared_bytes + plan.threads * plan.thread_bytes;
+                CHECK(bytes <= cpu->topology->cache_bytes + 2 * MIB,
+                      "%" PRId64 " lines of %" PRId64 " take %" PRId64 " bytes of scratch", lines,
+                      length, bytes);
+            }
 }
 
 static sd_cpu_plan plan_square_product(const sd_cpu *cpu, int64_t n) {
@@ -41,6 +62,8 @@ static void check_choices(const sd_topology *t) {
           "output that fits the cache bypasses it");
     CHECK(plan_softmax(&cpu, rows_in_cache + 1, 4096).stream,
           "output beyond the cache is not streamed");
+
+    check_columns(&cpu);
 
     const sd_cpu_plan dot = plan_square_product(&cpu, 4096);
     const int64_t packed = dot.packed_columns * SD_DOT_DEPTH * 4;

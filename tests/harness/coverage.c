@@ -32,11 +32,14 @@ void check_reached(const char *prefix) {
                                               "softmax_rows_split",
                                               "softmax_columns",
                                               "softmax_columns_split",
+                                              "softmax_columns_twice",
                                               "softmax_f64",
                                               "quantize",
                                               "dequantize",
                                               "dot_stream",
-                                              "dot_packed"};
+                                              "dot_stream_across",
+                                              "dot_packed",
+                                              "dot_packed_swapped"};
     describe("kernel coverage");
     for (int i = 0; !golden && i < COUNT(cpu_kernels); i++)
         check_kernel(cpu_kernels[i], prefix);

@@ -29,6 +29,29 @@ static void every_layout(void) {
         }
 }
 
+/* Either operand may be the thin one, and the other may lie either way. */
+static void thin_products(void) {
+    const int64_t few[] = {1, 2, 3, 4, 7, 8, 16, 31, 64, 65};
+    for (int variant = 0; variant < OPERAND_TYPES * COUNT(few) * 2; variant++) {
+        const softdot_dtype dtype = operand_types[variant % OPERAND_TYPES];
+        const int64_t rows = few[variant / OPERAND_TYPES / 2], k = 1 + random_below(300);
+        const operand thin = random_operand(SOFTDOT_F32, SHAPE(rows, k), DENSE);
+        const operand wide = random_operand(dtype, SHAPE(257 + random_below(20), k),
+                                            variant / OPERAND_TYPES % 2 ? TRANSPOSED : DENSE);
+        const bool first = rows > 8 || random_below(2);
+        check_random(first ? thin : wide, first ? wide : thin,
+                     operand_types[MX_TYPES + variant % 3], (layout)random_below(LAYOUTS));
+    }
+    for (layout l = DENSE; l <= TRANSPOSED; l += TRANSPOSED) {
+        check_random(random_operand(SOFTDOT_BF16, SHAPE(5, 16500), DENSE),
+                     random_operand(SOFTDOT_E2M1, SHAPE(35, 16500), l), SOFTDOT_F32, DENSE);
+        check_random(random_operand(SOFTDOT_E4M3, SHAPE(3, 1, 2, 200), DENSE),
+                     random_operand(SOFTDOT_E2M1, SHAPE(2, 1100, 200), l), SOFTDOT_F32, DENSE);
+    }
+    check_random(random_operand(SOFTDOT_E4M3, SHAPE(3, 1, 32, 300), DENSE),
+                 random_operand(SOFTDOT_E2M1, SHAPE(2, 800, 300), DENSE), SOFTDOT_F32, DENSE);
+}
+
 static void tile_edges_and_long_sums(void) {
     const int64_t edges[] = {0,  1,  2,  7,  8,   9,   15,  16,  17,  31,  32,
                              33, 63, 64, 65, 127, 129, 255, 256, 257, 513, 769};
@@ -46,6 +69,9 @@ static void tile_edges_and_long_sums(void) {
     check_dense(SOFTDOT_BF16, SOFTDOT_E2M1, 1400, 1601, 600);
     check_random(random_operand(SOFTDOT_E5M2, SHAPE(1300, 100), TRANSPOSED),
                  random_operand(SOFTDOT_E2M3, SHAPE(1700, 100), TRANSPOSED), SOFTDOT_BF16, SHIFTED);
+    check_dense(SOFTDOT_F32, SOFTDOT_E2M1, 32, 900, 300);
+    check_random(random_operand(SOFTDOT_F16, SHAPE(2, 100), DENSE),
+                 random_operand(SOFTDOT_E3M2, SHAPE(1100, 100), TRANSPOSED), SOFTDOT_F32, DENSE);
     if (!golden)
         check_reached("dot");
 }
@@ -194,6 +220,7 @@ const test_case scaled_dot_cases[] = {
     CASE(every_code_in_every_direction),
     CASE(every_pairing),
     CASE(every_layout),
+    CASE(thin_products),
     CASE(tile_edges_and_long_sums),
     CASE(batches_broadcast),
     CASE(extreme_scales),

@@ -62,8 +62,11 @@ static void columns(void) {
     sweep((family){1, 4, 1, 1 << 18});
     sweep((family){2, 33, 1, 1 << 14});
     sweep((family){1, 64, 1, 1 << 15});
-    if (!golden)
+    if (!golden) {
+        check_softmax(
+            (softmax_case){SHAPE(131073, 32), 0, .in = SOFTDOT_BF16}); /* no cache keeps it */
         return;
+    }
     /* A GPU's plan also turns on the size of the whole tensor. */
     sweep((family){1, 20001, 1, 100});
     sweep((family){1, 601, 1, 6000});

@@ -1,6 +1,7 @@
 /* Values on which a softmax goes wrong, each put through every kind of kernel. */
 #include <float.h>
 
+#include "tests/harness/oracle.h"
 #include "tests/softmax/check.h"
 
 #define SOURCE(name, expression)                                                                   \
@@ -144,6 +145,37 @@ static void log_backward_keeps_small_probabilities(void) {
         (softmax_case){.backward = true, .log = true, .x = unlikely, .dy = scaled_loss});
 }
 
+/* With y = 1 and dy summing to 0, dx is 1.5 * dy: exact in f32, and a tie for half the codes. */
+static void sixteen_bit_ties_go_to_even(void) {
+    for (int variant = 0; variant < 4; variant++) {
+        const softdot_dtype dtype = variant % 2 ? SOFTDOT_BF16 : SOFTDOT_F16;
+        const int axis = variant / 2;
+        array y = make_array(dtype, SHAPE(128, 128), DENSE, INPUT);
+        array dy = make_array(dtype, SHAPE(128, 128), DENSE, INPUT);
+        array dx = make_array(dtype, SHAPE(128, 128), DENSE, OUTPUT);
+        for (int64_t i = 0; i < y.count; i++) {
+            const int64_t place = axis ? i % 128 : i / 128, line = axis ? i / 128 : i % 128;
+            const double step = dtype == SOFTDOT_BF16 ? 0x1p-7 : 0x1p-10;
+            const int64_t steps = (place / 2 + line) % 128;
+            set_value(&y, i, 1);
+            set_value(&dy, i, (place % 2 ? -1 : 1) * (1 + (double)steps * step));
+        }
+        softdot_softmax_options options = SOFTDOT_SOFTMAX_OPTIONS_INIT;
+        options.axis = axis;
+        options.scale = 1.5;
+        const softdot_tensor views[] = {upload(&y), upload(&dy), upload(&dx)};
+        CHECK_OK(softdot_softmax_backward(target, &views[0], &views[1], &views[2], &options, NULL));
+        download(&dx);
+        for (int64_t i = 0; i < y.count; i++)
+            if (!CHECK(get_value(&dx, i) == oracle_round(dtype, 1.5 * get_value(&dy, i)),
+                       "1.5 * %a became %a", get_value(&dy, i), get_value(&dx, i)))
+                break;
+        free_array(&dx);
+        free_array(&dy);
+        free_array(&y);
+    }
+}
+
 const test_case softmax_value_cases[] = {
     CASE(part_of_a_line_is_minus_infinity),
     CASE(a_bad_line_is_nan_and_no_other),
@@ -151,6 +183,7 @@ const test_case softmax_value_cases[] = {
     CASE(extreme_scales),
     CASE(sums_do_not_drift),
     CASE(sixteen_bit_inputs_sum_in_f32),
+    CASE(sixteen_bit_ties_go_to_even),
     CASE(backward_by_hand),
     CASE(log_backward_keeps_small_probabilities),
     END_OF_CASES,

@@ -1,0 +1,19 @@
+/* What each scale byte does, ready to load. */
+#ifndef SOFTDOT_CPU_SCALED_DOT_TABLES_H
+#define SOFTDOT_CPU_SCALED_DOT_TABLES_H
+
+#include "cpu/kernels.h"
+
+typedef struct sd_scale_tables {
+    /* The low and the high byte of each E2M1 code's scaled value, as BF16. That is exact, so two
+     * byte shuffles decode and scale a block. */
+    _Alignas(SD_CACHE_LINE) uint8_t e2m1[256][2][16];
+    float value[256];
+} sd_scale_tables;
+
+/* Constant once sd_fill_scale_tables has returned. */
+extern __attribute__((visibility("hidden"))) sd_scale_tables sd_by_scale;
+
+void sd_fill_scale_tables(void);
+
+#endif

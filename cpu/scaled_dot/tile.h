@@ -1,0 +1,45 @@
+/* What the loop nests of scaled dot share.
+ *
+ * A thread owns tiles of C, sums each in f32 scratch over all of K, and converts it once. Threads
+ * share nothing and never wait, and an element's sum does not depend on the tile that holds it. */
+#ifndef SOFTDOT_CPU_SCALED_DOT_TILE_H
+#define SOFTDOT_CPU_SCALED_DOT_TILE_H
+
+#include "cpu/device.h"
+
+#define SD_LARGEST_TILE INT64_C(768) /* rows */
+
+/* A tile's rows are those of the left operand, and its columns those of the right. They are A and
+ * B, unless the plan swaps them. */
+typedef struct sd_tile {
+    sd_matrix left, right;
+    char *c;
+    int64_t row, rows, column, columns;
+    float *sums; /* at the start of the thread's scratch */
+    int64_t pitch;
+    void *rest; /* of that scratch */
+} sd_tile;
+
+static inline int64_t sd_left_rows(const sd_dot_problem *p, const sd_cpu_plan *plan) {
+    return plan->swapped ? p->n : p->m;
+}
+
+static inline int64_t sd_right_rows(const sd_dot_problem *p, const sd_cpu_plan *plan) {
+    return plan->swapped ? p->m : p->n;
+}
+
+static inline int64_t sd_even_size(int64_t extent, int64_t pieces, int64_t multiple) {
+    return sd_round_up(sd_ceil_div(extent, pieces), multiple);
+}
+
+int64_t sd_tile_count(const sd_dot_problem *p, const sd_cpu_plan *plan);
+sd_tile sd_tile_at(const sd_cpu_job *job, int thread, int64_t index);
+void sd_clear_tile(const sd_tile *t);
+void sd_write_tile(const sd_cpu_job *job, const sd_tile *t);
+
+/* Each fills in a plan whose `threads` is set. Its `thread_bytes` leave out the tile's sums. The
+ * first returns false if the problem does not suit it. */
+bool sd_plan_stream(const sd_dot_problem *p, sd_cpu_plan *plan);
+void sd_plan_packed(const sd_cpu *cpu, const sd_dot_problem *p, sd_cpu_plan *plan);
+
+#endif
