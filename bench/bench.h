@@ -22,6 +22,7 @@ typedef struct workload {
     softdot_dtype b;
     bool log, b_transposed, fast;
     bool decodes; /* the ceiling of a scaled dot decodes its operands before cuBLAS */
+    bool plain;   /* the ceiling of a softmax is a plain loop over expf */
     int batch;    /* of a scaled dot, if more than 1 */
     int shift[3]; /* softmax: elements by which the output and each input are misaligned */
 } workload;
@@ -38,6 +39,7 @@ typedef struct result {
     const char *kernel, *ceiling;
     double seconds, ceiling_seconds;
     double bytes, flops;
+    size_t workspace_bytes;
 } result;
 
 /* Prints the message and ends the program. */

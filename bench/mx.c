@@ -158,7 +158,7 @@ result measure_convert(const machine *m, const workload *w) {
     for (int sample = 0; sample < SAMPLES; sample++)
         (quantize ? check_quantized_row : check_dequantized_row)(&j, sample_of(rows, sample), k);
 
-    result r = {.kernel = plan.kernel};
+    result r = {.kernel = plan.kernel, .workspace_bytes = plan.workspace_bytes};
     race_traffic(m, (contender){"softdot", run_convert, &j},
                  (double)(j.plain.element_bytes + j.q.element_bytes + j.q.scale_bytes), 1, &r);
     free_matrix(m, &j.q);
@@ -313,6 +313,7 @@ result measure_scaled_dot(const machine *m, const workload *w) {
 
     const size_t bytes = j.a.element_bytes + j.a.scale_bytes + weight_bytes + j.b.scale_bytes;
     result r = {.kernel = plan.kernel,
+                .workspace_bytes = plan.workspace_bytes,
                 .bytes = (double)(bytes * (size_t)batch + j.c.bytes),
                 .flops = 2.0 * batch * (double)p.rows * (double)p.columns * (double)p.depth};
     if (m->gpu)

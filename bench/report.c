@@ -119,9 +119,11 @@ void print_json(FILE *to, const machine *m, const workloads *list, const result 
         fprintf(to, "%s\n  {", i ? "," : "");
         print_json_workload(to, &list->items[i]);
         fprintf(to,
-                ", \"bytes\": %.0f, \"flops\": %.0f, \"kernel\": \"%s\", \"seconds\": %.6g, "
+                ", \"bytes\": %.0f, \"flops\": %.0f, \"kernel\": \"%s\", \"workspace_bytes\": %zu, "
+                "\"seconds\": %.6g, "
                 "\"ceiling\": \"%s\", \"ceiling_seconds\": %.6g}",
-                r->bytes, r->flops, r->kernel, r->seconds, r->ceiling, r->ceiling_seconds);
+                r->bytes, r->flops, r->kernel, r->workspace_bytes, r->seconds, r->ceiling,
+                r->ceiling_seconds);
     }
     fprintf(to, "\n]}\n");
 }

@@ -26,6 +26,22 @@ static void run(const void *argument) {
     must(call(argument, NULL));
 }
 
+/* What a caller would write instead, for rows of f32 in host memory. */
+static void run_plain_loop(const void *argument) {
+    const job *j = argument;
+    const int64_t length = j->length;
+    for (int64_t row = 0; row < j->w->shape[0]; row++) {
+        const float *x = (const float *)j->x.data + row * length;
+        float *y = (float *)j->out.data + row * length, max = x[0], sum = 0;
+        for (int64_t i = 1; i < length; i++)
+            max = x[i] > max ? x[i] : max;
+        for (int64_t i = 0; i < length; i++)
+            sum += y[i] = expf(x[i] - max);
+        for (int64_t i = 0; i < length; i++)
+            y[i] /= sum;
+    }
+}
+
 /* Some elements of one line, against float64 and the bounds of docs/numerics.md. */
 static void check_line(const job *j, int64_t line) {
     const bool backward = j->w->op == BACKWARD, logs = j->w->log;
@@ -83,9 +99,13 @@ result measure_softmax(const machine *m, const workload *w) {
     for (int64_t sample = 0; sample < LINES_CHECKED; sample++)
         check_line(&j, (count / j.length - 1) * sample / (LINES_CHECKED - 1));
 
-    result r = {.kernel = plan.kernel};
-    race_traffic(m, (contender){"softdot", run, &j}, (double)(j.out.bytes + j.x.bytes + j.dy.bytes),
-                 1 + backward, &r);
+    result r = {.kernel = plan.kernel, .workspace_bytes = plan.workspace_bytes};
+    const contender softdot = {"softdot", run, &j};
+    r.bytes = (double)(j.out.bytes + j.x.bytes + j.dy.bytes);
+    if (w->plain)
+        race(m, softdot, &(contender){"expf loop", run_plain_loop, &j}, 1, &r);
+    else
+        race_traffic(m, softdot, r.bytes, 1 + backward, &r);
     free_buffer(m, &j.dy);
     free_buffer(m, &j.x);
     free_buffer(m, &j.out);

@@ -186,6 +186,33 @@ static void quantize(const builder *b) {
     }
 }
 
+static void tiny(const builder *b) {
+    const int64_t shapes[][2] = {{1, 64}, {4, 64}, {1, 1000}};
+    for (int i = 0; i < (b->gpu ? 0 : COUNT(shapes)); i++)
+        add(b, SOFTMAX, F32, shapes[i][0], shapes[i][1])->plain = true;
+}
+
+/* Pairs: a problem too large for the cache, then one ten times its size. */
+static void growth(const builder *b) {
+    const int64_t shapes[][5] = {{2048, 4096, 20480, 4096, 1},
+                                 {1, 8000000, 1, 80000000, 1},
+                                 {800000, 10, 8000000, 10, 1},
+                                 {8192, 1024, 8192, 10240, 0},
+                                 {800000, 10, 8000000, 10, 0}};
+    if (b->gpu)
+        return;
+    for (int i = 0; i < 2 * COUNT(shapes); i++) {
+        const int64_t *shape = shapes[i / 2];
+        add(b, SOFTMAX, F32, shape[i % 2 * 2], shape[i % 2 * 2 + 1])->axis = (int)shape[4];
+    }
+    add(b, QUANTIZE, F32, 4096, 4096)->out = E2M1;
+    add(b, QUANTIZE, F32, 40960, 4096)->out = E2M1;
+    add_dot(b, F32, E2M1, 1, 5760, 2880);
+    add_dot(b, F32, E2M1, 1, 57600, 2880);
+    add_dot(b, E4M3, E4M3, 1536, 1536, 1536);
+    add_dot(b, E4M3, E4M3, 3072, 3072, 3840);
+}
+
 static void quick(const builder *b) {
     add(b, SOFTMAX, b->gpu ? BF16 : F32, b->gpu ? 32768 : 8192, 4096);
     add(b, BACKWARD, b->gpu ? BF16 : F32, b->gpu ? 32768 : 8192, 4096);
@@ -207,6 +234,8 @@ static const struct {
     {"outer", "softmax over axis 0", outer},
     {"dot", "scaled dot, from one row to large squares", dot},
     {"quantize", "quantise and dequantise", quantize},
+    {"tiny", "the smallest softmax calls against a loop over expf, for a CPU", tiny},
+    {"growth", "problems and ones ten times their size, for a CPU", growth},
     {"random-softmax", "200 problems drawn from --seed", random_softmax},
     {"random-dot", "100 products drawn from --seed, for a GPU", random_dot},
 };
