@@ -32,6 +32,26 @@ def test_quantized_bytes(kind, rng, format, rounding):
         np.testing.assert_array_equal(kind.back(q.data), pack(codes, format), strict=True)
 
 
+def test_conversions_into_existing_arrays(kind, rng):
+    x = rng.normal(size=(5, 70)).astype(np.float32)
+    q, values = softdot.quantize(kind.to(x * 0), "e3m2"), kind.to(np.zeros((5, 70), BF16))
+    with pytest.raises(ValueError, match=r"must be e2m3 of shape \(5, 70\)"):
+        softdot.quantize(kind.to(x), "e2m3", out=q)
+    with pytest.raises(ValueError, match=r"must be e3m2 of shape \(5, 69\)"):
+        softdot.quantize(kind.to(x[:, 1:]), "e3m2", out=q)
+    with pytest.raises(TypeError, match="must be an MXTensor"):
+        softdot.quantize(kind.to(x), "e3m2", out=values)
+    if not kind.writable:
+        with pytest.raises(TypeError, match="cannot be written"):
+            softdot.quantize(kind.to(x), "e3m2", out=q)
+        with pytest.raises(TypeError, match="cannot be written"):
+            q.dequantize(out=values)
+        return
+    assert softdot.quantize(kind.to(x), "e3m2", out=q) is q
+    assert q.dequantize(out=values) is values
+    np.testing.assert_array_equal(kind.back(values), decode(*encode(x, "e3m2"), "e3m2"))
+
+
 def operand(kind, rng, shape, format):
     """An operand, and its values."""
     x = rng.normal(size=shape).astype(np.float32 if format in BITS else np.dtype(format))

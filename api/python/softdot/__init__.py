@@ -7,8 +7,8 @@ returns the same kind. A bad argument raises ValueError or TypeError, and nothin
 from typing import Any, TypeVar
 
 from softdot import _codes, _native
-from softdot._dispatch import check_same, framework_of
-from softdot._framework import Framework, Operand
+from softdot._dispatch import check_same, framework_for
+from softdot._framework import Operand
 from softdot._tensor import MXTensor
 
 __all__ = [
@@ -25,13 +25,6 @@ __version__ = _native.version
 _A = TypeVar("_A")
 
 
-def _framework_for(x: object, name: str, out: object) -> Framework:
-    framework = framework_of(x, name)
-    if out is not None:
-        check_same(framework, out, "out")
-    return framework
-
-
 def softmax(
     x: _A, axis: int = -1, *, scale: float = 1.0, dtype: object = None, out: _A | None = None
 ) -> _A:
@@ -40,7 +33,7 @@ def softmax(
     x is float32, float16, bfloat16 or float64. The result has x's dtype, unless x has 16 bits and
     `dtype` or `out` asks for float32. `out` may be x itself.
     """
-    y: _A = _framework_for(x, "x", out).softmax(x, axis, scale, False, dtype, out)
+    y: _A = framework_for(x, "x", out).softmax(x, axis, scale, False, dtype, out)
     return y
 
 
@@ -48,7 +41,7 @@ def log_softmax(
     x: _A, axis: int = -1, *, scale: float = 1.0, dtype: object = None, out: _A | None = None
 ) -> _A:
     """The logarithm of `softmax`, with the same arguments."""
-    y: _A = _framework_for(x, "x", out).softmax(x, axis, scale, True, dtype, out)
+    y: _A = framework_for(x, "x", out).softmax(x, axis, scale, True, dtype, out)
     return y
 
 
@@ -59,25 +52,38 @@ def softmax_backward(
 
     PyTorch's autograd and jax.grad call this by themselves. `out` may be y or dy.
     """
-    framework = _framework_for(y, "y", out)
+    framework = framework_for(y, "y", out)
     check_same(framework, dy, "dy")
     dx: _A = framework.backward(y, dy, axis, scale, bool(log), out)
     return dx
 
 
-def quantize(x: _A, format: _codes.Format, rounding: _codes.Rounding = "floor") -> MXTensor[_A]:
+def quantize(
+    x: _A,
+    format: _codes.Format,
+    rounding: _codes.Rounding = "floor",
+    *,
+    out: MXTensor[_A] | None = None,
+) -> MXTensor[_A]:
     """Quantises float32, float16 or bfloat16 along the last axis, to the same bytes everywhere.
 
     "floor" is the OCP rule for a block's scale, under which its largest values may saturate.
     "rceil" takes the smallest power of two at which none does.
     """
     array: Any = x
-    data, scales = framework_of(x, "x").quantize(
+    code = _codes.choose("format", format, _codes.FORMATS)
+    if out is not None and not isinstance(out, MXTensor):
+        raise TypeError(f"out is a {type(out).__name__}, but must be an MXTensor")
+    framework = framework_for(x, "x", None if out is None else out.data)
+    if out is not None and (out.format != format or out.shape != tuple(array.shape)):
+        raise ValueError(f"out is {out}, but must be {format} of shape {tuple(array.shape)}")
+    data, scales = framework.quantize(
         x,
-        _codes.choose("format", format, _codes.FORMATS),
+        code,
         _codes.choose("rounding", rounding, _codes.ROUNDINGS),
+        (None, None) if out is None else (out.data, out.scales),
     )
-    return MXTensor._unchecked(data, scales, format, array.shape[-1])
+    return MXTensor._unchecked(data, scales, format, array.shape[-1]) if out is None else out
 
 
 def _operand(x: object) -> Operand:
@@ -99,7 +105,7 @@ def scaled_dot(
     a relative error of 5e-4 where that is faster.
     """
     left, right = _operand(a), _operand(b)
-    framework = _framework_for(left.data, "a", out)
+    framework = framework_for(left.data, "a", out)
     check_same(framework, right.data, "b")
     code = _codes.choose("precision", precision, _codes.PRECISIONS)
     c: _A = framework.scaled_dot(left, right, code, dtype, out)

@@ -38,3 +38,10 @@ def check_same(framework: Framework, x: Array, name: str) -> None:
         raise TypeError(
             f"{name} is a {other.name} array, but the first is a {framework.name} array"
         )
+
+
+def framework_for(x: Array, name: str, out: Array) -> Framework:
+    framework = framework_of(x, name)
+    if out is not None:
+        check_same(framework, out, "out")
+    return framework

@@ -8,6 +8,7 @@ from softdot._framework import (
     DType,
     Framework,
     Operand,
+    Pair,
     Shape,
     product_shape,
     quantized_shapes,
@@ -73,19 +74,22 @@ class Eager(Framework):
         run(BACKWARD, self.stream(y), scale, axis, log, 0, *inputs, *self.floats(out))
         return out
 
-    def quantize(self, x: Array, format: int, rounding: int) -> tuple[Array, Array]:
+    def quantize(self, x: Array, format: int, rounding: int, out: Pair) -> Pair:
         source, k = self.floats(x), x.shape[-1] if x.shape else 1
-        data, scales = (
-            self.empty(x, shape, self.dtype("uint8")) for shape in quantized_shapes(x.shape, format)
-        )
+        data, scales = out
+        if data is None:
+            shapes = quantized_shapes(x.shape, format)
+            data, scales = (self.empty(x, shape, self.dtype("uint8")) for shape in shapes)
         q = self.operand(Operand(data, scales, format, k))
         run(QUANTIZE, self.stream(x), 1.0, rounding, k, 0, *source, *q)
         return data, scales
 
-    def dequantize(self, q: Operand, dtype: DType) -> Array:
-        x = self.empty(q.data, q.shape, self.dtype("float32" if dtype is None else dtype))
-        run(DEQUANTIZE, self.stream(x), 1.0, 0, q.k, 0, *self.operand(q), *self.floats(x))
-        return x
+    def dequantize(self, q: Operand, dtype: DType, out: Array) -> Array:
+        if out is None:
+            out = self.empty(q.data, q.shape, self.dtype("float32" if dtype is None else dtype))
+        self.check_out(out, dtype)
+        run(DEQUANTIZE, self.stream(out), 1.0, 0, q.k, 0, *self.operand(q), *self.floats(out))
+        return out
 
     def scaled_dot(self, a: Operand, b: Operand, precision: int, dtype: DType, out: Array) -> Array:
         inputs = (*self.operand(a), *self.operand(b))

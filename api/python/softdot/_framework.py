@@ -9,6 +9,7 @@ from softdot._codes import BITS, BLOCK
 Array = Any
 DType = Any
 Shape = tuple[int, ...]
+Pair = tuple[Array, Array]
 
 
 class Operand(NamedTuple):
@@ -56,10 +57,10 @@ class Framework(ABC):
     ) -> Array: ...
 
     @abstractmethod
-    def quantize(self, x: Array, format: int, rounding: int) -> tuple[Array, Array]: ...
+    def quantize(self, x: Array, format: int, rounding: int, out: Pair) -> Pair: ...
 
     @abstractmethod
-    def dequantize(self, q: Operand, dtype: DType) -> Array: ...
+    def dequantize(self, q: Operand, dtype: DType, out: Array) -> Array: ...
 
     @abstractmethod
     def scaled_dot(

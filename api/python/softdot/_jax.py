@@ -10,7 +10,15 @@ import numpy as np
 
 from softdot import _native
 from softdot._codes import BACKWARD, DEQUANTIZE, E8M0, QUANTIZE, SCALED_DOT, SOFTMAX
-from softdot._framework import Array, DType, Framework, Operand, product_shape, quantized_shapes
+from softdot._framework import (
+    Array,
+    DType,
+    Framework,
+    Operand,
+    Pair,
+    product_shape,
+    quantized_shapes,
+)
 from softdot._numpy import code_of
 from softdot._tensor import MXTensor
 
@@ -118,7 +126,8 @@ class Jax(Framework):
         refuse(out)
         return backward(y, dy, from_end(axis, y), float(scale), log)
 
-    def quantize(self, x: Array, format: int, rounding: int) -> tuple[Array, Array]:
+    def quantize(self, x: Array, format: int, rounding: int, out: Pair) -> Pair:
+        refuse(out[0])
         data, scales = (
             jax.ShapeDtypeStruct(s, np.uint8) for s in quantized_shapes(x.shape, format)
         )
@@ -126,7 +135,8 @@ class Jax(Framework):
         data, scales = call(QUANTIZE, 1.0, options, [floats(x)], [(data, format), (scales, E8M0)])
         return data, scales
 
-    def dequantize(self, q: Operand, dtype: DType) -> Array:
+    def dequantize(self, q: Operand, dtype: DType, out: Array) -> Array:
+        refuse(out)
         x = result(q.shape, np.float32 if dtype is None else dtype)
         return call(DEQUANTIZE, 1.0, (0, q.k, 0), operand(q), [x])[0]
 

@@ -3,7 +3,7 @@ import operator
 from typing import Any, Generic, TypeVar
 
 from softdot._codes import BITS, FORMATS, Format, choose
-from softdot._dispatch import check_same, framework_of
+from softdot._dispatch import check_same, framework_for, framework_of
 from softdot._framework import Operand, quantized_shapes
 
 ArrayT = TypeVar("ArrayT")
@@ -81,9 +81,10 @@ class MXTensor(Generic[ArrayT]):
     def _operand(self) -> Operand:
         return Operand(self._data, self._scales, FORMATS[self._format], self._k)
 
-    def dequantize(self, dtype: object = None) -> ArrayT:
+    def dequantize(self, dtype: object = None, *, out: ArrayT | None = None) -> ArrayT:
         """The values: exact as float32 (the default), rounded as float16 or bfloat16."""
-        values: ArrayT = framework_of(self._data, "data").dequantize(self._operand(), dtype)
+        framework = framework_for(self._data, "data", out)
+        values: ArrayT = framework.dequantize(self._operand(), dtype, out)
         return values
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -5,7 +5,7 @@ import torch
 from torch.autograd import forward_ad
 
 from softdot import _torch_ops as ops
-from softdot._framework import Array, DType, Framework, Operand
+from softdot._framework import Array, DType, Framework, Operand, Pair
 from softdot._torch_eager import eager
 
 PLAIN = (torch.Tensor, torch.nn.Parameter)
@@ -99,17 +99,19 @@ class Torch(Framework):
             y, dy = y.float(), dy.float()
         return deliver(ops.softmax_backward(y, dy, axis, scale, log), out)
 
-    def quantize(self, x: Array, format: int, rounding: int) -> tuple[Array, Array]:
-        if is_unobserved(x):
-            return eager.quantize(x, format, rounding)
+    def quantize(self, x: Array, format: int, rounding: int, out: Pair) -> Pair:
+        if is_unobserved(x, *out):
+            data, scales = eager.quantize(x, format, rounding, out)
+            return written(data, out[0]), written(scales, out[1])
         check_gradients("quantize", False, x)
         data, scales = ops.quantize(x, format, rounding)
-        return data, scales
+        return deliver(data, out[0]), deliver(scales, out[1])
 
-    def dequantize(self, q: Operand, dtype: DType) -> Array:
-        if is_unobserved(q.data, q.scales):
-            return eager.dequantize(q, dtype)
-        return ops.dequantize(*q, result_dtype(dtype, None, torch.float32))
+    def dequantize(self, q: Operand, dtype: DType, out: Array) -> Array:
+        if is_unobserved(q.data, q.scales, out):
+            return written(eager.dequantize(q, dtype, out), out)
+        check_gradients("dequantize", False, out)
+        return deliver(ops.dequantize(*q, result_dtype(dtype, out, torch.float32)), out)
 
     def scaled_dot(self, a: Operand, b: Operand, precision: int, dtype: DType, out: Array) -> Array:
         if is_unobserved(a.data, a.scales, b.data, b.scales, out):

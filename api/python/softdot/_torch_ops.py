@@ -49,7 +49,7 @@ softmax.register_autograd(softmax_gradient, setup_context=save_output)
 
 @torch.library.custom_op("softdot::quantize", mutates_args=())
 def quantize(x: Tensor, format: int, rounding: int) -> tuple[Tensor, Tensor]:
-    return eager.quantize(x, format, rounding)
+    return eager.quantize(x, format, rounding, (None, None))
 
 
 @quantize.register_fake
@@ -60,7 +60,7 @@ def _(x: Tensor, format: int, rounding: int) -> tuple[Tensor, Tensor]:
 
 @torch.library.custom_op("softdot::dequantize", mutates_args=())
 def dequantize(data: Tensor, scales: Tensor, format: int, k: int, dtype: torch.dtype) -> Tensor:
-    x: Tensor = eager.dequantize(Operand(data, scales, format, k), dtype)
+    x: Tensor = eager.dequantize(Operand(data, scales, format, k), dtype, None)
     return x
 
 
