@@ -69,13 +69,17 @@ class Softmax:
         self.bytes, self.flops = self.x.nbytes * (len(self.inputs) + 1), 0
         # Peers may round in between; a 16-bit result is often subnormal on a long row.
         self.tolerance = 1e-4 if problem.dtype == "f32" else 3e-2
+        # ONNX Runtime and oneDNN get bare buffers. The nearest that softdot has is NumPy's views.
+        bare = device == "cpu" and problem.dtype == "f32"
+        self.arrays: list[Any] = [x.numpy() if bare else x for x in (self.out, *self.inputs)]
 
     def run(self) -> Tensor:
-        if self.dy is not None:
-            return softdot.softmax_backward(self.x, self.dy, self.axis, log=self.log, out=self.out)
-        return (softdot.log_softmax if self.log else softdot.softmax)(
-            self.x, self.axis, out=self.out
-        )
+        out, x, *dy = self.arrays
+        if dy:
+            softdot.softmax_backward(x, dy[0], self.axis, log=self.log, out=out)
+        else:
+            (softdot.log_softmax if self.log else softdot.softmax)(x, self.axis, out=out)
+        return self.out
 
     def kernel(self) -> str:
         arrays = [part for x in (*self.inputs, self.out) for part in eager.floats(x)]
@@ -153,13 +157,15 @@ class Conversion:
         self.x = torch.randn(problem.shape, device=device, dtype=DTYPES[problem.dtype])
         self.format = cast(_codes.Format, problem.b_dtype)
         self.q = softdot.quantize(self.x, self.format)
-        self.out = torch.empty(0, device=device)
+        self.quantizes = problem.op == "quantize"
+        self.values = torch.empty_like(self.x)
+        self.out = self.q.scales if self.quantizes else self.values
         self.bytes, self.flops = self.x.nbytes + size_of(self.q), 0
 
     def run(self) -> Any:
-        if self.problem.op == "quantize":
-            return softdot.quantize(self.x, self.format)
-        return self.q.dequantize(self.x.dtype)
+        if self.quantizes:
+            return softdot.quantize(self.x, self.format, out=self.q)
+        return self.q.dequantize(out=self.values)
 
     def kernel(self) -> str:
         return self.problem.op

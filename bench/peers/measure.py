@@ -18,7 +18,7 @@ BACKENDS = {"cpu": cpu, "cuda": gpu}
 
 
 def check(job: Job, run: Run) -> None:
-    job.out.fill_(math.nan)
+    job.out.fill_(math.nan if job.out.is_floating_point() else 255)
     error = job.error(run())
     if not error <= job.tolerance:
         raise ArithmeticError(f"wrong result: relative error {error:.2g}")
