@@ -21,13 +21,14 @@ function(softdot_add_level level)
     string(TOUPPER ${level} name)
     target_compile_definitions(softdot_cpu_${level} PRIVATE SD_LEVEL_${name})
     target_compile_options(softdot_cpu_${level} PRIVATE ${ARGN}
-        "$<$<C_COMPILER_ID:GNU,Clang,AppleClang>:-fopenmp-simd;-fno-math-errno;-fno-trapping-math>")
+        "$<$<C_COMPILER_ID:GNU,Clang,AppleClang>:-fopenmp-simd;-fno-math-errno;-fno-trapping-math>"
+        $<$<C_COMPILER_ID:Clang,AppleClang>:-Wno-pass-failed>)
     # GCC would turn short copying loops into string instructions, which are slow to start.
     target_compile_options(softdot_cpu_${level} PRIVATE
         $<$<C_COMPILER_ID:GNU>:-fno-tree-loop-distribute-patterns>)
 endfunction()
 
-softdot_add_level(portable $<$<C_COMPILER_ID:Clang,AppleClang>:-Wno-pass-failed>)
+softdot_add_level(portable)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64" AND CMAKE_C_COMPILER_ID MATCHES "GNU|Clang")
     softdot_add_level(avx2 -mavx2 -mfma -mf16c
                       "$<$<C_COMPILER_ID:GNU>:-mno-avx256-split-unaligned-load;-mno-avx256-split-unaligned-store>")

@@ -5,8 +5,8 @@
 
 #include "backends/backend.h"
 
-#define SD_CACHE_LINE 64
-#define SD_WIDEST_VECTOR 16 /* floats; float buffers are padded to a multiple of it */
+#define SD_CACHE_LINE INT64_C(64)
+#define SD_WIDEST_VECTOR INT64_C(16) /* floats; float buffers are padded to a multiple of it */
 
 /* ---- Softmax ---- */
 

@@ -101,6 +101,7 @@ SD_INLINE void encode_as(softdot_dtype dtype, const sd_matrix *row, const batch 
     if (bits < 8)
         pack_codes(bits, codes, bytes, blocks * BLOCK);
     for (int64_t u = 0, stride = row->unit_stride; u < units && !direct; u++)
+        // NOLINTNEXTLINE(clang-analyzer-core.uninitialized.Assign): the blocks cover the units
         row_bytes[u * stride] = packed[u];
 }
 

@@ -7,7 +7,7 @@
  * the latency of an FMA. */
 #define TOGETHER(a_rows) ((a_rows) > 2 ? 1 : 2)
 #define CHAINS(a_rows) sd_min((a_rows) > 1 ? 2 : 4, BLOCK_VECTORS)
-#define ROWS_AHEAD 4
+#define ROWS_AHEAD INT64_C(4)
 
 typedef vf row_sums[SD_STREAM_ROWS][4];
 

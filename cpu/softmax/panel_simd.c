@@ -4,8 +4,8 @@
 
 /* Rows are too far apart for the hardware to follow, so they are prefetched this many ahead. */
 #define ROWS_AHEAD 8
-#define TOGETHER 4      /* rows whose maxima meet in registers */
-#define TURNED_ROWS 128 /* the most in a panel that is transposed */
+#define TOGETHER 4               /* rows whose maxima meet in registers */
+#define TURNED_ROWS INT64_C(128) /* the most in a panel that is transposed */
 #define TURNED_FLOATS (TURNED_ROWS * SD_WIDEST_VECTOR)
 
 SD_INLINE int64_t width_of(const sd_panel *panel, int64_t row) {
