@@ -108,36 +108,54 @@ int oracle_quantize(softdot_dtype dtype, bool rceil, const double *values, int c
     return exponent + 127;
 }
 
-static void forward(double u, double tiny, const softdot_softmax_options *o, int64_t length,
-                    const double *x, double *exact, double *bound) {
+/* Only F64 needs more than a double, and long double is slow where it is emulated. */
+typedef struct total {
+    bool wide;
+    double narrow_sum;
+    long double wide_sum;
+} total;
+
+static void add(total *t, double term) {
+    if (t->wide)
+        t->wide_sum += term;
+    else
+        t->narrow_sum += term;
+}
+
+static double value_of(const total *t) {
+    return t->wide ? (double)t->wide_sum : t->narrow_sum;
+}
+
+static void forward(total terms, double u, double tiny, const softdot_softmax_options *o,
+                    int64_t length, const double *x, double *exact, double *bound) {
     double max = -INFINITY;
     for (int64_t i = 0; i < length; i++)
         max = x[i] > max ? x[i] : max;
-    long double sum = 0;
     for (int64_t i = 0; i < length; i++) {
-        const double d = bound[i] = (double)(o->scale * ((long double)x[i] - max));
-        sum += exact[i] = exp(d);
+        bound[i] =
+            terms.wide ? (double)(o->scale * ((long double)x[i] - max)) : o->scale * (x[i] - max);
+        add(&terms, exact[i] = exp(bound[i]));
     }
-    const double log_sum = log((double)sum);
+    const double sum = value_of(&terms), log_sum = log(sum);
     for (int64_t i = 0; i < length; i++) {
         const double d = bound[i];
-        exact[i] = o->log ? d - log_sum : exact[i] / (double)sum;
+        exact[i] = o->log ? d - log_sum : exact[i] / sum;
         bound[i] = o->log           ? 16 * u * fmax(1, fabs(exact[i]))
                    : d == -INFINITY ? 0
                                     : (16 + 4 * fabs(d)) * u * exact[i] + tiny;
     }
 }
 
-static void backward(double u, double tiny, const softdot_softmax_options *o, int64_t length,
-                     const double *y, const double *dy, double *exact, double *bound) {
-    long double long_sum = 0;
+static void backward(total terms, double u, double tiny, const softdot_softmax_options *o,
+                     int64_t length, const double *y, const double *dy, double *exact,
+                     double *bound) {
     double magnitude = 0;
     for (int64_t i = 0; i < length; i++) {
         const double term = o->log ? dy[i] : y[i] * dy[i];
-        long_sum += term;
+        add(&terms, term);
         magnitude += fabs(term);
     }
-    const double sum = (double)long_sum;
+    const double sum = value_of(&terms);
     for (int64_t i = 0; i < length; i++) {
         const double p = o->log ? exp(y[i]) : y[i];
         exact[i] = o->scale * (o->log ? dy[i] - p * sum : p * (dy[i] - sum));
@@ -152,8 +170,9 @@ void oracle_softmax(softdot_dtype dtype, const softdot_softmax_options *options,
                     const double *x, const double *dy, double *exact, double *bound) {
     const double u = dtype == SOFTDOT_F64 ? 0x1p-53 : 0x1p-24;
     const double tiny = dtype == SOFTDOT_F64 ? 0x1p-1022 : 0x1p-126;
+    const total terms = {.wide = dtype == SOFTDOT_F64};
     if (dy)
-        backward(u, tiny, options, length, x, dy, exact, bound);
+        backward(terms, u, tiny, options, length, x, dy, exact, bound);
     else
-        forward(u, tiny, options, length, x, exact, bound);
+        forward(terms, u, tiny, options, length, x, exact, bound);
 }
