@@ -10,7 +10,7 @@ static const char *const dtype_names[] = {
     [SOFTDOT_F32] = "f32",   [SOFTDOT_F16] = "f16",   [SOFTDOT_BF16] = "bf16",
     [SOFTDOT_F64] = "f64",   [SOFTDOT_E4M3] = "e4m3", [SOFTDOT_E5M2] = "e5m2",
     [SOFTDOT_E3M2] = "e3m2", [SOFTDOT_E2M3] = "e2m3", [SOFTDOT_E2M1] = "e2m1",
-    [SOFTDOT_INT8] = "int8", [SOFTDOT_E8M0] = "e8m0"};
+    [SOFTDOT_INT8] = "int8", [SOFTDOT_E8M0] = "e8m0", [SOFTDOT_BOOL] = "bool"};
 
 const char *sd_dtype_name(softdot_dtype dtype) {
     return dtype_names[dtype];
@@ -143,6 +143,25 @@ softdot_status sd_check_same_shape(const sd_view *view, const sd_view *model) {
         return SOFTDOT_OK;
     return sd_fail(SOFTDOT_ERROR_ARGUMENT, "%s has shape %s, but must have the shape of %s, %s",
                    view->name, sd_list_text(view->rank, view->shape).text, model->name,
+                   sd_list_text(model->rank, model->shape).text);
+}
+
+softdot_status sd_broadcast(sd_view *view, const sd_view *model) {
+    const sd_view given = *view;
+    bool fits = given.rank <= model->rank;
+    for (int d = 0; fits && d < model->rank; d++) {
+        const int own = d - (model->rank - given.rank);
+        fits = own < 0 || given.shape[own] == 1 || given.shape[own] == model->shape[d];
+        view->shape[d] = model->shape[d];
+        view->stride[d] = own < 0 ? 0 : given.stride[own];
+    }
+    view->rank = model->rank;
+    view->count = model->count;
+    if (fits)
+        return SOFTDOT_OK;
+    return sd_fail(SOFTDOT_ERROR_ARGUMENT,
+                   "%s has shape %s, which does not broadcast to the shape of %s, %s", given.name,
+                   sd_list_text(given.rank, given.shape).text, model->name,
                    sd_list_text(model->rank, model->shape).text);
 }
 

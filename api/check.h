@@ -65,6 +65,9 @@ softdot_status sd_check_view(const softdot_tensor *tensor, const char *name, uns
                              sd_view *view);
 softdot_status sd_check_same_shape(const sd_view *view, const sd_view *model);
 
+/* Gives an input the shape of `model`, through zero strides. */
+softdot_status sd_broadcast(sd_view *view, const sd_view *model);
+
 /* With no scales, `scales` becomes an empty view whose data is NULL. */
 softdot_status sd_check_operand(const softdot_operand *operand, sd_operand_names names,
                                 unsigned types, sd_view *elements, sd_view *scales);

@@ -77,6 +77,7 @@ softdot_status sd_check_writable(const sd_view *output) {
 
 static bool same_view(const sd_view *a, const sd_view *b) {
     return a->data == b->data && a->dtype == b->dtype &&
+           memcmp(a->shape, b->shape, sizeof a->shape) == 0 &&
            memcmp(a->stride, b->stride, sizeof a->stride) == 0;
 }
 

@@ -61,7 +61,8 @@ SD_INLINE int sd_dtype_bits(softdot_dtype dtype) {
     case SOFTDOT_E4M3:
     case SOFTDOT_E5M2:
     case SOFTDOT_INT8:
-    case SOFTDOT_E8M0: return 8;
+    case SOFTDOT_E8M0:
+    case SOFTDOT_BOOL: return 8;
     case SOFTDOT_E3M2:
     case SOFTDOT_E2M3: return 6;
     case SOFTDOT_E2M1: return 4;

@@ -71,8 +71,12 @@ SD_INLINE bool sd_softmax_adjacent(const sd_softmax_problem *p, const int64_t *s
 }
 
 /* The f32 kernels fold the scale into constants, which needs room in the exponent. */
+SD_INLINE bool sd_scale_is_extreme(double scale) {
+    return scale < 0x1p-60 || scale > 0x1p60;
+}
+
 SD_INLINE bool sd_softmax_needs_f64(const sd_softmax_problem *p) {
-    return p->in_type == SOFTDOT_F64 || p->scale < 0x1p-60 || p->scale > 0x1p60;
+    return p->in_type == SOFTDOT_F64 || sd_scale_is_extreme(p->scale);
 }
 
 #define SD_LOG2E 0x1.71547652b82fep0
@@ -97,6 +101,29 @@ SD_INLINE sd_softmax_factors sd_softmax_factors_of(double scale) {
 SD_INLINE double sd_softmax_distance(double x, double max, double scale) {
     return scale < 1 ? (x / 2 - max / 2) * (2 * scale) : (x - max) * scale;
 }
+
+/* Of lines that are cut into slices, a call either measures a slice or finishes it. */
+typedef enum sd_stage { SD_WHOLE, SD_MEASURE, SD_FINISH } sd_stage;
+
+/* SD_KEPT has no memory: its offset is the number of elements that a line has more than the first
+ * under the causal mask. */
+enum { SD_BIAS, SD_MASK, SD_MAXIMA, SD_SUMS, SD_KEPT, SD_EXTRA_VIEWS };
+
+/* What a softmax may have beyond its problem. While measuring, the problem's SD_OUT repeats SD_IN
+ * and is not written, and its lines may be empty. */
+typedef struct sd_softmax_extras {
+    char *data[SD_EXTRA_VIEWS]; /* NULL for a view that is absent */
+    int64_t step[SD_EXTRA_VIEWS];
+    sd_loops lines; /* with the extents of the problem's */
+    softdot_dtype bias_type;
+    bool causal, zero_empty, reproducible;
+    int64_t first_kept; /* elements of the first line under the causal mask; may be negative */
+    sd_stage stage;
+    int64_t slices; /* the length of the statistics */
+} sd_softmax_extras;
+
+/* The longest reproducible line: the parts of its fixed-point sum are exact in a double. */
+#define SD_REPRODUCIBLE_LENGTH (INT64_C(1) << 30)
 
 /* ---- Block-scaled operations ---- */
 
@@ -151,6 +178,7 @@ typedef struct sd_problem {
         sd_convert_problem convert;
         sd_dot_problem dot;
     };
+    const sd_softmax_extras *extras; /* NULL if there are none */
 } sd_problem;
 
 #endif

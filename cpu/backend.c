@@ -64,7 +64,7 @@ static void cpu_plan(const sd_device *device, const sd_problem *problem, sd_plan
     const sd_cpu *cpu = (const sd_cpu *)device;
     sd_cpu_plan own = {0};
     switch (problem->operation) {
-    case SD_SOFTMAX: sd_cpu_plan_softmax(cpu, &problem->softmax, &own); break;
+    case SD_SOFTMAX: sd_cpu_plan_softmax(cpu, problem, &own); break;
     case SD_QUANTIZE:
     case SD_DEQUANTIZE: sd_cpu_plan_convert(cpu, problem, &own); break;
     case SD_SCALED_DOT: sd_cpu_plan_dot(cpu, &problem->dot, &own); break;
@@ -105,6 +105,7 @@ const sd_backend sd_cpu_backend = {
     .free = cpu_free,
     .copy = cpu_copy,
     .synchronize = cpu_synchronize,
+    .takes_extras = true,
     .plan = cpu_plan,
     .run = cpu_run,
 };

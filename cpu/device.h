@@ -26,6 +26,8 @@ typedef struct sd_cpu_plan {
     int64_t inner;          /* softmax: the lines that lie between two columns of a tile, plus 1 */
     int64_t segments;       /* softmax: the pieces of a split line */
     int64_t wave;           /* softmax: the lines or tiles that are split at a time */
+    int limbs;              /* softmax: as in sd_softmax_math */
+    bool along;             /* softmax: lines lie along the rows of a panel, not down its columns */
     bool swapped;           /* scaled dot: B and A change places, and C is written transposed */
     bool stream;            /* output bypasses the caches */
     bool keep;              /* softmax: held values stay in scratch between the phases */
@@ -49,7 +51,7 @@ static inline int sd_threads_for(const sd_cpu *cpu, double work, double grain) {
                                              : (int)sd_max((int64_t)(work / grain), 1);
 }
 
-void sd_cpu_plan_softmax(const sd_cpu *cpu, const sd_softmax_problem *p, sd_cpu_plan *plan);
+void sd_cpu_plan_softmax(const sd_cpu *cpu, const sd_problem *problem, sd_cpu_plan *plan);
 void sd_cpu_plan_convert(const sd_cpu *cpu, const sd_problem *problem, sd_cpu_plan *plan);
 void sd_cpu_plan_dot(const sd_cpu *cpu, const sd_dot_problem *p, sd_cpu_plan *plan);
 

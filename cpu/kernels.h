@@ -11,7 +11,9 @@
 /* ---- Softmax ---- */
 
 #define SD_SHORT_ROW 256   /* the longest row that short_rows takes */
-#define SD_PANEL_WIDTH 256 /* the most columns in a panel */
+#define SD_PANEL_WIDTH 256 /* the most lines in a panel */
+#define SD_LINE_BLOCK 4096 /* the most elements of a line that lies along a panel */
+#define SD_LIMBS 3         /* the most parts of a fixed-point sum */
 
 typedef struct sd_softmax_math {
     softdot_dtype in_type, out_type;
@@ -19,6 +21,7 @@ typedef struct sd_softmax_math {
     bool stream; /* output bypasses the caches */
     double scale;
     sd_softmax_factors factors;
+    int limbs; /* of a sum: 1, or more if it is reproducible */
 } sd_softmax_math;
 
 /* The last step of a forward pass: out = held * factor + offset, where the held value is
@@ -39,7 +42,8 @@ typedef struct sd_block {
     float max;
 } sd_block;
 
-/* A rectangle of a view, and its copy as floats. Lines run down the columns. */
+/* A rectangle of a view, and its copy as floats. For the panel_ kernels a line runs down each
+ * column, and for the lines_ kernels along each row. */
 typedef struct sd_panel {
     char *data;
     int64_t row_stride, column_stride;
@@ -56,7 +60,29 @@ typedef struct sd_panel {
 typedef struct sd_partials {
     float *max;
     double *sum;
+    int64_t limb_pitch; /* from a line's sum to its next limb */
 } sd_partials;
+
+/* The rectangle of a bias or mask that lies over a panel. `data` is NULL if there is none. */
+typedef struct sd_plane {
+    const char *data;
+    int64_t row_stride, column_stride;
+} sd_plane;
+
+/* Turns a panel's values into scale * value + bias, or into `fill` where they are masked. Without
+ * a bias they are not scaled. */
+typedef struct sd_overlay {
+    sd_plane bias, mask;
+    softdot_dtype bias_type;
+    float scale, fill;
+    const int32_t *kept; /* if set, each line is masked from this element of the panel on */
+    float skipped;       /* what lines_load leaves in the vectors beyond those */
+} sd_overlay;
+
+/* The elements of a panel's row that need an exp, in whole vectors or not. */
+static inline int64_t sd_kept_width(const sd_panel *panel, const int32_t *kept, int64_t row) {
+    return kept ? kept[row] : panel->width;
+}
 
 /* ---- Scaled dot ---- */
 
@@ -107,6 +133,25 @@ typedef struct sd_cpu_kernels {
     /* Stores values * factor + offset, and spoils the values. */
     void (*panel_write)(const sd_softmax_math *math, const sd_panel *panel, const float *factor,
                         const float *offset);
+    /* Changes a loaded panel, and finds the maxima again. */
+    void (*panel_overlay)(const sd_panel *panel, const sd_overlay *overlay, float *max);
+
+    /* panel_load with panel_overlay, and the forward panel_sum, for lines along the rows. */
+    void (*lines_load)(softdot_dtype dtype, const sd_panel *panel, const sd_overlay *overlay,
+                       float *max);
+    void (*lines_sum)(const sd_softmax_math *math, const sd_panel *panel, const int32_t *kept,
+                      sd_partials part);
+    /* Stores values * factor + offset for lines of `lanes` to SD_SHORT_ROW elements. */
+    void (*short_lines_write)(softdot_dtype dtype, const sd_panel *panel, const float *factor,
+                              const float *offset);
+
+    /* The reproducible forms of panel_sum, lines_sum and finish. Their maxima are the whole lines'.
+     */
+    void (*panel_sum_fixed)(const sd_softmax_math *math, const sd_panel *panels, sd_partials part);
+    void (*lines_sum_fixed)(const sd_softmax_math *math, const sd_panel *panel, const int32_t *kept,
+                            sd_partials part);
+    void (*finish_fixed)(const sd_softmax_math *math, int64_t count, sd_partials whole,
+                         float *factor, float *offset);
 
     /* Adds a part of each of `count` lines to `whole`. */
     void (*merge)(const sd_softmax_math *math, int64_t count, sd_partials whole, sd_partials part);
@@ -146,7 +191,8 @@ void sd_cpu_select_kernels(sd_isa cap, sd_cpu_kernels *kernels);
 // clang-format off
 #define SD_KERNEL_FILES(X, level) \
     X(rows, level) X(short_rows, level) X(gradient, level) X(columns, level) X(panel, level) \
-    X(partials, level) X(pack, level) X(multiply, level) X(stream, level) X(convert, level)
+    X(partials, level) X(overlay, level) X(lines, level) X(reproducible, level) \
+    X(pack, level) X(multiply, level) X(stream, level) X(convert, level)
 // clang-format on
 #define SD_DECLARE_INSTALL(file, level) void sd_install_##file##_##level(sd_cpu_kernels *kernels);
 

@@ -4,7 +4,8 @@ add_executable(softdot-tests
     cpu/topology.c
     cuda/planner.c
     mx/operand.c mx/product.c mx/quantize.c mx/scaled_dot.c
-    softmax/check.c softmax/large.c softmax/shapes.c softmax/thresholds.c softmax/values.c)
+    softmax/check.c softmax/large.c softmax/masks.c softmax/reproducible.c softmax/shapes.c
+    softmax/slices.c softmax/thresholds.c softmax/values.c)
 target_include_directories(softdot-tests PRIVATE ${PROJECT_SOURCE_DIR})
 target_link_libraries(softdot-tests PRIVATE softdot::softdot_static m pthread)
 if(softdot_has_HWLOC)
@@ -36,16 +37,19 @@ function(softdot_add_groups name)
 endfunction()
 
 set(operations softmax_values softmax_shapes softmax_thresholds quantize scaled_dot)
+set(cpu_only softmax_masks softmax_slices softmax_reproducible)
 
 set(levels portable avx2 avx512)
 if(TARGET softdot_cpu_neon)
     set(levels portable neon)
 endif()
 foreach(level ${levels})
-    softdot_add_groups(${level} TARGET ${level} GROUPS ${operations} threads LABELS cpu)
+    softdot_add_groups(${level} TARGET ${level} GROUPS ${operations} ${cpu_only} threads LABELS cpu)
+    softdot_add_groups(${level} TARGET ${level} GROUPS softmax_long_sums LABELS cpu large)
 endforeach()
 if(softdot_has_HWLOC) # Small shapes then take the paths of tensors that outgrow the caches.
-    softdot_add_groups(small_cache TARGET cpu GROUPS softmax_values softmax_shapes quantize threads
+    softdot_add_groups(small_cache TARGET cpu
+        GROUPS softmax_values softmax_shapes ${cpu_only} quantize threads
         LABELS cpu ENVIRONMENT "HWLOC_SYNTHETIC=l3:1(size=65536) l2:2(size=16384) core:1 pu:1")
 endif()
 softdot_add_groups(cpu TARGET cpu GROUPS errors contexts topology planner LABELS cpu)

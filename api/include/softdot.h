@@ -126,7 +126,9 @@ typedef enum softdot_dtype {
     SOFTDOT_E2M1 = 9,  /* MXFP4: two elements in a byte, low bits first */
     SOFTDOT_INT8 = 10, /* MXINT8: two's complement, in units of 1/64 */
     /* Block scales: byte s means 2^(s - 127), and 255 means NaN. */
-    SOFTDOT_E8M0 = 11
+    SOFTDOT_E8M0 = 11,
+    /* Masks: one byte, true unless it is zero. */
+    SOFTDOT_BOOL = 12
 } softdot_dtype;
 
 #define SOFTDOT_MAX_RANK 8
@@ -193,20 +195,35 @@ typedef struct softdot_exec {
 /* ---- Softmax ----------------------------------------------------------------------------------
  */
 
+/* The result of a line that is all masked or all -inf. */
+typedef enum softdot_empty_rows {
+    SOFTDOT_EMPTY_ROWS_NAN = 0,
+    SOFTDOT_EMPTY_ROWS_ZERO = 1 /* -inf for log-softmax */
+} softdot_empty_rows;
+
+/* The fields from `bias` on run on the CPU only; on a GPU they are SOFTDOT_ERROR_UNAVAILABLE. */
 typedef struct softdot_softmax_options {
     size_t size;
     int32_t axis; /* negative counts from the end; default -1 */
     int32_t log;  /* nonzero for log-softmax */
     double scale; /* multiplies x; finite and positive; default 1 */
+    /* Each is NULL, or broadcasts to x's shape as in NumPy. */
+    const softdot_tensor *bias; /* added to scale * x; of x's type, or F32 if that has 16 bits */
+    const softdot_tensor *mask; /* BOOL; where it is false, x and the bias count as -inf */
+    /* Nonzero keeps only k <= q + K - Q of [..., Q, K]. The axis must be the last. */
+    int32_t causal;
+    int32_t empty_rows; /* a softdot_empty_rows; default NaN */
+    /* Nonzero makes a line's bits depend on its own values and these options alone. Not for F64. */
+    int64_t reproducible;
 } softdot_softmax_options;
 
 #define SOFTDOT_SOFTMAX_OPTIONS_INIT                                                               \
-    { sizeof(softdot_softmax_options), -1, 0, 1.0 }
+    { sizeof(softdot_softmax_options), -1, 0, 1.0, NULL, NULL, 0, SOFTDOT_EMPTY_ROWS_NAN, 0 }
 
-/* y = softmax(scale * x) along one axis, or its logarithm.
+/* y = softmax(scale * x + bias) along one axis, or its logarithm.
  *
  * x is F32, F16, BF16 or F64. y has x's shape and type, or is F32 if x is a 16-bit type. y may be
- * the same view as x; any other overlap is refused.
+ * the same view as an input; any other overlap is refused.
  */
 SOFTDOT_API softdot_status softdot_softmax(const softdot_context *ctx, const softdot_tensor *x,
                                            const softdot_tensor *y,
@@ -218,12 +235,52 @@ SOFTDOT_API softdot_status softdot_softmax(const softdot_context *ctx, const sof
  *     dx = scale * y * (dy - sum(y * dy))      or, with options.log,
  *     dx = scale * (dy - exp(y) * sum(dy))
  *
+ * dx is 0 at masked positions. The options bias, empty_rows and reproducible have no effect. The
+ * bias's gradient is dx at a scale of 1, summed over the axes along which the bias is broadcast.
+ *
  * y and dy share a shape and a type. dx has them too, or is F32 if they are 16-bit. dx may be the
  * same view as y or as dy.
  */
 SOFTDOT_API softdot_status softdot_softmax_backward(
     const softdot_context *ctx, const softdot_tensor *y, const softdot_tensor *dy,
     const softdot_tensor *dx, const softdot_softmax_options *options, const softdot_exec *exec);
+
+/* ---- Softmax of lines that are cut into slices ----
+ *
+ * Each holder of a slice computes its statistics, the caller gathers all of them, and each holder
+ * then finishes its slice. Slices may differ in length, and be empty.
+ *
+ * Statistics are F64 tensors of the slice's shape, but for the axis: a _stats call writes one
+ * element there, and a _finish call reads one for each slice. All four calls take the options of
+ * softdot_softmax, except causal and reproducible, with the slice's own part of a bias or mask.
+ * They run on the CPU only.
+ */
+
+/* With z = scale * x + bias, writes max(z) and sum(exp(z - max)); logsumexp is max + log(sum). A
+ * slice that is empty, all masked or all -inf gives -inf and 0, and one with NaN or +inf two NaNs.
+ */
+SOFTDOT_API softdot_status softdot_softmax_stats(const softdot_context *ctx,
+                                                 const softdot_tensor *x, const softdot_tensor *max,
+                                                 const softdot_tensor *sum,
+                                                 const softdot_softmax_options *options,
+                                                 const softdot_exec *exec);
+
+/* Writes the slice's part of the whole lines' softmax, or of its logarithm. */
+SOFTDOT_API softdot_status softdot_softmax_finish(
+    const softdot_context *ctx, const softdot_tensor *x, const softdot_tensor *max,
+    const softdot_tensor *sum, const softdot_tensor *y, const softdot_softmax_options *options,
+    const softdot_exec *exec);
+
+/* Writes sum(y * dy), or with options.log sum(dy). */
+SOFTDOT_API softdot_status softdot_softmax_backward_stats(
+    const softdot_context *ctx, const softdot_tensor *y, const softdot_tensor *dy,
+    const softdot_tensor *sum, const softdot_softmax_options *options, const softdot_exec *exec);
+
+/* Writes the slice's part of the gradient. The slices' sums may also come added up, as one. */
+SOFTDOT_API softdot_status softdot_softmax_backward_finish(
+    const softdot_context *ctx, const softdot_tensor *y, const softdot_tensor *dy,
+    const softdot_tensor *sum, const softdot_tensor *dx, const softdot_softmax_options *options,
+    const softdot_exec *exec);
 
 /* ---- Block-scaled operands --------------------------------------------------------------------
  */

@@ -82,7 +82,9 @@ class Softmax:
         return self.out
 
     def kernel(self) -> str:
-        arrays = [part for x in (*self.inputs, self.out) for part in eager.floats(x)]
+        absent = None, 0
+        second = absent if self.dy is None else eager.floats(self.dy)
+        arrays = *eager.floats(self.x), *second, *absent, *eager.floats(self.out)
         operation = _codes.SOFTMAX if self.dy is None else _codes.BACKWARD
         return _native.plan(operation, 0, 1.0, self.axis, self.log, 0, *arrays)
 

@@ -47,6 +47,7 @@ SD_INLINE void pack_codes(int bits, const uint8_t *restrict codes, uint8_t *rest
     if (bits == 4) {
 #pragma omp simd
         for (int64_t i = 0; i < count / 2; i++)
+            // NOLINTNEXTLINE(clang-analyzer-core.UndefinedBinaryOperatorResult): vectors wrote them
             packed[i] = (uint8_t)(codes[2 * i] | codes[2 * i + 1] << 4);
         return;
     }

@@ -140,6 +140,11 @@ SD_INLINE vi vi_load_bytes(const uint8_t *from) {
     return _mm256_cvtepu8_epi32(_mm_loadl_epi64((const void *)from));
 }
 
+SD_INLINE vf vf_keep(const uint8_t *bytes, vf kept, vf fill) {
+    const vi masked = _mm256_cmpeq_epi32(vi_load_bytes(bytes), vi_set(0));
+    return _mm256_blendv_ps(kept, fill, vi_float(masked));
+}
+
 SD_INLINE void vi_store_block_bytes(uint8_t *to, const vi *v) {
     const vi low = vi_set(0xFF);
     const vi first = _mm256_packus_epi32(vi_and(v[0], low), vi_and(v[1], low));

@@ -92,6 +92,11 @@ SD_INLINE vi vi_load_bytes(const uint8_t *from) {
     return _mm512_cvtepu8_epi32(_mm_loadu_si128((const void *)from));
 }
 
+SD_INLINE vf vf_keep(const uint8_t *bytes, vf kept, vf fill) {
+    const __m128i mask = _mm_loadu_si128((const void *)bytes);
+    return _mm512_mask_mov_ps(fill, _mm_test_epi8_mask(mask, mask), kept);
+}
+
 SD_INLINE void vi_store_block_bytes(uint8_t *to, const vi *v) {
     _mm_storeu_si128((void *)to, _mm512_cvtepi32_epi8(v[0]));
     _mm_storeu_si128((void *)(to + VL), _mm512_cvtepi32_epi8(v[1]));

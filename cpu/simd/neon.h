@@ -104,6 +104,10 @@ SD_INLINE vi vi_load_bytes(const uint8_t *from) {
     return vmovl_u16(vget_low_u16(vmovl_u8(load_four(from))));
 }
 
+SD_INLINE vf vf_keep(const uint8_t *bytes, vf kept, vf fill) {
+    return vbslq_f32(vceqzq_u32(vi_load_bytes(bytes)), fill, kept);
+}
+
 SD_INLINE void vi_store_block_bytes(uint8_t *to, const vi *v) {
     for (int half = 0; half < 2; half++, v += 4, to += 16) {
         const uint16x8_t first =

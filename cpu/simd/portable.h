@@ -80,9 +80,10 @@ SD_INLINE vi vi_max(vi a, vi b) {
     return (vi)choose((vi)((vs)a > (vs)b), (vf)a, (vf)b);
 }
 
-/* a * b + c and a * b - c, fused where the processor can. */
+/* a * b + c and a * b - c: fused where the processor can, or at any cost in a file that defines
+ * SD_ALWAYS_FUSE. */
 SD_INLINE vf vf_fma(vf a, vf b, vf c) {
-#ifdef FP_FAST_FMAF
+#if defined(FP_FAST_FMAF) || defined(SD_ALWAYS_FUSE)
     return (vf){fmaf(a[0], b[0], c[0]), fmaf(a[1], b[1], c[1]), fmaf(a[2], b[2], c[2]),
                 fmaf(a[3], b[3], c[3])};
 #else
@@ -96,6 +97,11 @@ SD_INLINE vf vf_fms(vf a, vf b, vf c) {
 
 SD_INLINE vi vi_load_bytes(const uint8_t *from) {
     return (vi){from[0], from[1], from[2], from[3]};
+}
+
+/* `kept` in the lanes whose byte is not zero, and `fill` in the others. */
+SD_INLINE vf vf_keep(const uint8_t *bytes, vf kept, vf fill) {
+    return choose((vi)(vi_load_bytes(bytes) == 0), fill, kept);
 }
 
 /* Stores the low byte of each lane of a block's worth of vectors. */

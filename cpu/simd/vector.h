@@ -128,7 +128,7 @@ SD_INLINE void transpose(const float *from, int64_t from_pitch, float *to, int64
         vf_store(to + i * to_pitch, v[i]);
 }
 
-typedef enum reduction { BY_SUM, BY_MAX, BY_BITS /* the vi_max */ } reduction;
+typedef enum reduction { BY_SUM, BY_MAX, BY_BITS /* the vi_max */, BY_INTEGER_SUM } reduction;
 
 /* Lane i of the result is the reduction of each[i], for VL vectors. */
 SD_INLINE vf reduce_each(reduction how, const vf *each) {
@@ -138,9 +138,10 @@ SD_INLINE vf reduce_each(reduction how, const vf *each) {
     vf_transpose(v);
     EACH (node, VL - 1) {
         const vf a = v[2 * node % VL], b = v[(2 * node + 1) % VL];
-        v[node] = how == BY_SUM   ? vf_add(a, b)
-                  : how == BY_MAX ? vf_max(a, b)
-                                  : vi_float(vi_max(vf_bits(a), vf_bits(b)));
+        v[node] = how == BY_SUM    ? vf_add(a, b)
+                  : how == BY_MAX  ? vf_max(a, b)
+                  : how == BY_BITS ? vi_float(vi_max(vf_bits(a), vf_bits(b)))
+                                   : vi_float(vi_add(vf_bits(a), vf_bits(b)));
     }
     return v[VL - 2];
 }

@@ -3,15 +3,27 @@
 
 #define GRAIN 16384 /* elements */
 
+const sd_softmax_extras sd_no_extras = {.lines = {.rank = 1, .count = 1, .extent = {1}}};
+
 /* Rows of a few vectors waste lanes, and are faster transposed if there are enough of them. */
 static bool suits_rows(const sd_softmax_problem *p, int64_t lanes) {
     const bool many = p->lines.extent[p->lines.rank - 1] >= lanes;
     return p->length >= (many ? 5 * lanes / 2 : lanes);
 }
 
-void sd_cpu_plan_softmax(const sd_cpu *cpu, const sd_softmax_problem *p, sd_cpu_plan *plan) {
+/* A limb has 23 bits, and the terms' rounding errors together stay within 2^-23. */
+static int limbs_of(const sd_problem *problem) {
+    if (!sd_extras_of(problem)->reproducible)
+        return 1;
+    return problem->softmax.length <= 1 << 24 ? 2 : SD_LIMBS;
+}
+
+void sd_cpu_plan_softmax(const sd_cpu *cpu, const sd_problem *problem, sd_cpu_plan *plan) {
+    const sd_softmax_problem *p = &problem->softmax;
     const int64_t elements = p->lines.count * p->length;
     plan->threads = sd_threads_for(cpu, (double)elements, GRAIN);
+    plan->limbs = limbs_of(problem);
+    plan->along = sd_softmax_adjacent(p, p->step) && suits_rows(p, cpu->kernels.lanes);
 
     /* An ordinary store reads its line first. That is wasted on an output which will not stay in
      * the cache, but free in place, where the line has just been read. */
@@ -20,10 +32,10 @@ void sd_cpu_plan_softmax(const sd_cpu *cpu, const sd_softmax_problem *p, sd_cpu_
         elements * (sd_softmax_bytes(p, SD_OUT) + sd_softmax_bytes(p, SD_IN) * (1 + p->backward));
     plan->stream = !in_place && bytes > cpu->topology->cache_bytes;
 
-    if (sd_softmax_needs_f64(p))
+    if (sd_softmax_needs_f64(p) || p->length == 0)
         sd_cpu_plan_f64(plan);
-    else if (sd_softmax_adjacent(p, p->step) && suits_rows(p, cpu->kernels.lanes))
+    else if (plan->along && !problem->extras)
         sd_cpu_plan_rows(cpu, p, plan);
     else
-        sd_cpu_plan_columns(cpu, p, plan);
+        sd_cpu_plan_tiles(cpu, problem, plan);
 }

@@ -204,7 +204,7 @@ static void do_segments(const sd_wave *w, thread_scratch *own, int64_t r, int64_
         (void *)(job->workspace + partials_bytes(&job->plan) + r * kept_bytes(p, &job->plan));
     cursor c = {job, sd_math_of(job), .end = sd_min(end * blocks, blocks_of(p))};
     sd_line_at(p, w->first + r, c.row);
-    if (w->finishing && own->merged_row != w->first + r) {
+    if (w->phase == SD_FINISHING && own->merged_row != w->first + r) {
         own->merged_row = w->first + r;
         for (int64_t s = 0; s < job->plan.segments; s++)
             own->whole = merge(&c.math, s == 0, own->whole, partials[s]);
@@ -215,7 +215,7 @@ static void do_segments(const sd_wave *w, thread_scratch *own, int64_t r, int64_
                       : in_scratch < 0 ? (float *)c.row[SD_OUT] + b * BLOCK
                                        : kept + in_scratch * BLOCK;
         sd_partial *part = &partials[b / blocks];
-        if (w->finishing)
+        if (w->phase == SD_FINISHING)
             finish_block(&c, b, held, *part, own->whole);
         else
             *part = merge(&c.math, b % blocks == 0, *part, measure_block(&c, b, held));
@@ -234,7 +234,7 @@ static void segments_task(const void *argument, int thread, int64_t begin, int64
 static void run_split(const sd_cpu_job *job) {
     for (int thread = 0; thread < job->plan.threads; thread++)
         ((thread_scratch *)sd_thread_scratch(job, thread))->merged_row = -1;
-    sd_run_waves(job, job->problem->softmax.lines.count, segments_task);
+    sd_run_waves(job, job->problem->softmax.lines.count, SD_SUMMING, segments_task);
 }
 
 static void plan_split(const sd_cpu *cpu, const sd_softmax_problem *p, sd_cpu_plan *plan) {

@@ -6,20 +6,43 @@
 
 #include "cpu/device.h"
 
-/* Each fills in the rest of a plan whose `threads` and `stream` are set. */
+/* Each fills in the rest of a plan whose `threads`, `stream`, `limbs` and `along` are set. */
 void sd_cpu_plan_rows(const sd_cpu *cpu, const sd_softmax_problem *p, sd_cpu_plan *plan);
-void sd_cpu_plan_columns(const sd_cpu *cpu, const sd_softmax_problem *p, sd_cpu_plan *plan);
+void sd_cpu_plan_tiles(const sd_cpu *cpu, const sd_problem *problem, sd_cpu_plan *plan);
 void sd_cpu_plan_f64(sd_cpu_plan *plan);
+
+/* A problem without extras has these. */
+extern const sd_softmax_extras sd_no_extras;
+
+static inline const sd_softmax_extras *sd_extras_of(const sd_problem *problem) {
+    return problem->extras ? problem->extras : &sd_no_extras;
+}
+
+/* The scale that is left for the exp: a bias is added to values that are already scaled. */
+static inline double sd_remaining_scale(const sd_problem *problem) {
+    return sd_extras_of(problem)->data[SD_BIAS] ? 1 : problem->softmax.scale;
+}
 
 static inline sd_softmax_math sd_math_of(const sd_cpu_job *job) {
     const sd_softmax_problem *p = &job->problem->softmax;
+    const double scale = sd_remaining_scale(job->problem);
     return (sd_softmax_math){p->in_type,
                              p->out_type,
                              p->backward,
                              p->log,
                              job->plan.stream,
-                             p->scale,
-                             sd_softmax_factors_of(p->scale)};
+                             scale,
+                             sd_softmax_factors_of(scale),
+                             job->plan.limbs};
+}
+
+typedef struct sd_kahan {
+    double total, excess;
+} sd_kahan;
+
+static inline void sd_kahan_add(sd_kahan *sum, double term) {
+    const double corrected = term - sum->excess, total = sum->total + corrected;
+    *sum = (sd_kahan){total, (total - sum->total) - corrected};
 }
 
 /* The scratch in which `threads` threads may keep values between two phases: what their caches hold
@@ -36,23 +59,32 @@ static inline void sd_line_at(const sd_softmax_problem *p, int64_t index, char *
         at[v] = p->data[v] + offset[v];
 }
 
+/* The same for the extra views, as offsets. */
+static inline void sd_extra_offsets(const sd_softmax_extras *e, int64_t index, int64_t *offset) {
+    sd_loop_offsets(&e->lines, index, SD_EXTRA_VIEWS, offset);
+}
+
 /* Whether threads that each take whole items would stand idle for long. */
 static inline bool sd_shares_unevenly(int64_t items, int threads) {
     return 4 * sd_round_up(items, threads) > 5 * items;
 }
 
+/* Only a reproducible sum needs a phase for the maximum: others use each part's own. */
+typedef enum sd_phase { SD_PEAKING, SD_SUMMING, SD_FINISHING } sd_phase;
+
 /* The rows or tiles that threads share at a time. An item is a segment of one of them. */
 typedef struct sd_wave {
     const sd_cpu_job *job;
     int64_t first;
-    bool finishing; /* the phase that writes, after the one that measures */
+    sd_phase phase;
 } sd_wave;
 
-static inline void sd_run_waves(const sd_cpu_job *job, int64_t count, sd_task *task) {
+static inline void sd_run_waves(const sd_cpu_job *job, int64_t count, sd_phase first_phase,
+                                sd_task *task) {
     for (int64_t first = 0; first < count; first += job->plan.wave) {
         const int64_t items = sd_min(job->plan.wave, count - first) * job->plan.segments;
-        sd_parallel(job->plan.threads, items, task, &(sd_wave){job, first, false});
-        sd_parallel(job->plan.threads, items, task, &(sd_wave){job, first, true});
+        for (sd_phase phase = first_phase; phase <= SD_FINISHING; phase++)
+            sd_parallel(job->plan.threads, items, task, &(sd_wave){job, first, phase});
     }
 }
 

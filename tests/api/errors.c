@@ -140,6 +140,77 @@ static void sizes_that_overflow(void) {
     finish();
 }
 
+static softdot_status softmax_with(softdot_dtype dtype, softdot_softmax_options options) {
+    const softdot_tensor x = matrix(0, dtype, 4, 8), y = matrix(1, dtype, 4, 8);
+    options.size = sizeof options;
+    options.scale = options.scale != 0 ? options.scale : 1;
+    return softdot_softmax(target, &x, &y, &options, NULL);
+}
+
+#define WITH(...) softmax_with(SOFTDOT_F32, (softdot_softmax_options){__VA_ARGS__})
+
+static void bad_masks(void) {
+    start();
+    softdot_tensor t = matrix(2, SOFTDOT_F32, 2, 8);
+    REFUSED(WITH(.bias = &t), ARGUMENT,
+            "options.bias has shape [2, 8], which does not broadcast to the shape of x, [4, 8]");
+    REFUSED(WITH(.mask = &t), DTYPE, "options.mask.dtype is f32, but must be bool");
+    t = softdot_contiguous(t.data, SOFTDOT_BOOL, 3, SHAPE(1, 4, 8).extent);
+    REFUSED(WITH(.mask = &t), ARGUMENT,
+            "options.mask has shape [1, 4, 8], which does not broadcast");
+    t = matrix(2, SOFTDOT_BOOL, 4, 0);
+    REFUSED(WITH(.mask = &t), ARGUMENT, "options.mask has shape [4, 0]");
+    t = matrix(2, SOFTDOT_F16, 4, 8);
+    REFUSED(WITH(.bias = &t), DTYPE, "options.bias.dtype is f16, but must be f32");
+    t = matrix(1, SOFTDOT_F32, 1, 8);
+    REFUSED(WITH(.bias = &t), ARGUMENT, "overlaps options.bias");
+    REFUSED(WITH(.axis = 0, .causal = 1), ARGUMENT,
+            "options.causal needs the last axis of [..., Q, K], but the axis is 0 of x's [4, 8]");
+    REFUSED(WITH(.empty_rows = 2), ARGUMENT, "options.empty_rows is 2");
+    REFUSED(WITH(.scale = 1e30, .reproducible = 1), ARGUMENT,
+            "options.reproducible needs 2^-60 to 2^60");
+    REFUSED(softmax_with(SOFTDOT_F64, (softdot_softmax_options){.reproducible = 1}), DTYPE,
+            "x.dtype is f64, but options.reproducible needs f32, f16 or bf16");
+    softdot_softmax_options options = SOFTDOT_SOFTMAX_OPTIONS_INIT;
+    options.causal = 1;
+    t = softdot_contiguous(memory, SOFTDOT_F32, 1, SHAPE((1 << 30) + 1).extent);
+    REFUSED(softdot_softmax(target, &t, &t, &options, NULL), ARGUMENT, "options.causal needs");
+    options.causal = 0;
+    options.reproducible = 1;
+    REFUSED(softdot_softmax(target, &t, &t, &options, NULL), ARGUMENT, "takes at most 2^30");
+    if (golden)
+        REFUSED(WITH(.axis = 1, .causal = 1), UNAVAILABLE, "options.causal runs on the CPU only");
+    finish();
+}
+
+static void bad_statistics(void) {
+    start();
+    const softdot_tensor x = matrix(0, SOFTDOT_F32, 4, 8), y = matrix(1, SOFTDOT_F32, 4, 8);
+    const softdot_tensor one = matrix(2, SOFTDOT_F64, 4, 1), other = matrix(3, SOFTDOT_F64, 4, 1);
+    const softdot_tensor three = matrix(4, SOFTDOT_F64, 4, 3), none = matrix(4, SOFTDOT_F64, 4, 0);
+    REFUSED(softdot_softmax_stats(target, &x, NULL, &one, NULL, NULL), ARGUMENT, "max is NULL");
+    REFUSED(softdot_softmax_stats(target, &x, &one, &y, NULL, NULL), DTYPE,
+            "sum.dtype is f32, but must be f64");
+    REFUSED(softdot_softmax_stats(target, &x, &one, &one, NULL, NULL), ARGUMENT, "overlaps sum");
+    REFUSED(softdot_softmax_backward_stats(target, &x, &y, &three, NULL, NULL), ARGUMENT,
+            "sum has shape [4, 3], but must have the shape of y, [4, 8], with 1 on axis 1");
+    REFUSED(softdot_softmax_finish(target, &x, &one, &three, &y, NULL, NULL), ARGUMENT,
+            "max has shape [4, 1]");
+    REFUSED(softdot_softmax_backward_finish(target, &x, &x, &none, &y, NULL, NULL), ARGUMENT,
+            "with the number of slices on axis 1");
+    softdot_softmax_options options = SOFTDOT_SOFTMAX_OPTIONS_INIT;
+    options.scale = 1e-30;
+    REFUSED(softdot_softmax_stats(target, &x, &one, &other, &options, NULL), ARGUMENT,
+            "needs 2^-60 to 2^60");
+    options.reproducible = 1;
+    REFUSED(softdot_softmax_stats(target, &x, &one, &other, &options, NULL), ARGUMENT,
+            "options.reproducible is set, but needs whole lines");
+    options.causal = 1;
+    REFUSED(softdot_softmax_finish(target, &x, &one, &other, &y, &options, NULL), ARGUMENT,
+            "options.causal is set, but needs whole lines");
+    finish();
+}
+
 static void bad_options(void) {
     start();
     const softdot_tensor x = matrix(0, SOFTDOT_F32, 4, 8), y = matrix(1, SOFTDOT_F32, 4, 8);
@@ -261,7 +332,10 @@ static void memory_of_another_device(void) {
 }
 
 const test_case error_cases[] = {
-    CASE(null_pointers), CASE(bad_types), CASE(bad_shapes),       CASE(sizes_that_overflow),
-    CASE(bad_options),   CASE(overlap),   CASE(overlap_is_exact), CASE(memory_of_another_device),
+    CASE(null_pointers),    CASE(bad_types),
+    CASE(bad_shapes),       CASE(sizes_that_overflow),
+    CASE(bad_options),      CASE(bad_masks),
+    CASE(bad_statistics),   CASE(overlap),
+    CASE(overlap_is_exact), CASE(memory_of_another_device),
     END_OF_CASES,
 };

@@ -36,6 +36,13 @@ static uint64_t run_everything(const softdot_context *ctx) {
         sum = checksum(sum, out, bytes);
         CHECK_OK(softdot_softmax_backward(ctx, &y, &x, &y, &options, NULL));
         sum = checksum(sum, out, bytes);
+        if (s % 3 == 0 || bytes > 1000000)
+            continue;
+        softdot_softmax_options biased = options;
+        biased.bias = &x;
+        biased.reproducible = s % 3 == 1;
+        CHECK_OK(softdot_softmax(ctx, &x, &y, &biased, NULL));
+        sum = checksum(sum, out, bytes);
     }
     const int64_t n = 700, k = 600;
     uint8_t *bytes = allocate((size_t)(n * k * 2));

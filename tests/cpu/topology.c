@@ -20,7 +20,7 @@ static sd_cpu_plan plan_lines(const sd_cpu *cpu, int64_t lines, int64_t length, 
                                   .step = {step, step, step},
                                   .lines = {1, lines, {lines}, {{stride, stride, stride}}}};
     sd_cpu_plan plan = {0};
-    sd_cpu_plan_softmax(cpu, &p, &plan);
+    sd_cpu_plan_softmax(cpu, &(sd_problem){SD_SOFTMAX, .softmax = p}, &plan);
     return plan;
 }
 

@@ -36,7 +36,7 @@ static job make_job(void) {
     j.to = upload(&j.y);
     softdot_plan plan;
     const softdot_exec exec = dry_run(&plan);
-    const softdot_softmax_options options = {sizeof options, 0, 0, 1};
+    const softdot_softmax_options options = {.size = sizeof options, .axis = 0, .scale = 1};
     CHECK_OK(softdot_softmax(target, &j.from, &j.to, &options, &exec));
     CHECK(plan.workspace_bytes > 0, "%s needs no scratch", plan.kernel);
     queue(&j, NULL);

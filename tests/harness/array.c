@@ -142,8 +142,8 @@ void set_value(array *a, int64_t index, double value) {
 }
 
 const char *dtype_name(softdot_dtype dtype) {
-    static const char *const names[] = {"",     "f32",  "f16",  "bf16", "f64",  "e4m3",
-                                        "e5m2", "e3m2", "e2m3", "e2m1", "int8", "e8m0"};
+    static const char *const names[] = {"",     "f32",  "f16",  "bf16", "f64",  "e4m3", "e5m2",
+                                        "e3m2", "e2m3", "e2m1", "int8", "e8m0", "bool"};
     return names[dtype];
 }
 

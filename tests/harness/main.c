@@ -9,9 +9,10 @@
 #define FAILURES_SHOWN 10
 
 extern const test_case softmax_value_cases[], softmax_shape_cases[], softmax_threshold_cases[],
-    softmax_large_cases[], quantize_cases[], scaled_dot_cases[], error_cases[], context_cases[],
-    thread_cases[], fork_cases[], topology_cases[], planner_cases[], stream_cases[],
-    softmax_kernel_cases[], dot_kernel_cases[];
+    softmax_mask_cases[], softmax_slice_cases[], softmax_reproducible_cases[],
+    softmax_long_sum_cases[], softmax_large_cases[], quantize_cases[], scaled_dot_cases[],
+    error_cases[], context_cases[], thread_cases[], fork_cases[], topology_cases[], planner_cases[],
+    stream_cases[], softmax_kernel_cases[], dot_kernel_cases[];
 
 static const struct {
     const char *name;
@@ -20,6 +21,10 @@ static const struct {
     {"softmax_values", softmax_value_cases},
     {"softmax_shapes", softmax_shape_cases},
     {"softmax_thresholds", softmax_threshold_cases},
+    {"softmax_masks", softmax_mask_cases},
+    {"softmax_slices", softmax_slice_cases},
+    {"softmax_reproducible", softmax_reproducible_cases},
+    {"softmax_long_sums", softmax_long_sum_cases},
     {"softmax_large", softmax_large_cases},
     {"quantize", quantize_cases},
     {"scaled_dot", scaled_dot_cases},

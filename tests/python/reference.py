@@ -24,7 +24,9 @@ def assert_within(actual, exact, units):
             np.maximum((abs(exact) + bound) * float(own.eps), float(own.smallest_subnormal)) / 2
         )
     assert actual.shape == exact.shape
-    excess = abs(actual.astype(np.float64) - exact) / bound
+    finite = np.isfinite(exact)
+    np.testing.assert_array_equal(actual.astype(np.float64)[~finite], exact[~finite])
+    excess = abs(actual.astype(np.float64)[finite] - exact[finite]) / bound[finite]
     assert (excess <= 1).all(), f"an element is at {excess.max():.3g} times its bound"
 
 
@@ -32,18 +34,35 @@ def check_softmax(y, x, axis=-1, scale=1.0, log=False):
     x = x.astype(np.float64)
     d = scale * (x - x.max(axis, keepdims=True))
     exact = (torch.log_softmax if log else torch.softmax)(torch.from_numpy(d), axis).numpy()
+    if y.dtype == np.float64:  # PyTorch's own sum can be further off than this type's bound
+        wide = d.astype(np.longdouble)
+        logarithm = wide - np.log(np.exp(wide).sum(axis, keepdims=True))
+        exact = (logarithm if log else np.exp(logarithm)).astype(np.float64)
+    d = np.where(d == -np.inf, 0, d)
     assert_within(y, exact, 16 * np.maximum(1, abs(exact)) if log else (16 + 4 * abs(d)) * exact)
 
 
-def check_backward(dx, y, dy, axis=-1, scale=1.0, log=False):
+def logits(x, scale=1.0, bias=None, mask=None, causal=False):
+    """In float64, but rounded to float32 after a bias. `scale` should be exact in float32."""
+    z = scale * x.astype(np.float64)
+    if bias is not None:
+        z = (z + bias.astype(np.float64)).astype(np.result_type(x.dtype, np.float32))
+    if causal:
+        queries, keys = x.shape[-2:]
+        z = np.where(np.tri(queries, keys, keys - queries, bool), z, -np.inf)
+    return z if mask is None else np.where(mask, z, -np.inf)
+
+
+def check_backward(dx, y, dy, axis=-1, scale=1.0, log=False, kept=True):
     y, dy = y.astype(np.float64), dy.astype(np.float64)
     backward = torch._log_softmax_backward_data if log else torch._softmax_backward_data
     exact = backward(torch.from_numpy(dy), torch.from_numpy(y), axis, torch.float64).numpy()
     if log:
-        units = 16 * abs(dy) + (16 + 4 * abs(y)) * np.exp(y) * abs(dy).sum(axis, keepdims=True)
+        weight = (16 + 4 * abs(np.maximum(y, -1e4))) * np.exp(y)
+        units = 16 * abs(dy) + weight * abs(dy).sum(axis, keepdims=True)
     else:
         units = 16 * y * (abs(dy) + abs(y * dy).sum(axis, keepdims=True))
-    assert_within(dx, scale * exact, scale * units)
+    assert_within(dx, np.where(kept, scale * exact, 0), np.where(kept, scale * units, 0))
 
 
 def check_product(c, a, b):

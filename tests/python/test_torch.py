@@ -49,9 +49,29 @@ def test_opcheck(normal):
     q = softdot.quantize(w, "e2m1")
     ops = torch.ops.softdot
     for op, args in [
-        (ops.softmax, (normal(8, 70, grad=True), -1, 0.5, False, torch.float32)),
-        (ops.softmax, (normal(70, 8, dtype=torch.bfloat16).T, 0, 1.0, True, torch.float32)),
-        (ops.softmax_backward, (softdot.softmax(x), x, 1, 0.5, False)),
+        (
+            ops.softmax,
+            (normal(8, 70, grad=True), None, None, None, None, -1, 0.5, False, 0, x.dtype),
+        ),
+        (
+            ops.softmax,
+            (
+                normal(70, 8, dtype=torch.bfloat16).T,
+                None,
+                None,
+                None,
+                None,
+                0,
+                1.0,
+                True,
+                0,
+                x.dtype,
+            ),
+        ),
+        (
+            ops.softmax_backward,
+            (softdot.softmax(x), x, None, None, None, 1, 0.5, False, 0, x.dtype),
+        ),
         (ops.quantize, (x, 7, 1)),
         (ops.dequantize, (q.data, q.scales, 9, 70, torch.bfloat16)),
         (ops.scaled_dot, (x, None, 0, 0, q.data, q.scales, 9, 70, 0, torch.float32)),

@@ -9,6 +9,16 @@ typedef double value_source(int64_t line, int64_t i, int64_t length);
 
 typedef enum in_place { APART, OVER_FIRST, OVER_SECOND } in_place;
 
+/* A bias or a mask. */
+typedef struct overlay {
+    bool present;
+    unsigned repeats; /* bit d gives axis d an extent of 1 */
+    int missing;      /* leading axes that it lacks */
+    layout layout;
+    softdot_dtype dtype;  /* of a bias; 0 means x's */
+    value_source *values; /* for an overlay of x's whole shape */
+} overlay;
+
 /* Zeroed fields mean dense f32, forward, scale 1, random values. */
 typedef struct softmax_case {
     shape shape;
@@ -20,9 +30,20 @@ typedef struct softmax_case {
     in_place in_place;
     value_source *x, *dy;   /* going backward, x is y */
     value_source *expected; /* if set, the output is this, rounded to its type */
+    overlay bias, mask;
+    bool causal, zero_empty, reproducible;
+    int slices; /* if set, lines are cut into so many at random, and meet by their statistics */
+    uint64_t *checksums; /* if set, receives one for the output bits of each line */
 } softmax_case;
 
 void check_softmax(softmax_case c);
+
+/* Runs a case with slices on the views {x, dy, output}. */
+void run_in_slices(const softmax_case *c, const softdot_tensor *views,
+                   const softdot_softmax_options *options);
+
+/* A shape of any rank with about so many elements. */
+shape random_shape(double elements);
 
 /* The kernel that the case would use if its views were dense. */
 const char *softmax_kernel(softmax_case c);

@@ -132,7 +132,7 @@ static void many_short_lines(void) {
         }
 }
 
-static shape random_shape(double elements) {
+shape random_shape(double elements) {
     shape s = {1 + (int)random_below(4), {0}};
     for (int d = 0; d < s.rank; d++) {
         const double share = d == s.rank - 1 ? 1 : (double)random_below(101) / 100;

@@ -42,7 +42,7 @@ static bool read_array(PyObject *const *pair, int index, request *r, borrowed *a
         PyErr_SetString(PyExc_TypeError, "a shape can stand for an array only in a plan");
         return false;
     }
-    const bool output = index >= arrays_of[r->op] - (r->op == QUANTIZE ? 2 : 1);
+    const bool output = index >= arrays_of[r->op] - outputs_of[r->op];
     if (!borrow(pair[0], (softdot_dtype)dtype, output, index, array))
         return false;
     if (index > 0 && array->device != r->device) {

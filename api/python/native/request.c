@@ -6,7 +6,11 @@
 #define MOST_DEVICES 64
 
 const int arrays_of[OPERATIONS] = {
-    [SOFTMAX] = 2, [BACKWARD] = 3, [QUANTIZE] = 3, [DEQUANTIZE] = 3, [SCALED_DOT] = 5};
+    [SOFTMAX] = 4,         [BACKWARD] = 4, [STATS] = 5,      [FINISH] = 6,    [BACKWARD_STATS] = 4,
+    [BACKWARD_FINISH] = 5, [QUANTIZE] = 3, [DEQUANTIZE] = 3, [SCALED_DOT] = 5};
+const int outputs_of[OPERATIONS] = {
+    [SOFTMAX] = 1,         [BACKWARD] = 1, [STATS] = 2,      [FINISH] = 1,    [BACKWARD_STATS] = 1,
+    [BACKWARD_FINISH] = 1, [QUANTIZE] = 2, [DEQUANTIZE] = 1, [SCALED_DOT] = 1};
 
 /* Host arrays get a "cpu" context of their own, so that they never start CUDA. */
 softdot_status context_for(int device, const softdot_context **ctx) {
@@ -42,21 +46,49 @@ static bool make_operand(const softdot_tensor *arrays, int64_t k, softdot_operan
     return (int64_t)softdot_row_bytes(elements->dtype, k) == bytes;
 }
 
-static softdot_status call(const softdot_context *ctx, const request *r, const softdot_operand *q) {
+/* A bias or mask, or NULL. One without axes broadcasts like one of a single element. */
+static const softdot_tensor *optional(softdot_tensor *t) {
+    if (t->rank == 0)
+        t->shape[t->rank++] = 1;
+    return t->dtype ? t : NULL;
+}
+
+static softdot_status call_softmax(const softdot_context *ctx, request *r,
+                                   const softdot_exec *exec) {
+    softdot_tensor *t = r->arrays;
+    const int64_t axis = r->options[0] < INT32_MIN ? INT32_MIN : r->options[0],
+                  flags = r->options[2];
+    const bool forward = r->op == SOFTMAX || r->op == STATS || r->op == FINISH;
+    const softdot_softmax_options o = {.size = sizeof o,
+                                       .axis = (int32_t)(axis > INT32_MAX ? INT32_MAX : axis),
+                                       .log = r->options[1] != 0,
+                                       .scale = r->scale,
+                                       .bias = forward ? optional(&t[1]) : NULL,
+                                       .mask = optional(&t[2]),
+                                       .causal = (flags & CAUSAL) != 0,
+                                       .empty_rows = flags & ZERO_EMPTY ? SOFTDOT_EMPTY_ROWS_ZERO
+                                                                        : SOFTDOT_EMPTY_ROWS_NAN,
+                                       .reproducible = flags & REPRODUCIBLE};
+    switch (r->op) {
+    case SOFTMAX: return softdot_softmax(ctx, &t[0], &t[3], &o, exec);
+    case BACKWARD: return softdot_softmax_backward(ctx, &t[0], &t[1], &t[3], &o, exec);
+    case STATS: return softdot_softmax_stats(ctx, &t[0], &t[3], &t[4], &o, exec);
+    case FINISH: return softdot_softmax_finish(ctx, &t[0], &t[3], &t[4], &t[5], &o, exec);
+    case BACKWARD_STATS: return softdot_softmax_backward_stats(ctx, &t[0], &t[1], &t[3], &o, exec);
+    default: return softdot_softmax_backward_finish(ctx, &t[0], &t[1], &t[3], &t[4], &o, exec);
+    }
+}
+
+static softdot_status call(const softdot_context *ctx, request *r, const softdot_operand *q) {
     const softdot_tensor *t = r->arrays;
     const softdot_exec exec = {sizeof exec, r->stream, NULL, 0, r->dry_run};
-    const int64_t axis = r->options[0] < INT32_MIN ? INT32_MIN : r->options[0];
-    const softdot_softmax_options softmax = {sizeof softmax,
-                                             (int32_t)(axis > INT32_MAX ? INT32_MAX : axis),
-                                             r->options[1] != 0, r->scale};
     const softdot_quantize_options quantize = {sizeof quantize, r->options[0]};
     const softdot_scaled_dot_options dot = {sizeof dot, r->options[0]};
     switch (r->op) {
-    case SOFTMAX: return softdot_softmax(ctx, &t[0], &t[1], &softmax, &exec);
-    case BACKWARD: return softdot_softmax_backward(ctx, &t[0], &t[1], &t[2], &softmax, &exec);
     case QUANTIZE: return softdot_quantize(ctx, &t[0], &q[0], &quantize, &exec);
     case DEQUANTIZE: return softdot_dequantize(ctx, &q[0], &t[2], NULL, &exec);
-    default: return softdot_scaled_dot(ctx, &q[0], &q[1], &t[4], &dot, &exec);
+    case SCALED_DOT: return softdot_scaled_dot(ctx, &q[0], &q[1], &t[4], &dot, &exec);
+    default: return call_softmax(ctx, r, &exec);
     }
 }
 

@@ -7,26 +7,34 @@
 #include "softdot.h"
 
 #define REQUEST_OPTIONS 3
-#define REQUEST_ARRAYS 5
+#define REQUEST_ARRAYS 6
 #define ON_HOST (-1)
 
 /* The numbers, and the order of the arrays, are those of softdot/_codes.py. */
 typedef enum operation {
     SOFTMAX,
     BACKWARD,
+    STATS,
+    FINISH,
+    BACKWARD_STATS,
+    BACKWARD_FINISH,
     QUANTIZE,
     DEQUANTIZE,
     SCALED_DOT,
     OPERATIONS
 } operation;
 
-extern const int arrays_of[OPERATIONS];
+/* The bits of a softmax's last option. */
+enum { CAUSAL = 1, ZERO_EMPTY = 2, REPRODUCIBLE = 4 };
+
+/* Outputs come last. */
+extern const int arrays_of[OPERATIONS], outputs_of[OPERATIONS];
 
 typedef struct request {
     operation op;
     int64_t options[REQUEST_OPTIONS];
     double scale;
-    /* MX elements come as the bytes that hold them. Absent scales are zeroed. */
+    /* MX elements come as the bytes that hold them. An absent array is zeroed. */
     softdot_tensor arrays[REQUEST_ARRAYS];
     int device; /* a CUDA device, or ON_HOST */
     void *stream;

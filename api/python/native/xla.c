@@ -31,7 +31,9 @@ static bool read_buffer(const XLA_FFI_Buffer *buffer, softdot_dtype dtype, softd
                                         XLA_FFI_DataType_F16, XLA_FFI_DataType_BF16,
                                         XLA_FFI_DataType_F64};
     const bool bytes = (unsigned)dtype > SOFTDOT_F64;
-    if (buffer->rank > SOFTDOT_MAX_RANK || buffer->dtype != holders[bytes ? 0 : dtype])
+    const XLA_FFI_DataType holder =
+        dtype == SOFTDOT_BOOL ? XLA_FFI_DataType_PRED : holders[bytes ? 0 : dtype];
+    if (buffer->rank > SOFTDOT_MAX_RANK || buffer->dtype != holder)
         return false;
     *view = softdot_contiguous(buffer->data, bytes ? SOFTDOT_INT8 : dtype, (int)buffer->rank,
                                buffer->dims);

@@ -6,7 +6,7 @@ returns the same kind. A bad argument raises ValueError or TypeError, and nothin
 
 from typing import Any, TypeVar
 
-from softdot import _codes, _native
+from softdot import _codes, _native, sharded
 from softdot._dispatch import check_same, framework_for
 from softdot._framework import Operand
 from softdot._tensor import MXTensor
@@ -17,6 +17,7 @@ __all__ = [
     "log_softmax",
     "quantize",
     "scaled_dot",
+    "sharded",
     "softmax",
     "softmax_backward",
 ]
@@ -26,35 +27,72 @@ _A = TypeVar("_A")
 
 
 def softmax(
-    x: _A, axis: int = -1, *, scale: float = 1.0, dtype: object = None, out: _A | None = None
+    x: _A,
+    axis: int = -1,
+    *,
+    scale: float = 1.0,
+    bias: _A | None = None,
+    mask: _A | None = None,
+    causal: bool = False,
+    empty_rows: _codes.EmptyRows = "nan",
+    reproducible: bool = False,
+    dtype: object = None,
+    out: _A | None = None,
 ) -> _A:
-    """softmax(scale * x) along one axis.
+    """softmax(scale * x + bias) along `axis`.
 
     x is float32, float16, bfloat16 or float64. The result has x's dtype, unless x has 16 bits and
     `dtype` or `out` asks for float32. `out` may be x itself.
+
+    `bias` and the boolean `mask` broadcast to x. A position counts as -inf where `mask` is False,
+    and with `causal` where k > q + K - Q in [..., Q, K]. A row with nothing left is NaN, or 0 with
+    empty_rows="zero". With `reproducible`, a row's bits depend only on its values and these
+    arguments. These five work on the CPU only.
     """
-    y: _A = framework_for(x, "x", out).softmax(x, axis, scale, False, dtype, out)
+    options = axis, scale, False, _codes.flags_of(causal, empty_rows, reproducible)
+    y: _A = framework_for(x, "x", out, bias, mask).softmax(x, bias, mask, (), options, dtype, out)
     return y
 
 
 def log_softmax(
-    x: _A, axis: int = -1, *, scale: float = 1.0, dtype: object = None, out: _A | None = None
+    x: _A,
+    axis: int = -1,
+    *,
+    scale: float = 1.0,
+    bias: _A | None = None,
+    mask: _A | None = None,
+    causal: bool = False,
+    empty_rows: _codes.EmptyRows = "nan",
+    reproducible: bool = False,
+    dtype: object = None,
+    out: _A | None = None,
 ) -> _A:
     """The logarithm of `softmax`, with the same arguments."""
-    y: _A = framework_for(x, "x", out).softmax(x, axis, scale, True, dtype, out)
+    options = axis, scale, True, _codes.flags_of(causal, empty_rows, reproducible)
+    y: _A = framework_for(x, "x", out, bias, mask).softmax(x, bias, mask, (), options, dtype, out)
     return y
 
 
 def softmax_backward(
-    y: _A, dy: _A, axis: int = -1, *, scale: float = 1.0, log: bool = False, out: _A | None = None
+    y: _A,
+    dy: _A,
+    axis: int = -1,
+    *,
+    scale: float = 1.0,
+    log: bool = False,
+    mask: _A | None = None,
+    causal: bool = False,
+    out: _A | None = None,
 ) -> _A:
-    """The gradient of x, from the output y of `softmax` (or `log_softmax`) and its gradient dy.
+    """The gradient of x, from the output y of `softmax` (or `log_softmax`) and y's gradient.
 
-    PyTorch's autograd and jax.grad call this by themselves. `out` may be y or dy.
+    It is 0 at masked positions. PyTorch's autograd and jax.grad call this by themselves. `out` may
+    be y or dy.
     """
-    framework = framework_for(y, "y", out)
+    framework = framework_for(y, "y", out, mask=mask)
     check_same(framework, dy, "dy")
-    dx: _A = framework.backward(y, dy, axis, scale, bool(log), out)
+    options = axis, scale, bool(log), _codes.flags_of(causal, "nan", False)
+    dx: _A = framework.backward(y, dy, mask, (), options, out)
     return dx
 
 

@@ -40,8 +40,15 @@ def check_same(framework: Framework, x: Array, name: str) -> None:
         )
 
 
-def framework_for(x: Array, name: str, out: Array) -> Framework:
+def framework_for(
+    x: Array, name: str, out: Array, bias: Array = None, mask: Array = None
+) -> Framework:
+    """x's framework, which must also be that of each other array that is given."""
     framework = framework_of(x, name)
     if out is not None:
         check_same(framework, out, "out")
+    if bias is not None:
+        check_same(framework, bias, "bias")
+    if mask is not None:
+        check_same(framework, mask, "mask")
     return framework

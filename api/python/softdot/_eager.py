@@ -1,17 +1,33 @@
 """The operations for libraries whose arrays are memory that can be used at once."""
 
 from abc import abstractmethod
+from collections.abc import Sequence
 
-from softdot._codes import BACKWARD, DEQUANTIZE, E8M0, QUANTIZE, SCALED_DOT, SOFTMAX
+from softdot._codes import (
+    BACKWARD,
+    BACKWARD_FINISH,
+    BACKWARD_STATS,
+    BOOL,
+    DEQUANTIZE,
+    E8M0,
+    FINISH,
+    QUANTIZE,
+    SCALED_DOT,
+    SOFTMAX,
+    STATS,
+    not_a_mask,
+)
 from softdot._framework import (
     Array,
     DType,
     Framework,
     Operand,
+    Options,
     Pair,
     Shape,
     product_shape,
     quantized_shapes,
+    stats_shape,
 )
 from softdot._native import run
 
@@ -52,8 +68,34 @@ class Eager(Framework):
             return *self.floats(q.data), None, 0
         return self.export(q.data), q.format, self.export(q.scales), E8M0
 
+    def launch(
+        self,
+        operation: int,
+        options: Options,
+        first: Array,
+        second: Array,
+        mask: Array,
+        *others: Array,
+    ) -> None:
+        """Any softmax operation. `second` is the bias, which may be None, or dy."""
+        axis, scale, log, flags = options
+        if mask is not None and mask.dtype != self.dtype("bool"):
+            raise not_a_mask(mask.dtype)
+        arrays = [*self.floats(first), *((None, 0) if second is None else self.floats(second))]
+        arrays += (None, 0) if mask is None else (self.export(mask), BOOL)
+        for x in others:
+            arrays += self.floats(x)
+        run(operation, self.stream(first), scale, axis, log, flags, *arrays)
+
     def softmax(
-        self, x: Array, axis: int, scale: float, log: bool, dtype: DType, out: Array
+        self,
+        x: Array,
+        bias: Array,
+        mask: Array,
+        stats: Sequence[Array],
+        options: Options,
+        dtype: DType,
+        out: Array,
     ) -> Array:
         code = out_code = self.code(x.dtype)
         if out is None and dtype is None:
@@ -62,17 +104,46 @@ class Eager(Framework):
             out = self.empty_like(x, self.dtype(dtype)) if out is None else out
             self.check_out(out, dtype)
             out_code = self.code(out.dtype)
-        export = self.export
-        run(SOFTMAX, self.stream(x), scale, axis, log, 0, export(x), code, export(out), out_code)
+        if bias is not None or mask is not None or stats:
+            self.launch(FINISH if stats else SOFTMAX, options, x, bias, mask, *stats, out)
+            return out
+        # The same for less host time, which is all the time that a small call takes.
+        (axis, scale, log, flags), export = options, self.export
+        run(
+            SOFTMAX,
+            self.stream(x),
+            scale,
+            axis,
+            log,
+            flags,
+            export(x),
+            code,
+            None,
+            0,
+            None,
+            0,
+            export(out),
+            out_code,
+        )
         return out
 
     def backward(
-        self, y: Array, dy: Array, axis: int, scale: float, log: bool, out: Array
+        self, y: Array, dy: Array, mask: Array, stats: Sequence[Array], options: Options, out: Array
     ) -> Array:
-        inputs = (*self.floats(y), *self.floats(dy))
         out = self.empty_like(y, None) if out is None else out
-        run(BACKWARD, self.stream(y), scale, axis, log, 0, *inputs, *self.floats(out))
+        self.launch(BACKWARD_FINISH if stats else BACKWARD, options, y, dy, mask, *stats, out)
         return out
+
+    def stats(self, x: Array, bias: Array, mask: Array, options: Options) -> Pair:
+        shape, dtype = stats_shape(x.shape, options[0]), self.dtype("float64")
+        stats = self.empty(x, shape, dtype), self.empty(x, shape, dtype)
+        self.launch(STATS, options, x, bias, mask, *stats)
+        return stats
+
+    def backward_stats(self, y: Array, dy: Array, options: Options) -> Array:
+        sum = self.empty(y, stats_shape(y.shape, options[0]), self.dtype("float64"))
+        self.launch(BACKWARD_STATS, options, y, dy, None, sum)
+        return sum
 
     def quantize(self, x: Array, format: int, rounding: int, out: Pair) -> Pair:
         source, k = self.floats(x), x.shape[-1] if x.shape else 1

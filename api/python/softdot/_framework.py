@@ -10,6 +10,8 @@ Array = Any
 DType = Any
 Shape = tuple[int, ...]
 Pair = tuple[Array, Array]
+# Of a softmax: axis, scale, log and the flags of _codes.py. A plain tuple is the fastest to make.
+Options = tuple[int, float, bool, int]
 
 
 class Operand(NamedTuple):
@@ -23,6 +25,11 @@ class Operand(NamedTuple):
     @property
     def shape(self) -> Shape:
         return (*self.data.shape[:-1], self.k) if self.format else tuple(self.data.shape)
+
+
+def stats_shape(shape: Sequence[int], axis: int) -> Shape:
+    """For a bad axis the shape stays, and the C library says what is wrong."""
+    return tuple(1 if axis in (d, d - len(shape)) else n for d, n in enumerate(shape))
 
 
 def quantized_shapes(shape: Sequence[int], format: int) -> tuple[Shape, Shape]:
@@ -48,13 +55,28 @@ class Framework(ABC):
 
     @abstractmethod
     def softmax(
-        self, x: Array, axis: int, scale: float, log: bool, dtype: DType, out: Array
-    ) -> Array: ...
+        self,
+        x: Array,
+        bias: Array,
+        mask: Array,
+        stats: Sequence[Array],
+        options: Options,
+        dtype: DType,
+        out: Array,
+    ) -> Array:
+        """Finishes a slice if there are `stats`, the maxima and the sums."""
 
     @abstractmethod
     def backward(
-        self, y: Array, dy: Array, axis: int, scale: float, log: bool, out: Array
-    ) -> Array: ...
+        self, y: Array, dy: Array, mask: Array, stats: Sequence[Array], options: Options, out: Array
+    ) -> Array:
+        """Finishes a slice if there are `stats`, the sums alone."""
+
+    @abstractmethod
+    def stats(self, x: Array, bias: Array, mask: Array, options: Options) -> Pair: ...
+
+    @abstractmethod
+    def backward_stats(self, y: Array, dy: Array, options: Options) -> Array: ...
 
     @abstractmethod
     def quantize(self, x: Array, format: int, rounding: int, out: Pair) -> Pair: ...

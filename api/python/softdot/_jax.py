@@ -6,18 +6,34 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from softdot import _native
-from softdot._codes import BACKWARD, DEQUANTIZE, E8M0, QUANTIZE, SCALED_DOT, SOFTMAX
+from softdot._codes import (
+    BACKWARD,
+    BACKWARD_FINISH,
+    BACKWARD_STATS,
+    BOOL,
+    DEQUANTIZE,
+    E8M0,
+    FINISH,
+    QUANTIZE,
+    SCALED_DOT,
+    SOFTMAX,
+    STATS,
+    not_a_mask,
+)
 from softdot._framework import (
     Array,
     DType,
     Framework,
     Operand,
+    Options,
     Pair,
     product_shape,
     quantized_shapes,
+    stats_shape,
 )
 from softdot._numpy import code_of
 from softdot._tensor import MXTensor
@@ -64,31 +80,71 @@ def call(
     )
 
 
-def from_end(axis: int, x: Array) -> int:
-    """An axis that stays the same when vmap adds one in front."""
-    axis = operator.index(axis)
-    return axis - x.ndim if 0 <= axis < x.ndim else axis
+def launch(
+    operation: int,
+    options: Options,
+    first: Array,
+    second: Array,
+    mask: Array,
+    stats: Sequence[Array],
+    outputs: Sequence[Slot],
+) -> Sequence[Array]:
+    """Any softmax operation. `second` is the bias, which may be None, or dy."""
+    axis, scale, log, flags = options
+    if mask is not None and mask.dtype != np.bool_:
+        raise not_a_mask(mask.dtype)
+
+    def aligned(x: Array) -> Array:
+        """vmap's new axis must line up with x's."""
+        return x[(None,) * (first.ndim - x.ndim)]
+
+    forward = operation in (SOFTMAX, STATS, FINISH)
+    inputs = [
+        floats(first),
+        (None, 0) if second is None else floats(aligned(second) if forward else second),
+        (None, 0) if mask is None else (aligned(mask), BOOL),
+        *map(floats, stats),
+    ]
+    return call(operation, scale, (axis, log, flags), inputs, outputs)
 
 
-def backward(y: Array, dy: Array, axis: int, scale: float, log: bool) -> Array:
-    inputs = [floats(y), floats(dy)]
-    return call(BACKWARD, scale, (axis, log, 0), inputs, [result(y.shape, y.dtype)])[0]
+def static(options: Options, x: Array) -> Options:
+    """Hashable, and with an axis that stays the same when vmap adds one in front."""
+    axis = operator.index(options[0])
+    return axis - x.ndim if 0 <= axis < x.ndim else axis, float(options[1]), *options[2:]
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(1, 2, 3, 4))
-def softmax(x: Array, axis: int, scale: float, log: bool, dtypes: tuple[DType, DType]) -> Array:
-    return call(SOFTMAX, scale, (axis, log, 0), [floats(x)], [result(x.shape, dtypes[1])])[0]
+def stat(x: Array, options: Options) -> Slot:
+    if jax.dtypes.canonicalize_dtype(np.float64) != np.float64:
+        raise TypeError("the statistics of a slice are float64, so JAX needs jax_enable_x64")
+    return result(stats_shape(x.shape, options[0]), np.float64)
 
 
-def softmax_forward(x: Array, *options: Any) -> tuple[Array, Array]:
-    y = softmax(x, *options)
-    return y, y
+@functools.partial(jax.custom_vjp, nondiff_argnums=(3, 4))
+def softmax(
+    x: Array, bias: Array, mask: Array, options: Options, dtypes: tuple[DType, DType]
+) -> Array:
+    return launch(SOFTMAX, options, x, bias, mask, (), [result(x.shape, dtypes[1])])[0]
+
+
+def softmax_forward(x: Array, bias: Array, mask: Array, *settings: Any) -> tuple[Array, Any]:
+    y = softmax(x, bias, mask, *settings)
+    return y, (y, bias, mask)
 
 
 def softmax_gradient(
-    axis: int, scale: float, log: bool, dtypes: tuple[DType, DType], y: Array, dy: Array
-) -> tuple[Array]:
-    return (backward(y, dy, axis, scale, log).astype(dtypes[0]),)
+    options: Options, dtypes: tuple[DType, DType], saved: Any, dy: Array
+) -> tuple[Array, Array, None]:
+    (y, bias, mask), (axis, scale, log, flags) = saved, options
+    if bias is None:
+        (dx,) = launch(BACKWARD, options, y, dy, mask, (), [result(y.shape, y.dtype)])
+        return dx.astype(dtypes[0]), None, None
+    # The bias's gradient is a sum, so its terms are not rounded to 16 bits first.
+    wide = result(y.shape, jnp.promote_types(y.dtype, np.float32))
+    (dz,) = launch(BACKWARD, (axis, 1.0, log, flags), y, dy, mask, (), [wide])
+    shape = (1,) * (y.ndim - bias.ndim) + bias.shape
+    summed = dz.sum([d for d, extent in enumerate(shape) if extent == 1]).reshape(bias.shape)
+    return (dz * scale).astype(dtypes[0]), summed.astype(bias.dtype), None
 
 
 softmax.defvjp(softmax_forward, softmax_gradient)
@@ -114,17 +170,36 @@ class Jax(Framework):
         return bool(x.dtype == np.uint8)
 
     def softmax(
-        self, x: Array, axis: int, scale: float, log: bool, dtype: DType, out: Array
+        self,
+        x: Array,
+        bias: Array,
+        mask: Array,
+        stats: Sequence[Array],
+        options: Options,
+        dtype: DType,
+        out: Array,
     ) -> Array:
         refuse(out)
-        dtypes = (x.dtype, x.dtype if dtype is None else np.dtype(dtype))
-        return softmax(x, from_end(axis, x), float(scale), log, dtypes)
+        own, options = x.dtype if dtype is None else np.dtype(dtype), static(options, x)
+        if stats:
+            return launch(FINISH, options, x, bias, mask, stats, [result(x.shape, own)])[0]
+        return softmax(x, bias, mask, options, (x.dtype, own))
 
     def backward(
-        self, y: Array, dy: Array, axis: int, scale: float, log: bool, out: Array
+        self, y: Array, dy: Array, mask: Array, stats: Sequence[Array], options: Options, out: Array
     ) -> Array:
         refuse(out)
-        return backward(y, dy, from_end(axis, y), float(scale), log)
+        operation = BACKWARD_FINISH if stats else BACKWARD
+        return launch(
+            operation, static(options, y), y, dy, mask, stats, [result(y.shape, y.dtype)]
+        )[0]
+
+    def stats(self, x: Array, bias: Array, mask: Array, options: Options) -> Pair:
+        max, sum = launch(STATS, static(options, x), x, bias, mask, (), [stat(x, options)] * 2)
+        return max, sum
+
+    def backward_stats(self, y: Array, dy: Array, options: Options) -> Array:
+        return launch(BACKWARD_STATS, static(options, y), y, dy, None, (), [stat(y, options)])[0]
 
     def quantize(self, x: Array, format: int, rounding: int, out: Pair) -> Pair:
         refuse(out[0])
@@ -156,7 +231,7 @@ def register() -> None:
     jax.tree_util.register_pytree_node(
         MXTensor,
         lambda q: ((q.data, q.scales), (q.format, q.k)),
-        lambda static, leaves: MXTensor._unchecked(*leaves, *static),
+        lambda fixed, leaves: MXTensor._unchecked(*leaves, *fixed),
     )
 
 

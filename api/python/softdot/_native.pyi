@@ -4,7 +4,7 @@ def run(operation: int, stream: int, scale: float, /, *options_and_arrays: objec
     """Runs one call without the GIL.
 
     Three integer options follow, and then each array with its dtype code, as _codes.py lists them.
-    An array is a DLPack capsule or has the buffer protocol; absent scales are None.
+    An array is a DLPack capsule or has the buffer protocol; an absent one is None.
     """
 
 def plan(operation: int, stream: int, scale: float, /, *options_and_arrays: object) -> str:

@@ -1,11 +1,13 @@
 """PyTorch tensors. A call goes through its custom operator whenever PyTorch has to see it, and
 otherwise straight to the library, which costs a fraction of the host time."""
 
+from collections.abc import Sequence
+
 import torch
 from torch.autograd import forward_ad
 
 from softdot import _torch_ops as ops
-from softdot._framework import Array, DType, Framework, Operand, Pair
+from softdot._framework import Array, DType, Framework, Operand, Options, Pair
 from softdot._torch_eager import eager
 
 PLAIN = (torch.Tensor, torch.nn.Parameter)
@@ -78,26 +80,47 @@ class Torch(Framework):
         return eager.is_bytes(x)
 
     def softmax(
-        self, x: Array, axis: int, scale: float, log: bool, dtype: DType, out: Array
+        self,
+        x: Array,
+        bias: Array,
+        mask: Array,
+        stats: Sequence[Array],
+        options: Options,
+        dtype: DType,
+        out: Array,
     ) -> Array:
-        if is_unobserved(x, out):
-            return written(eager.softmax(x, axis, scale, log, dtype, out), out)
-        check_gradients("softmax" if out is None else "softmax with out=", out is None, x, out)
-        return deliver(ops.softmax(x, axis, scale, log, result_dtype(dtype, out, x.dtype)), out)
+        if is_unobserved(x, bias, mask, out, *stats):
+            return written(eager.softmax(x, bias, mask, stats, options, dtype, out), out)
+        call = "sharded.finish" if stats else "softmax" if out is None else "softmax with out="
+        check_gradients(call, call == "softmax", x, bias, out, *stats)
+        own = result_dtype(dtype, out, x.dtype)
+        return deliver(ops.softmax(x, bias, mask, *(stats or (None, None)), *options, own), out)
 
     def backward(
-        self, y: Array, dy: Array, axis: int, scale: float, log: bool, out: Array
+        self, y: Array, dy: Array, mask: Array, stats: Sequence[Array], options: Options, out: Array
     ) -> Array:
-        if is_unobserved(y, dy, out):
-            return written(eager.backward(y, dy, axis, scale, log, out), out)
-        check_gradients("softmax_backward", False, y, dy, out)
-        if out is not None and out.dtype != y.dtype:
-            if out.dtype != torch.float32 or y.element_size() != 2 or dy.dtype != y.dtype:
-                raise TypeError(
-                    f"y is {y.dtype} and dy is {dy.dtype}, so out cannot be {out.dtype}"
-                )
-            y, dy = y.float(), dy.float()
-        return deliver(ops.softmax_backward(y, dy, axis, scale, log), out)
+        if is_unobserved(y, dy, mask, out, *stats):
+            return written(eager.backward(y, dy, mask, stats, options, out), out)
+        check_gradients(
+            "sharded.backward_finish" if stats else "softmax_backward", False, y, dy, out, *stats
+        )
+        own = result_dtype(None, out, y.dtype)
+        return deliver(
+            ops.softmax_backward(y, dy, mask, None, *(stats or (None,)), *options, own), out
+        )
+
+    def stats(self, x: Array, bias: Array, mask: Array, options: Options) -> Pair:
+        if is_unobserved(x, bias, mask):
+            return eager.stats(x, bias, mask, options)
+        check_gradients("sharded.stats", False, x, bias)
+        max, sum = ops.softmax_stats(x, bias, mask, *options)
+        return max, sum
+
+    def backward_stats(self, y: Array, dy: Array, options: Options) -> Array:
+        if is_unobserved(y, dy):
+            return eager.backward_stats(y, dy, options)
+        check_gradients("sharded.backward_stats", False, y, dy)
+        return ops.softmax_backward_stats(y, dy, *options)
 
     def quantize(self, x: Array, format: int, rounding: int, out: Pair) -> Pair:
         if is_unobserved(x, *out):

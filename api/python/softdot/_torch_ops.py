@@ -1,47 +1,121 @@
 """The custom operators torch.ops.softdot.*, which autograd and torch.compile see.
 
 A format, a rounding or a precision is its number in softdot.h; format 0 is an array of floats.
+`flags` are those of _codes.py, and `max` and `sum` are None unless a slice is being finished.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from softdot._framework import Operand, product_shape, quantized_shapes
+from softdot._framework import Operand, product_shape, quantized_shapes, stats_shape
 from softdot._torch_eager import eager
 
+OPTIONS = "int axis, float scale, bool log, int flags"
+FINISHING = f"Tensor? mask, Tensor? max, Tensor? sum, {OPTIONS}, ScalarType dtype"
 
-@torch.library.custom_op("softdot::softmax", mutates_args=())
-def softmax(x: Tensor, axis: int, scale: float, log: bool, dtype: torch.dtype) -> Tensor:
-    y: Tensor = eager.softmax(x, axis, scale, log, dtype, None)
-    return y
+
+def given(stats: tuple[Tensor | None, ...]) -> list[Tensor]:
+    """A list in the schema would be simpler, but vmap has no fallback for one."""
+    return [x for x in stats if x is not None]
+
+
+@torch.library.custom_op(
+    "softdot::softmax",
+    mutates_args=(),
+    schema=f"(Tensor x, Tensor? bias, {FINISHING}) -> Tensor",
+)
+def softmax(*args: Any) -> Any:
+    return eager.softmax(args[0], args[1], args[2], given(args[3:5]), args[5:9], args[9], None)
 
 
 @softmax.register_fake
-def _(x: Tensor, axis: int, scale: float, log: bool, dtype: torch.dtype) -> Tensor:
-    return torch.empty_like(x, dtype=dtype)
+def _(*args: Any) -> Any:
+    return torch.empty_like(args[0], dtype=args[9])
 
 
-@torch.library.custom_op("softdot::softmax_backward", mutates_args=())
-def softmax_backward(y: Tensor, dy: Tensor, axis: int, scale: float, log: bool) -> Tensor:
-    dx: Tensor = eager.backward(y, dy, axis, scale, log, None)
-    return dx
+@torch.library.custom_op(
+    "softdot::softmax_backward",
+    mutates_args=(),
+    schema=f"(Tensor y, Tensor dy, {FINISHING}) -> Tensor",
+)
+def softmax_backward(*args: Any) -> Any:
+    dx = torch.empty_like(args[0], dtype=args[9])
+    return eager.backward(args[0], args[1], args[2], given(args[3:5]), args[5:9], dx)
 
 
 @softmax_backward.register_fake
-def _(y: Tensor, dy: Tensor, axis: int, scale: float, log: bool) -> Tensor:
-    return torch.empty_like(y)
+def _(*args: Any) -> Any:
+    return torch.empty_like(args[0], dtype=args[9])
+
+
+@torch.library.custom_op(
+    "softdot::softmax_stats",
+    mutates_args=(),
+    schema=f"(Tensor x, Tensor? bias, Tensor? mask, {OPTIONS}) -> (Tensor, Tensor)",
+)
+def softmax_stats(*args: Any) -> Any:
+    return eager.stats(args[0], args[1], args[2], args[3:])
+
+
+def empty_stat(x: Tensor, axis: int) -> Tensor:
+    return x.new_empty(stats_shape(x.shape, axis), dtype=torch.float64)
+
+
+@softmax_stats.register_fake
+def _(*args: Any) -> Any:
+    return empty_stat(args[0], args[3]), empty_stat(args[0], args[3])
+
+
+@torch.library.custom_op(
+    "softdot::softmax_backward_stats",
+    mutates_args=(),
+    schema=f"(Tensor y, Tensor dy, {OPTIONS}) -> Tensor",
+)
+def softmax_backward_stats(*args: Any) -> Any:
+    return eager.backward_stats(args[0], args[1], args[2:])
+
+
+@softmax_backward_stats.register_fake
+def _(*args: Any) -> Any:
+    return empty_stat(args[0], args[2])
+
+
+def remember(ctx: Any, x: Tensor, bias: Tensor | None, mask: Tensor | None, y: Tensor) -> None:
+    """What input_gradients needs. The first two inputs of `ctx` must be x and the bias."""
+    ctx.save_for_backward(y, mask)
+    ctx.dtype, ctx.bias = x.dtype, None if bias is None else (bias.shape, bias.dtype)
+
+
+def input_gradients(
+    ctx: Any, scale: float, backward: Callable[[float, torch.dtype], Tensor]
+) -> tuple[Tensor, Tensor | None]:
+    """Of x and the bias. `backward` computes the gradient for a scale, as a dtype."""
+    dtype = ctx.saved_tensors[0].dtype
+    if not ctx.needs_input_grad[1]:
+        return backward(scale, dtype).to(ctx.dtype), None
+    # The bias's gradient is a sum, so its terms are not rounded to 16 bits first.
+    dz = backward(1.0, torch.promote_types(dtype, torch.float32))
+    return (dz * scale).to(ctx.dtype), dz.sum_to_size(ctx.bias[0]).to(ctx.bias[1])
 
 
 def save_output(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.save_for_backward(output)
-    ctx.dtype, ctx.options = inputs[0].dtype, inputs[1:4]
+    remember(ctx, inputs[0], inputs[1], inputs[2], output)
+    ctx.options = inputs[5:9]
 
 
-def softmax_gradient(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-    (y,) = ctx.saved_tensors
-    return softmax_backward(y, dy, *ctx.options).to(ctx.dtype), None, None, None, None
+def softmax_gradient(ctx: Any, dy: Tensor) -> tuple[Any, ...]:
+    (y, mask), (axis, scale, log, flags) = ctx.saved_tensors, ctx.options
+    gradients = input_gradients(
+        ctx,
+        scale,
+        lambda scale, dtype: softmax_backward(
+            y, dy, mask, None, None, axis, scale, log, flags, dtype
+        ),
+    )
+    return *gradients, *[None] * 8
 
 
 softmax.register_autograd(softmax_gradient, setup_context=save_output)
