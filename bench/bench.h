@@ -11,6 +11,9 @@
 
 typedef enum operation { SOFTMAX, BACKWARD, SCALED_DOT, QUANTIZE, DEQUANTIZE } operation;
 
+/* What a softmax has beyond a plain one, which is then its ceiling. */
+typedef enum extra { PLAIN, CAUSAL, MASK, BIAS, REPRODUCIBLE } extra;
+
 /* One row of the table. A scaled dot's shape is M, N, K. */
 typedef struct workload {
     const char *suite;
@@ -24,6 +27,7 @@ typedef struct workload {
     bool decodes; /* the ceiling of a scaled dot decodes its operands before cuBLAS */
     bool plain;   /* the ceiling of a softmax is a plain loop over expf */
     int batch;    /* of a scaled dot, if more than 1 */
+    extra extra;  /* a mask or bias is one last axis, broadcast over the others */
     int shift[3]; /* softmax: elements by which the output and each input are misaligned */
 } workload;
 

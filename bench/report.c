@@ -12,6 +12,8 @@ const char *const operation_names[] = {"softmax", "backward", "dot", "quantize",
 const char *const dtype_names[] = {"",     "f32",  "f16",  "bf16", "f64", "e4m3",
                                    "e5m2", "e3m2", "e2m3", "e2m1", "int8"};
 
+static const char *const extra_names[] = {"", "causal", "mask", "bias", "reproducible"};
+
 static bool is_softmax(const workload *w) {
     return w->op == SOFTMAX || w->op == BACKWARD;
 }
@@ -31,14 +33,15 @@ void describe_workload(const workload *w, char *text, size_t size) {
     if (w->batch > 1)
         snprintf(axis, sizeof axis, " batch %d", w->batch);
     const bool dot = w->op == SCALED_DOT, converts = w->out != (dot ? SOFTDOT_F32 : w->in);
-    snprintf(text, size, "%s%s %s%s%s%s%s %s%s%s%s",
+    snprintf(text, size, "%s%s %s%s%s%s%s %s%s%s%s%s%s",
              w->log    ? "log-"
              : w->fast ? "fast "
                        : "",
              operation_names[w->op], dtype_names[w->in], dot ? "*" : "",
              dot ? dtype_names[w->b] : "", converts ? ">" : "", converts ? dtype_names[w->out] : "",
              shape, axis, w->b_transposed ? " B[K,N]" : "",
-             w->shift[0] || w->shift[1] || (w->shift[2] && w->op == BACKWARD) ? " shifted" : "");
+             w->shift[0] || w->shift[1] || (w->shift[2] && w->op == BACKWARD) ? " shifted" : "",
+             w->extra ? " " : "", extra_names[w->extra]);
 }
 
 void print_table_header(FILE *to, const machine *m) {
@@ -101,6 +104,8 @@ static void print_json_workload(FILE *to, const workload *w) {
     if (is_softmax(w))
         fprintf(to, ", \"axis\": %d, \"log\": %s, \"shift\": [%d, %d, %d]", w->axis,
                 w->log ? "true" : "false", w->shift[0], w->shift[1], w->shift[2]);
+    if (w->extra)
+        fprintf(to, ", \"extra\": \"%s\"", extra_names[w->extra]);
     if (w->op == SCALED_DOT)
         fprintf(to, ", \"b_dtype\": \"%s\", \"b_transposed\": %s, \"batch\": %d, \"fast\": %s",
                 dtype_names[w->b], w->b_transposed ? "true" : "false", w->batch ? w->batch : 1,

@@ -5,12 +5,13 @@
 
 #define LINES_CHECKED 3
 #define ELEMENTS_CHECKED 12
+#define ATTENTION_SCALE 0.125F /* goes with a mask or bias */
 
 typedef struct job {
     const machine *m;
     const workload *w;
-    buffer x, dy, out;
-    softdot_tensor views[3];
+    buffer x, dy, out, overlay;
+    softdot_tensor views[4];
     softdot_softmax_options options;
     int64_t length, inner;
 } job;
@@ -24,6 +25,42 @@ static softdot_status call(const job *j, const softdot_exec *exec) {
 
 static void run(const void *argument) {
     must(call(argument, NULL));
+}
+
+static void run_without_extra(const void *argument) {
+    const job *j = argument;
+    softdot_softmax_options options = SOFTDOT_SOFTMAX_OPTIONS_INIT;
+    options.axis = j->options.axis;
+    options.scale = j->options.scale;
+    must(softdot_softmax(j->m->ctx, &j->views[1], &j->views[0], &options, NULL));
+}
+
+/* Bytes of 4-bit codes are random, and so make a mask with a few zeros. */
+static void set_extra(job *j) {
+    const extra kind = j->w->extra;
+    const softdot_dtype dtype = kind == MASK ? SOFTDOT_E2M1 : j->w->in;
+    const size_t bytes = kind == MASK   ? (size_t)j->length
+                         : kind == BIAS ? softdot_row_bytes(dtype, j->length)
+                                        : 0;
+    j->overlay = random_buffer(j->m, dtype, bytes, 0, 0, 1);
+    j->views[3] =
+        softdot_contiguous(j->overlay.data, kind == MASK ? SOFTDOT_BOOL : dtype, 1, &j->length);
+    j->options.scale = kind == PLAIN || kind == REPRODUCIBLE ? 1 : ATTENTION_SCALE;
+    j->options.mask = kind == MASK ? &j->views[3] : NULL;
+    j->options.bias = kind == BIAS ? &j->views[3] : NULL;
+    j->options.causal = kind == CAUSAL;
+    j->options.reproducible = kind == REPRODUCIBLE;
+}
+
+/* Element i of a line that starts at `start`: y going backward, and else the logit. */
+static double value_at(const job *j, int64_t start, int64_t i) {
+    const double x = input_at(&j->x, start + i * j->inner);
+    switch (j->w->extra) {
+    case CAUSAL: return i > start / j->length % j->length ? -INFINITY : ATTENTION_SCALE * x;
+    case MASK: return byte_at(&j->overlay, (size_t)i) ? ATTENTION_SCALE * x : -INFINITY;
+    case BIAS: return fmaf(ATTENTION_SCALE, (float)x, (float)input_at(&j->overlay, i));
+    default: return x;
+    }
 }
 
 /* What a caller would write instead, for rows of f32 in host memory. */
@@ -48,24 +85,26 @@ static void check_line(const job *j, int64_t line) {
     const int64_t start = line / j->inner * j->length * j->inner + line % j->inner;
     double max = -INFINITY, sum = 0, magnitude = 0;
     for (int64_t i = 0; i < j->length && !backward; i++)
-        max = fmax(max, input_at(&j->x, start + i * j->inner));
+        max = fmax(max, value_at(j, start, i));
     for (int64_t i = 0; i < j->length; i++) {
-        const double x = input_at(&j->x, start + i * j->inner);
+        const double x = value_at(j, start, i);
         const double term =
             backward ? input_at(&j->dy, start + i * j->inner) * (logs ? 1 : x) : exp(x - max);
         sum += term;
         magnitude += fabs(term);
     }
     for (int64_t sample = 0; sample < ELEMENTS_CHECKED; sample++) {
-        const int64_t at = start + (j->length - 1) * sample / (ELEMENTS_CHECKED - 1) * j->inner;
-        const double x = input_at(&j->x, at), dy = backward ? input_at(&j->dy, at) : 0;
+        const int64_t i = (j->length - 1) * sample / (ELEMENTS_CHECKED - 1),
+                      at = start + i * j->inner;
+        const double x = value_at(j, start, i), dy = backward ? input_at(&j->dy, at) : 0;
         const double exact = backward ? (logs ? dy - exp(x) * sum : x * (dy - sum))
                                       : (logs ? x - max - log(sum) : exp(x - max) / sum);
         const double units =
             backward ? (logs ? 16 * fabs(dy) + (16 + 4 * fabs(x)) * exp(x) * magnitude
                              : 16 * fabs(x) * (fabs(dy) + magnitude))
                      : (logs ? 16 * fmax(1, fabs(exact)) : (16 + 4 * (max - x)) * exact);
-        check_element(j->w->out, at, output_at(j->m, &j->out, at), exact, units * 0x1p-24);
+        check_element(j->w->out, at, output_at(j->m, &j->out, at), exact,
+                      x == -INFINITY ? 0 : units * 0x1p-24);
     }
 }
 
@@ -92,6 +131,7 @@ result measure_softmax(const machine *m, const workload *w) {
     j.views[0] = softdot_contiguous(j.out.data, w->out, w->rank, w->shape);
     j.views[1] = softdot_contiguous(j.x.data, w->in, w->rank, w->shape);
     j.views[2] = softdot_contiguous(j.dy.data, w->in, w->rank, w->shape);
+    set_extra(&j);
 
     softdot_plan plan = SOFTDOT_PLAN_INIT;
     must(call(&j, &(softdot_exec){.size = sizeof(softdot_exec), .dry_run = &plan}));
@@ -102,10 +142,13 @@ result measure_softmax(const machine *m, const workload *w) {
     result r = {.kernel = plan.kernel, .workspace_bytes = plan.workspace_bytes};
     const contender softdot = {"softdot", run, &j};
     r.bytes = (double)(j.out.bytes + j.x.bytes + j.dy.bytes);
-    if (w->plain)
+    if (w->extra)
+        race(m, softdot, &(contender){"plain softmax", run_without_extra, &j}, 1, &r);
+    else if (w->plain)
         race(m, softdot, &(contender){"expf loop", run_plain_loop, &j}, 1, &r);
     else
         race_traffic(m, softdot, r.bytes, 1 + backward, &r);
+    free_buffer(m, &j.overlay);
     free_buffer(m, &j.dy);
     free_buffer(m, &j.x);
     free_buffer(m, &j.out);

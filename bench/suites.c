@@ -203,7 +203,7 @@ static void growth(const builder *b) {
         return;
     for (int i = 0; i < 2 * COUNT(shapes); i++) {
         const int64_t *shape = shapes[i / 2];
-        add(b, SOFTMAX, F32, shape[i % 2 * 2], shape[i % 2 * 2 + 1])->axis = (int)shape[4];
+        add(b, SOFTMAX, F32, shape[i % 2 ? 2 : 0], shape[i % 2 ? 3 : 1])->axis = (int)shape[4];
     }
     add(b, QUANTIZE, F32, 4096, 4096)->out = E2M1;
     add(b, QUANTIZE, F32, 40960, 4096)->out = E2M1;
@@ -211,6 +211,33 @@ static void growth(const builder *b) {
     add_dot(b, F32, E2M1, 1, 57600, 2880);
     add_dot(b, E4M3, E4M3, 1536, 1536, 1536);
     add_dot(b, E4M3, E4M3, 3072, 3072, 3840);
+}
+
+static void fused(const builder *b) {
+    const int64_t shapes[][3] = {{8, 2048, 2048}, {96, 128, 128}};
+    for (int i = 0; i < (b->gpu ? 0 : 3 * COUNT(shapes)); i++) {
+        const int64_t *shape = shapes[i / 3];
+        add_workload(b->list, (workload){b->suite,
+                                         SOFTMAX,
+                                         3,
+                                         {shape[0], shape[1], shape[2]},
+                                         2,
+                                         BF16,
+                                         BF16,
+                                         .extra = (extra)(CAUSAL + i % 3)});
+    }
+}
+
+static void reproducible(const builder *b) {
+    const int first = b->list->count;
+    if (b->gpu)
+        return;
+    rows(b);
+    small(b);
+    odd(b);
+    outer(b);
+    for (int i = first; i < b->list->count; i++)
+        b->list->items[i].extra = REPRODUCIBLE;
 }
 
 static void quick(const builder *b) {
@@ -234,6 +261,8 @@ static const struct {
     {"outer", "softmax over axis 0", outer},
     {"dot", "scaled dot, from one row to large squares", dot},
     {"quantize", "quantise and dequantise", quantize},
+    {"fused", "masks and a bias against plain softmax, for a CPU", fused},
+    {"reproducible", "that mode against the default one, for a CPU", reproducible},
     {"tiny", "the smallest softmax calls against a loop over expf, for a CPU", tiny},
     {"growth", "problems and ones ten times their size, for a CPU", growth},
     {"random-softmax", "200 problems drawn from --seed", random_softmax},
