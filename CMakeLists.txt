@@ -45,6 +45,10 @@ function(softdot_add_objects name)
     target_include_directories(${name} PRIVATE ${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/api/include)
     # A parent project with no build type must still get usable kernels.
     target_compile_options(${name} PRIVATE $<$<CONFIG:,RelWithDebInfo>:-O3>)
+    # GCC would clear and copy structs with string instructions, a quarter of a tiny call's time.
+    if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+        target_compile_options(${name} PRIVATE $<$<COMPILE_LANG_AND_ID:C,GNU>:-mstringop-strategy=libcall>)
+    endif()
     target_sources(softdot PRIVATE $<TARGET_OBJECTS:${name}>)
     target_sources(softdot_static PRIVATE $<TARGET_OBJECTS:${name}>)
 endfunction()

@@ -4,6 +4,7 @@
 
 /* Rows are too far apart for the hardware to follow, so they are prefetched this many ahead. */
 #define ROWS_AHEAD 8
+#define PAGE_BYTES 4096
 #define TOGETHER 4               /* rows whose maxima meet in registers */
 #define TURNED_ROWS INT64_C(128) /* the most in a panel that is transposed */
 #define TURNED_FLOATS (TURNED_ROWS * SD_WIDEST_VECTOR)
@@ -188,6 +189,9 @@ SD_INLINE void write_as(softdot_dtype dtype, const sd_panel *given, const float 
             if (!aligned) {
                 sd_prefetch(to + ROWS_AHEAD * panel.row_stride);
                 sd_prefetch(to + ROWS_AHEAD * panel.row_stride + width * bytes - 1);
+            } else if (panel.row_stride >= PAGE_BYTES) {
+                /* The line is a neighbour's, but its page is most often that of a coming row. */
+                sd_prefetch(to + ROWS_AHEAD * panel.row_stride + width * bytes);
             }
             write_range(dtype, f, to, 0, lines.begin, false);
             write_range(dtype, f, to, lines.begin, lines.end, true);
