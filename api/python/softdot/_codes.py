@@ -30,6 +30,15 @@ BOOL = 12
 ROUNDINGS = {"floor": 0, "rceil": 1}
 PRECISIONS = {"exact": 0, "fast": 1}
 
+# What PyTorch, JAX and ml_dtypes call the types whose bytes are a format's, or a scale's.
+BYTE_TYPES = {
+    "float8_e4m3fn": "e4m3",
+    "float8_e5m2": "e5m2",
+    "float4_e2m1fn_x2": "e2m1",
+    "int8": "int8",
+    "float8_e8m0fnu": "e8m0",
+}
+
 BITS = {5: 8, 6: 8, 7: 6, 8: 6, 9: 4, 10: 8}
 BLOCK = 32
 

@@ -51,7 +51,8 @@ class Framework(ABC):
     name: str
 
     @abstractmethod
-    def is_bytes(self, x: Array) -> bool: ...
+    def as_bytes(self, x: Array) -> Array:
+        """The bytes of an array of a one-byte type, as uint8."""
 
     @abstractmethod
     def softmax(

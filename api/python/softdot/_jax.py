@@ -166,8 +166,8 @@ def with_rank(q: Operand, rank: int) -> Operand:
 class Jax(Framework):
     name = "JAX"
 
-    def is_bytes(self, x: Array) -> bool:
-        return bool(x.dtype == np.uint8)
+    def as_bytes(self, x: Array) -> Array:
+        return x.view(np.uint8)
 
     def softmax(
         self,

@@ -19,8 +19,8 @@ def code_of(dtype: DType) -> int:
 class NumPy(Eager):
     name = "NumPy"
 
-    def is_bytes(self, x: Array) -> bool:
-        return bool(x.dtype == np.uint8)
+    def as_bytes(self, x: Array) -> Array:
+        return x.view(np.uint8)
 
     def code(self, dtype: DType) -> int:
         return code_of(dtype)

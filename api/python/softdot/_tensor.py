@@ -2,11 +2,21 @@ import functools
 import operator
 from typing import Any, Generic, TypeVar
 
-from softdot._codes import BITS, FORMATS, Format, choose
+from softdot._codes import BITS, BYTE_TYPES, FORMATS, Format, choose
 from softdot._dispatch import check_same, framework_for, framework_of
-from softdot._framework import Operand, quantized_shapes
+from softdot._framework import Array, Framework, Operand, quantized_shapes
 
 ArrayT = TypeVar("ArrayT")
+
+
+def bytes_of(framework: Framework, array: Array, name: str, holds: str) -> Array:
+    dtype = str(array.dtype).removeprefix("torch.")
+    if dtype != "uint8" and BYTE_TYPES.get(dtype) != holds:
+        others = "".join(f" or {own}" for own, held in BYTE_TYPES.items() if held == holds)
+        raise TypeError(f"{name} has dtype {array.dtype}, but must be uint8{others}")
+    if array.ndim == 0:
+        raise ValueError(f"{name} has no axes, but must have at least one")
+    return array if dtype == "uint8" else framework.as_bytes(array)
 
 
 class MXTensor(Generic[ArrayT]):
@@ -16,7 +26,9 @@ class MXTensor(Generic[ArrayT]):
     scales: uint8 [..., rows, ceil(K / 32)]; byte s means 2**(s - 127), and 255 means NaN
     k:      K, if it is less than the bytes of a row could hold
 
-    The arrays are kept, not copied, and may have any strides. Under JAX this is a pytree.
+    The arrays are kept, not copied, and may have any strides. They may also have the format's own
+    dtype, such as float8_e4m3fn or float4_e2m1fn_x2, and float8_e8m0fnu.
+    Under JAX this is a pytree.
     """
 
     __slots__ = ("_data", "_format", "_k", "_scales")
@@ -26,15 +38,12 @@ class MXTensor(Generic[ArrayT]):
     _k: int
 
     def __init__(self, data: ArrayT, scales: ArrayT, format: Format, *, k: int | None = None):
-        self._data, self._scales, self._format = data, scales, format
+        self._format = format
         code = choose("format", format, FORMATS)
         framework = framework_of(data, "data")
         check_same(framework, scales, "scales")
-        for name, array in (("data", self._data), ("scales", self._scales)):
-            if not framework.is_bytes(array):
-                raise TypeError(f"{name} has dtype {array.dtype}, but must be uint8")
-            if array.ndim == 0:
-                raise ValueError(f"{name} has no axes, but must have at least one")
+        self._data = bytes_of(framework, data, "data", format)
+        self._scales = bytes_of(framework, scales, "scales", "e8m0")
         self._k = self._data.shape[-1] * 8 // BITS[code] if k is None else operator.index(k)
         if self._k < 0:
             raise ValueError(f"k is {k}, but must not be negative")

@@ -76,8 +76,8 @@ def written(result: Array, out: Array) -> Array:
 class Torch(Framework):
     name = eager.name
 
-    def is_bytes(self, x: Array) -> bool:
-        return eager.is_bytes(x)
+    def as_bytes(self, x: Array) -> Array:
+        return eager.as_bytes(x)
 
     def softmax(
         self,

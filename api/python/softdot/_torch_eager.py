@@ -12,8 +12,8 @@ CODES = {getattr(torch, name): code for name, code in FLOATS.items()}
 class TorchEager(Eager):
     name = "PyTorch"
 
-    def is_bytes(self, x: Array) -> bool:
-        return bool(x.dtype == torch.uint8)
+    def as_bytes(self, x: Array) -> Array:
+        return x.view(torch.uint8)
 
     def code(self, dtype: DType) -> int:
         if dtype not in CODES:
