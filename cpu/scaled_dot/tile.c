@@ -19,8 +19,11 @@ sd_tile sd_tile_at(const sd_cpu_job *job, int thread, int64_t index) {
     const int64_t across = sd_ceil_div(sd_right_rows(p, plan), plan->tile_columns);
     int64_t offset[SD_DOT_VIEWS];
     sd_loop_offsets(&p->batch, index / across / down, SD_DOT_VIEWS, offset);
-    const sd_matrix operands[] = {sd_matrix_at(&p->a, offset[SD_A], offset[SD_A_SCALES]),
-                                  sd_matrix_at(&p->b, offset[SD_B], offset[SD_B_SCALES])};
+    sd_matrix operands[] = {p->a, p->b};
+    if (p->k > 0) { /* or else their pointers are NULL */
+        operands[0] = sd_matrix_at(&p->a, offset[SD_A], offset[SD_A_SCALES]);
+        operands[1] = sd_matrix_at(&p->b, offset[SD_B], offset[SD_B_SCALES]);
+    }
     sd_tile t = {.left = operands[plan->swapped],
                  .right = operands[!plan->swapped],
                  .c = p->c + offset[SD_C],
