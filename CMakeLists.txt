@@ -15,6 +15,7 @@ option(SOFTDOT_BUILD_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
 option(SOFTDOT_BUILD_PROGRAMS "Build softdot-bench and the examples" ${PROJECT_IS_TOP_LEVEL})
 option(SOFTDOT_BUILD_PYTHON "Build the Python extension; pip sets this" OFF)
 option(SOFTDOT_INSTALL "Generate install rules" ${PROJECT_IS_TOP_LEVEL})
+option(SOFTDOT_SANITIZE "With Clang: AddressSanitizer, UndefinedBehaviorSanitizer and a fuzzer" OFF)
 option(SOFTDOT_WERROR "Treat warnings as errors" OFF)
 
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
@@ -38,6 +39,11 @@ if(PROJECT_IS_TOP_LEVEL)
 endif()
 # Compensated sums and the encoders rely on each rounding being where the source puts it.
 add_compile_options("$<$<COMPILE_LANG_AND_ID:C,GNU,Clang,AppleClang>:-Wall;-Wextra;-Wpedantic;-Wshadow;-fno-fast-math;-ffp-contract=off>")
+if(SOFTDOT_SANITIZE)
+    add_compile_options(-O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all)
+    add_compile_definitions(SD_SANITIZED)
+    add_link_options(-fsanitize=address,undefined)
+endif()
 
 # Each folder adds its sources through this, and they are compiled once for both libraries.
 function(softdot_add_objects name)

@@ -11,7 +11,7 @@
 
 #if defined(__CUDACC__)
 #define SD_INLINE static __host__ __device__ __forceinline__
-#elif defined(__GNUC__)
+#elif defined(__GNUC__) && !defined(SD_SANITIZED) /* instrumenting each copy would take minutes */
 #define SD_INLINE static inline __attribute__((always_inline))
 #else
 #define SD_INLINE static inline

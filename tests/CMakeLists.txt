@@ -1,13 +1,14 @@
 add_executable(softdot-tests
     harness/array.c harness/coverage.c harness/main.c harness/oracle.c
-    api/contexts.c api/errors.c api/threads.c
+    api/allocations.c api/contexts.c api/errors.c api/properties.c api/threads.c
     cpu/topology.c
     cuda/planner.c
-    mx/operand.c mx/product.c mx/quantize.c mx/scaled_dot.c
-    softmax/check.c softmax/large.c softmax/masks.c softmax/reproducible.c softmax/shapes.c
-    softmax/slices.c softmax/thresholds.c softmax/values.c)
+    mx/conversion.c mx/operand.c mx/product.c mx/quantize.c mx/scaled_dot.c
+    softmax/check.c softmax/large.c softmax/masks.c softmax/random.c softmax/reproducible.c
+    softmax/shapes.c softmax/slices.c softmax/thresholds.c softmax/values.c)
 target_include_directories(softdot-tests PRIVATE ${PROJECT_SOURCE_DIR})
 target_link_libraries(softdot-tests PRIVATE softdot::softdot_static m pthread)
+target_link_options(softdot-tests PRIVATE LINKER:--wrap=malloc,--wrap=aligned_alloc,--wrap=free)
 if(softdot_has_HWLOC)
     target_compile_definitions(softdot-tests PRIVATE SD_HAVE_HWLOC)
 endif()
@@ -36,7 +37,7 @@ function(softdot_add_groups name)
     endforeach()
 endfunction()
 
-set(operations softmax_values softmax_shapes softmax_thresholds quantize scaled_dot)
+set(operations softmax_values softmax_shapes softmax_thresholds quantize scaled_dot properties)
 set(cpu_only softmax_masks softmax_slices softmax_reproducible)
 
 set(levels portable avx2 avx512)
@@ -52,7 +53,7 @@ if(softdot_has_HWLOC) # Small shapes then take the paths of tensors that outgrow
         GROUPS softmax_values softmax_shapes ${cpu_only} quantize threads
         LABELS cpu ENVIRONMENT "HWLOC_SYNTHETIC=l3:1(size=65536) l2:2(size=16384) core:1 pu:1")
 endif()
-softdot_add_groups(cpu TARGET cpu GROUPS errors contexts topology planner LABELS cpu)
+softdot_add_groups(cpu TARGET cpu GROUPS allocations errors contexts topology planner LABELS cpu)
 if(NOT CMAKE_CROSSCOMPILING) # qemu-user 7 aborts when a forked child starts threads
     softdot_add_groups(cpu TARGET cpu GROUPS fork LABELS cpu)
 endif()
@@ -85,6 +86,20 @@ if(softdot_has_CUDA)
         softdot_add_sanitized(softmax_kernels each_kernel_once)
         softdot_add_sanitized(dot_kernels each_kernel_once)
     endif()
+endif()
+
+if(SOFTDOT_SANITIZE)
+    # Coverage steers the fuzzer through checks and planners. It would only slow the kernels.
+    foreach(objects softdot_api softdot_backends softdot_cpu)
+        target_compile_options(${objects} PRIVATE -fsanitize=fuzzer-no-link)
+    endforeach()
+    add_executable(softdot-fuzz api/fuzz.c)
+    target_compile_options(softdot-fuzz PRIVATE -fsanitize=fuzzer)
+    target_link_libraries(softdot-fuzz PRIVATE softdot::softdot_static -fsanitize=fuzzer)
+    add_test(NAME fuzz.arguments COMMAND softdot-fuzz -seed=1 -runs=300000 -max_len=128 -timeout=5)
+else() # compiled all the same, for warnings and static analysis
+    add_library(softdot-fuzz OBJECT api/fuzz.c)
+    target_link_libraries(softdot-fuzz PRIVATE softdot::softdot)
 endif()
 
 add_executable(softdot-header-c99 api/header.c)

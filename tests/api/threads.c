@@ -89,8 +89,8 @@ static void *run_in_thread(void *sum) {
 
 static void threads_share_a_context(void) {
     const uint64_t expected = reference();
-    pthread_t threads[4];
-    uint64_t sums[4] = {0};
+    pthread_t threads[8];
+    uint64_t sums[8] = {0};
     for (int i = 0; i < COUNT(threads); i++)
         pthread_create(&threads[i], NULL, run_in_thread, &sums[i]);
     for (int i = 0; i < COUNT(threads); i++) {

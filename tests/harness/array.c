@@ -1,6 +1,8 @@
 #include "tests/harness/array.h"
 
 #include <inttypes.h>
+#include <sys/mman.h>
+#include <unistd.h>
 
 #include "backends/formats.h"
 #include "tests/harness/oracle.h"
@@ -35,6 +37,7 @@ array make_array(softdot_dtype dtype, shape s, layout l, poison fill) {
     const int64_t first = l == SHIFTED ? 1 : l == SHIFTED_2 ? 2 : l == REVERSED ? span - 1 : 0;
     a.dense = l == DENSE || l == SHIFTED || l == SHIFTED_2;
     a.bytes = (size_t)sd_round_up((span + 2) * unit + GUARD + GUARD, GUARD);
+    a.end = a.bytes;
     a.storage = aligned_alloc(GUARD, a.bytes);
     if (!CHECK(a.storage, "cannot allocate %zu bytes", a.bytes))
         exit(EXIT_FAILURE);
@@ -43,17 +46,48 @@ array make_array(softdot_dtype dtype, shape s, layout l, poison fill) {
     return a;
 }
 
+bool protect_pages;
+
+/* With a protected page on each side. */
+static size_t mapped_bytes(const array *a) {
+    const int64_t page = sysconf(_SC_PAGESIZE);
+    return (size_t)(sd_round_up((int64_t)(a->end - a->begin), page) + 2 * page);
+}
+
+static void map_mirror(array *a) {
+    const softdot_tensor *t = &a->view;
+    const int64_t unit = sd_unit_bytes(t->dtype);
+    int64_t low = (unsigned char *)t->data - a->storage, high = low + unit;
+    for (int d = 0; d < t->rank; d++)
+        *(t->strides[d] < 0 ? &low : &high) += (units_along(t, d) - 1) * t->strides[d] * unit;
+    a->begin = (size_t)low;
+    a->end = (size_t)high;
+    const size_t page = (size_t)sysconf(_SC_PAGESIZE), inside = mapped_bytes(a) - 2 * page;
+    a->pages = mmap(NULL, mapped_bytes(a), PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (!CHECK(a->pages != MAP_FAILED &&
+                   mprotect((char *)a->pages + page, inside, PROT_READ | PROT_WRITE) == 0,
+               "cannot map %zu bytes", inside))
+        exit(EXIT_FAILURE);
+    a->mirror =
+        (unsigned char *)a->pages + page + (random_below(4) ? inside - (a->end - a->begin) : 0);
+}
+
 void free_array(array *a) {
-    CHECK_OK(softdot_free(target, a->mirror));
+    if (a->pages)
+        munmap(a->pages, mapped_bytes(a));
+    else
+        CHECK_OK(softdot_free(target, a->mirror));
     free(a->storage);
 }
 
 softdot_tensor upload(array *a) {
+    if (!a->mirror && protect_pages && !golden && a->count)
+        map_mirror(a);
     if (!a->mirror && !CHECK_OK(softdot_alloc(target, a->bytes, (void **)&a->mirror)))
         exit(EXIT_FAILURE);
-    CHECK_OK(softdot_copy(target, a->mirror, a->storage, a->bytes, NULL));
+    CHECK_OK(softdot_copy(target, a->mirror, a->storage + a->begin, a->end - a->begin, NULL));
     softdot_tensor view = a->view;
-    view.data = a->mirror + ((unsigned char *)a->view.data - a->storage);
+    view.data = a->mirror + ((unsigned char *)a->view.data - (a->storage + a->begin));
     return view;
 }
 
@@ -67,7 +101,7 @@ static int64_t row_offset(const softdot_tensor *t, int64_t row) {
 
 void download(array *a) {
     const softdot_tensor *t = &a->view;
-    CHECK_OK(softdot_copy(target, a->storage, a->mirror, a->bytes, NULL));
+    CHECK_OK(softdot_copy(target, a->storage + a->begin, a->mirror, a->end - a->begin, NULL));
     unsigned char *outside = memcpy(allocate(a->bytes), a->storage, a->bytes);
     unsigned char *first = outside + ((unsigned char *)t->data - a->storage);
     const int64_t unit = sd_unit_bytes(t->dtype), units = units_along(t, t->rank - 1);
@@ -82,8 +116,9 @@ void download(array *a) {
 
 void check_unchanged(const array *a) {
     void *now = allocate(a->bytes);
-    CHECK_OK(softdot_copy(target, now, a->mirror, a->bytes, NULL));
-    CHECK(memcmp(now, a->storage, a->bytes) == 0, "memory that must not change was written");
+    CHECK_OK(softdot_copy(target, now, a->mirror, a->end - a->begin, NULL));
+    CHECK(memcmp(now, a->storage + a->begin, a->end - a->begin) == 0,
+          "memory that must not change was written");
     free(now);
 }
 

@@ -34,12 +34,17 @@ typedef struct array {
     int64_t count;
     unsigned char *storage, *mirror;
     size_t bytes;
+    size_t begin, end; /* the part of the storage that the mirror has */
+    void *pages;       /* if set, they hold the mirror */
     poison fill;
     bool dense;
 } array;
 
 array make_array(softdot_dtype dtype, shape s, layout l, poison fill);
 void free_array(array *a);
+
+/* While this is set, a view on a CPU target starts or ends at a page that may not be touched. */
+extern bool protect_pages;
 
 /* Copies the array to the target, and gives its view there. */
 softdot_tensor upload(array *a);

@@ -12,7 +12,8 @@ extern const test_case softmax_value_cases[], softmax_shape_cases[], softmax_thr
     softmax_mask_cases[], softmax_slice_cases[], softmax_reproducible_cases[],
     softmax_long_sum_cases[], softmax_large_cases[], quantize_cases[], scaled_dot_cases[],
     error_cases[], context_cases[], thread_cases[], fork_cases[], topology_cases[], planner_cases[],
-    stream_cases[], softmax_kernel_cases[], dot_kernel_cases[];
+    stream_cases[], softmax_kernel_cases[], property_cases[], allocation_cases[],
+    dot_kernel_cases[];
 
 static const struct {
     const char *name;
@@ -28,6 +29,8 @@ static const struct {
     {"softmax_large", softmax_large_cases},
     {"quantize", quantize_cases},
     {"scaled_dot", scaled_dot_cases},
+    {"properties", property_cases},
+    {"allocations", allocation_cases},
     {"errors", error_cases},
     {"contexts", context_cases},
     {"threads", thread_cases},
@@ -146,6 +149,13 @@ static int run_cases(const test_case *cases, const char *only, uint64_t seed) {
     printf("%d passed, %d failed\n", passed, failed);
     return failed || !passed ? EXIT_FAILURE : EXIT_SUCCESS;
 }
+
+#ifdef SD_SANITIZED
+/* LLVM's OpenMP runtime does not free the teams of threads that have ended. */
+const char *__lsan_default_suppressions(void) {
+    return "leak:libomp.so";
+}
+#endif
 
 int main(int argc, char **argv) {
 #ifdef __GLIBC__

@@ -42,8 +42,11 @@ void check_softmax(softmax_case c);
 void run_in_slices(const softmax_case *c, const softdot_tensor *views,
                    const softdot_softmax_options *options);
 
-/* A shape of any rank with about so many elements. */
+/* With about so many elements. */
 shape random_shape(double elements);
+softmax_case random_softmax(double elements);
+/* Masks, a bias, slices or the reproducible mode, and sometimes F64. */
+void add_random_extras(softmax_case *c);
 
 /* The kernel that the case would use if its views were dense. */
 const char *softmax_kernel(softmax_case c);

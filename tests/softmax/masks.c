@@ -34,7 +34,7 @@ static void every_broadcast(void) {
                           variant / 8 % 3,
                           SOFTDOT_BF16,
                           .bias = {true, repeats, .dtype = variant % 3 ? 0 : SOFTDOT_F32},
-                          .mask = {true, 7 - repeats},
+                          .mask = {true, .repeats = 7 - repeats},
                           .zero_empty = variant % 5 < 2};
         check_softmax(c);
         c.mask = (overlay){true, repeats, .missing = variant % 3};
@@ -154,33 +154,10 @@ static void extreme_scales(void) {
     }
 }
 
-static overlay random_overlay(const shape *s) {
-    return (overlay){random_below(3) != 0, (unsigned)(random_bits() & random_bits()) & 0xFF,
-                     random_below(2) ? 0 : (int)random_below(s->rank),
-                     .layout = random_below(2) ? DENSE : (layout)random_below(LAYOUTS)};
-}
-
 static void random_problems(void) {
     for (int trial = 0; trial < 450; trial++) {
-        softmax_case c = {.shape = random_shape(exp2(2 + trial / 35.0)),
-                          .scale = trial % 3 ? 1 : exp2(random_normal()),
-                          .zero_empty = random_below(2)};
-        c.axis = random_below(2) ? -1 : (int)random_below(c.shape.rank);
-        c.causal = c.axis == -1 && c.shape.rank > 1 && random_below(2);
-        set_type_pair(&c, (int)random_below(TYPE_PAIRS));
-        set_mode(&c, (int)random_below(MODES));
-        c.bias = random_overlay(&c.shape);
-        c.bias.dtype = c.in != SOFTDOT_F64 && random_below(2) ? SOFTDOT_F32 : c.in;
-        c.mask = random_overlay(&c.shape);
-        c.slices = c.causal || random_below(3) ? 0 : 1 + (int)random_below(4);
-        c.reproducible = !c.slices && c.in != SOFTDOT_F64 && random_below(3) == 0;
-        if (random_below(2)) {
-            c.x_layout = (layout)random_below(LAYOUTS);
-            c.dy_layout = (layout)random_below(LAYOUTS + 1);
-            c.out_layout = random_below(2) ? c.x_layout : (layout)random_below(LAYOUTS);
-        }
-        if (c.in == c.out && random_below(4) == 0)
-            c.in_place = OVER_FIRST;
+        softmax_case c = random_softmax(exp2(2 + trial / 35.0));
+        add_random_extras(&c);
         check_softmax(c);
     }
 }

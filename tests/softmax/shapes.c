@@ -132,35 +132,9 @@ static void many_short_lines(void) {
         }
 }
 
-shape random_shape(double elements) {
-    shape s = {1 + (int)random_below(4), {0}};
-    for (int d = 0; d < s.rank; d++) {
-        const double share = d == s.rank - 1 ? 1 : (double)random_below(101) / 100;
-        s.extent[d] = llround(pow(elements, share));
-        elements = fmax(elements / (double)s.extent[d], 1);
-    }
-    const int64_t other = random_below(s.rank), first = s.extent[0];
-    s.extent[0] = s.extent[other];
-    s.extent[other] = first;
-    return s;
-}
-
 static void random_problems(void) {
-    for (int trial = 0; trial < 600; trial++) {
-        softmax_case c = {.shape = random_shape(exp2(2 + trial / 42.0)),
-                          .scale = trial % 3 ? 1 : exp2(random_normal())};
-        c.axis = (int)random_below(c.shape.rank);
-        set_type_pair(&c, (int)random_below(F32_TYPE_PAIRS));
-        set_mode(&c, (int)random_below(MODES));
-        if (random_below(2)) {
-            c.x_layout = (layout)random_below(LAYOUTS);
-            c.dy_layout = (layout)random_below(LAYOUTS + 1);
-            c.out_layout = random_below(2) ? c.x_layout : (layout)random_below(LAYOUTS);
-        }
-        if (c.in == c.out && random_below(4) == 0)
-            c.in_place = OVER_FIRST;
-        check_softmax(c);
-    }
+    for (int trial = 0; trial < 600; trial++)
+        check_softmax(random_softmax(exp2(2 + trial / 42.0)));
 }
 
 /* Larger than most caches, which is where the CPU streams its output. */

@@ -1,0 +1,157 @@
+/* A libFuzzer target for argument checking, planning and the backend string. Operations are dry
+ * runs, so their pointers lead nowhere. */
+#include <stdbool.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "softdot.h"
+
+#define MOST_WORKSPACE ((size_t)512 << 20)
+
+static const uint8_t *next, *end;
+
+/* Zeros once the input is used up. A zero always asks for what is valid. */
+static unsigned take(void) {
+    return next < end ? *next++ : 0;
+}
+
+/* Small, near a power of two, or the negative of either. */
+static int64_t take_integer(void) {
+    const unsigned kind = take();
+    const uint64_t magnitude = kind < 128 ? kind : ((uint64_t)1 << kind % 64) + take() % 3 - 1;
+    return (int64_t)(kind >= 192 ? 0 - magnitude : magnitude);
+}
+
+static void require(bool condition, const char *claim) {
+    if (condition)
+        return;
+    fprintf(stderr, "untrue: %s (%s)\n", claim, softdot_last_error());
+    abort();
+}
+
+/* A contiguous view in a region of its own, and then any number of changes to it. */
+static softdot_tensor take_tensor(int slot, softdot_dtype dtype, int rank, const int64_t *shape) {
+    uintptr_t address = (uintptr_t)(slot + 1) << 50;
+    softdot_tensor t = softdot_contiguous(NULL, dtype, rank, shape);
+    for (unsigned change; (change = take()) != 0;) {
+        const int64_t value = take_integer();
+        switch (change % 8) {
+        case 1: t.dtype = (softdot_dtype)(int)value; break;
+        case 2: t.rank = (int32_t)value; break;
+        case 3: t.shape[change / 8 % SOFTDOT_MAX_RANK] = value; break;
+        case 4: address = change < 128 ? ((uintptr_t)1 << 50) + (uint16_t)value : 0; break;
+        default: t.strides[change / 8 % SOFTDOT_MAX_RANK] = value; break;
+        }
+    }
+    t.data = (void *)address; // NOLINT(performance-no-int-to-ptr)
+    return t;
+}
+
+static softdot_tensor take_resized(int slot, softdot_dtype dtype, int rank, const int64_t *shape,
+                                   int axis, int64_t extent) {
+    int64_t own[SOFTDOT_MAX_RANK];
+    memcpy(own, shape, sizeof own);
+    own[axis] = extent;
+    return take_tensor(slot, dtype, rank, own);
+}
+
+static softdot_operand take_operand(int slot, int rank, const int64_t *shape) {
+    softdot_operand o = SOFTDOT_OPERAND_INIT;
+    o.elements = take_tensor(slot, (softdot_dtype)(1 + (take() + 4) % 10), rank, shape);
+    if (take() == 0)
+        o.scales = take_resized(slot + 1, SOFTDOT_E8M0, rank, shape, rank - 1,
+                                SOFTDOT_MX_SCALES(shape[rank - 1]));
+    return o;
+}
+
+static softdot_status softmax(const softdot_context *ctx, unsigned which, int rank,
+                              const int64_t *shape, const softdot_exec *exec) {
+    const softdot_dtype dtype = (softdot_dtype)(1 + take() % 4);
+    const unsigned flags = take();
+    const int axis = rank - 1 - (int)(take() % (unsigned)rank);
+    softdot_tensor t[7];
+    for (int i = 0; i < 5; i++)
+        t[i] = take_tensor(i, i == 4 ? SOFTDOT_BOOL : dtype, rank, shape);
+    for (int i = 5; i < 7; i++)
+        t[i] = take_resized(i, SOFTDOT_F64, rank, shape, axis, 1);
+    softdot_softmax_options o = {sizeof o,
+                                 axis,
+                                 (int)(flags & 1),
+                                 1,
+                                 flags & 2 ? &t[3] : NULL,
+                                 flags & 4 ? &t[4] : NULL,
+                                 (int)(flags & 8),
+                                 (int)(flags >> 6),
+                                 flags & 16};
+    for (size_t i = 0; i < sizeof o.scale && (flags & 32); i++)
+        ((uint8_t *)&o.scale)[i] = (uint8_t)take();
+    if (take())
+        o.axis = (int32_t)take_integer();
+    o.size -= take() % sizeof o;
+    switch (which) {
+    case 0: return softdot_softmax(ctx, &t[0], &t[1], &o, exec);
+    case 1: return softdot_softmax_backward(ctx, &t[0], &t[2], &t[1], &o, exec);
+    case 2: return softdot_softmax_stats(ctx, &t[0], &t[5], &t[6], &o, exec);
+    case 3: return softdot_softmax_finish(ctx, &t[0], &t[5], &t[6], &t[1], &o, exec);
+    case 4: return softdot_softmax_backward_stats(ctx, &t[0], &t[2], &t[6], &o, exec);
+    default: return softdot_softmax_backward_finish(ctx, &t[0], &t[2], &t[6], &t[1], &o, exec);
+    }
+}
+
+static softdot_status block_scaled(const softdot_context *ctx, unsigned which, int rank,
+                                   int64_t *shape, const softdot_exec *exec) {
+    const softdot_operand a = take_operand(0, rank, shape);
+    const int64_t option = take_integer();
+    const int64_t n = which == 8 ? take_integer() : shape[rank - 1];
+    const softdot_tensor plain =
+        take_resized(2, (softdot_dtype)(1 + take() % 3), rank, shape, rank - 1, n);
+    const softdot_quantize_options quantize = {sizeof quantize, option};
+    const softdot_scaled_dot_options dot = {sizeof dot, option};
+    if (which == 6)
+        return softdot_quantize(ctx, &plain, &a, &quantize, exec);
+    if (which == 7)
+        return softdot_dequantize(ctx, &a, &plain, NULL, exec);
+    shape[rank > 1 ? rank - 2 : 0] = n;
+    const softdot_operand b = take_operand(3, rank, shape);
+    return softdot_scaled_dot(ctx, &a, &b, &plain, &dot, exec);
+}
+
+static void create(void) {
+    char name[64] = "";
+    for (size_t i = 0; i + 1 < sizeof name; i++)
+        name[i] = (char)take();
+    softdot_context *ctx;
+    const softdot_status status = softdot_create(name, NULL, &ctx);
+    require((status == SOFTDOT_OK) == (ctx != NULL), "a context comes with success alone");
+    softdot_destroy(ctx);
+}
+
+int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
+    static softdot_context *ctx;
+    const softdot_context_options options = {sizeof options, NULL, NULL, 3};
+    if (!ctx)
+        require(softdot_create("cpu", &options, &ctx) == SOFTDOT_OK, "the CPU opens");
+    next = data;
+    end = data + size;
+    const unsigned which = take() % 10;
+    if (which == 9) {
+        create();
+        return 0;
+    }
+    const int rank = 1 + (int)(take() % SOFTDOT_MAX_RANK);
+    int64_t shape[SOFTDOT_MAX_RANK] = {0};
+    for (int d = 0; d < rank; d++)
+        shape[d] = take_integer();
+    softdot_plan plan = SOFTDOT_PLAN_INIT;
+    const softdot_exec exec = {.size = sizeof exec, .dry_run = &plan};
+    const softdot_status status = which < 6 ? softmax(ctx, which, rank, shape, &exec)
+                                            : block_scaled(ctx, which, rank, shape, &exec);
+    if (status == SOFTDOT_OK)
+        require(plan.kernel && plan.workspace_bytes < MOST_WORKSPACE, "a plan is bounded");
+    else
+        require((status == SOFTDOT_ERROR_ARGUMENT || status == SOFTDOT_ERROR_DTYPE) &&
+                    strncmp(softdot_last_error(), "softdot_", 8) == 0 && !plan.kernel,
+                "a refusal blames an argument");
+    return 0;
+}

@@ -1,0 +1,14 @@
+/* Runs one conversion on the target, and checks it bit for bit. */
+#ifndef SOFTDOT_TESTS_MX_CONVERSION_H
+#define SOFTDOT_TESTS_MX_CONVERSION_H
+
+#include "tests/mx/operand.h"
+
+operand quantized(array *x, softdot_dtype dtype, layout l, bool rceil);
+array dequantized(operand *q, softdot_dtype dtype, layout l);
+
+/* The same, with the result freed. */
+void check_quantize(array *x, softdot_dtype dtype, layout l, bool rceil);
+void check_dequantize(operand *q, softdot_dtype dtype, layout l);
+
+#endif
