@@ -125,15 +125,22 @@ static void any_thread_count(void) {
     target = usual;
 }
 
+/* Two limbs would round all but one term to zero, though together they change the sum. */
+static double faint_terms(int64_t line, int64_t i, int64_t length) {
+    return i == length / 3 ? 0 : -32.625 - noise(line, i) / 4;
+}
+
 /* No cache keeps these, and the longer one's sum has a third limb. */
 static void long_lines(void) {
     const struct {
         int64_t length;
+        value_source *x;
         uint64_t pinned;
-    } lines[] = {{1100000, 0x94A30FD41D4E0163}, {(1 << 24) + 1, 0x5FD25B8FAB5D18C4}};
+    } lines[] = {{1100000, fixed_values, 0x0FE4C3B7CFD487BA},
+                 {(1 << 24) + 1, faint_terms, 0xD6A7112709EAD97C}};
     for (int i = 0; i < COUNT(lines); i++) {
         softmax_case c = variant_of(0);
-        c.scale = 3;
+        c.x = lines[i].x;
         for (c.x_layout = DENSE; c.x_layout <= SCATTERED; c.x_layout += SCATTERED) {
             const uint64_t sum = combine(0, run(c, 1, lines[i].length, 1), 1);
             CHECK(sum == lines[i].pinned, "the checksum is 0x%016" PRIX64, sum);
