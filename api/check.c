@@ -7,10 +7,24 @@
 #define MAX_STRUCT_SIZE 4096
 
 static const char *const dtype_names[] = {
-    [SOFTDOT_F32] = "f32",   [SOFTDOT_F16] = "f16",   [SOFTDOT_BF16] = "bf16",
-    [SOFTDOT_F64] = "f64",   [SOFTDOT_E4M3] = "e4m3", [SOFTDOT_E5M2] = "e5m2",
-    [SOFTDOT_E3M2] = "e3m2", [SOFTDOT_E2M3] = "e2m3", [SOFTDOT_E2M1] = "e2m1",
-    [SOFTDOT_INT8] = "int8", [SOFTDOT_E8M0] = "e8m0", [SOFTDOT_BOOL] = "bool"};
+    [SOFTDOT_F32] = "f32",
+    [SOFTDOT_F16] = "f16",
+    [SOFTDOT_BF16] = "bf16",
+    [SOFTDOT_F64] = "f64",
+    [SOFTDOT_E4M3] = "e4m3",
+    [SOFTDOT_E5M2] = "e5m2",
+    [SOFTDOT_E3M2] = "e3m2",
+    [SOFTDOT_E2M3] = "e2m3",
+    [SOFTDOT_E2M1] = "e2m1",
+    [SOFTDOT_INT8] = "int8",
+    [SOFTDOT_E8M0] = "e8m0",
+    [SOFTDOT_BOOL] = "bool",
+    [SOFTDOT_E3M2_UNPACKED] = "e3m2_unpacked",
+    [SOFTDOT_E2M3_UNPACKED] = "e2m3_unpacked",
+    [SOFTDOT_E2M1_UNPACKED] = "e2m1_unpacked",
+    [SOFTDOT_E2M1_GGUF] = "e2m1_gguf",
+    [SOFTDOT_NVFP4] = "nvfp4",
+};
 
 const char *sd_dtype_name(softdot_dtype dtype) {
     return dtype_names[dtype];
@@ -131,15 +145,11 @@ softdot_status sd_check_view(const softdot_tensor *tensor, const char *name, uns
     return view->count ? check_memory(tensor, view) : SOFTDOT_OK;
 }
 
-static bool same_extents(const sd_view *a, const sd_view *b, int axes) {
-    bool same = a->rank == b->rank;
-    for (int d = 0; same && d < axes; d++)
-        same = a->shape[d] == b->shape[d];
-    return same;
-}
-
 softdot_status sd_check_same_shape(const sd_view *view, const sd_view *model) {
-    if (same_extents(view, model, view->rank))
+    bool same = view->rank == model->rank;
+    for (int d = 0; same && d < view->rank; d++)
+        same = view->shape[d] == model->shape[d];
+    if (same)
         return SOFTDOT_OK;
     return sd_fail(SOFTDOT_ERROR_ARGUMENT, "%s has shape %s, but must have the shape of %s, %s",
                    view->name, sd_list_text(view->rank, view->shape).text, model->name,
@@ -163,35 +173,4 @@ softdot_status sd_broadcast(sd_view *view, const sd_view *model) {
                    "%s has shape %s, which does not broadcast to the shape of %s, %s", given.name,
                    sd_list_text(given.rank, given.shape).text, model->name,
                    sd_list_text(model->rank, model->shape).text);
-}
-
-softdot_status sd_check_operand(const softdot_operand *operand, sd_operand_names names,
-                                unsigned types, sd_view *elements, sd_view *scales) {
-    SD_TRY(sd_check_pointer(operand, names.operand));
-    softdot_operand o = SOFTDOT_OPERAND_INIT;
-    SD_TRY(sd_read_struct(operand, &o, SD_SIZE_THROUGH(softdot_operand, scales), names.operand,
-                          "SOFTDOT_OPERAND_INIT"));
-    SD_TRY(sd_check_view(&o.elements, names.elements, types, elements));
-
-    if (!o.scales.data && o.scales.rank == 0) {
-        if (sd_is_mx(elements->dtype) && elements->count)
-            return sd_fail(SOFTDOT_ERROR_ARGUMENT, "%s is not set, but %s elements need scales",
-                           names.scales, dtype_names[elements->dtype]);
-        *scales = (sd_view){.name = names.scales, .dtype = SOFTDOT_E8M0, .rank = elements->rank};
-        return SOFTDOT_OK;
-    }
-    SD_TRY(sd_check_view(&o.scales, names.scales, SD_TYPE(SOFTDOT_E8M0), scales));
-    const int last = elements->rank - 1;
-    if (!same_extents(scales, elements, last))
-        return sd_fail(SOFTDOT_ERROR_ARGUMENT,
-                       "%s has shape %s, but must match %s, %s, on all axes but the last",
-                       names.scales, sd_list_text(scales->rank, scales->shape).text, names.elements,
-                       sd_list_text(elements->rank, elements->shape).text);
-    const int64_t k = elements->shape[last];
-    if (scales->shape[last] != SOFTDOT_MX_SCALES(k))
-        return sd_fail(
-            SOFTDOT_ERROR_ARGUMENT,
-            "%s has %" PRId64 " columns, but K = %" PRId64 " in blocks of %d needs %" PRId64,
-            names.scales, scales->shape[last], k, SOFTDOT_MX_BLOCK, SOFTDOT_MX_SCALES(k));
-    return SOFTDOT_OK;
 }

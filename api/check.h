@@ -31,16 +31,12 @@ SD_INLINE int64_t sd_view_units(const sd_view *view, int d) {
     return d == view->rank - 1 ? sd_units(view->dtype, view->shape[d]) : view->shape[d];
 }
 
-/* The names of an operand and its two views. */
-typedef struct sd_operand_names {
-    const char *operand, *elements, *scales;
-} sd_operand_names;
-#define SD_OPERAND_NAMES(name) ((sd_operand_names){name, name ".elements", name ".scales"})
-
 /* Sets of types, for sd_check_view. */
 #define SD_TYPE(dtype) (1U << (dtype))
 #define SD_FLOAT_TYPES (SD_TYPE(SOFTDOT_F32) | SD_TYPE(SOFTDOT_F16) | SD_TYPE(SOFTDOT_BF16))
-#define SD_MX_TYPES (SD_TYPE(SOFTDOT_INT8 + 1) - SD_TYPE(SOFTDOT_E4M3))
+#define SD_QUANTIZED_TYPES                                                                         \
+    (SD_TYPE(SOFTDOT_INT8 + 1) - SD_TYPE(SOFTDOT_E4M3) + SD_TYPE(SOFTDOT_NVFP4 + 1) -              \
+     SD_TYPE(SOFTDOT_E3M2_UNPACKED))
 
 /* The size of a struct's first version, whose last field is `field`. */
 #define SD_SIZE_THROUGH(type, field) (offsetof(type, field) + sizeof(((type *)0)->field))
@@ -67,9 +63,5 @@ softdot_status sd_check_same_shape(const sd_view *view, const sd_view *model);
 
 /* Gives an input the shape of `model`, through zero strides. */
 softdot_status sd_broadcast(sd_view *view, const sd_view *model);
-
-/* With no scales, `scales` becomes an empty view whose data is NULL. */
-softdot_status sd_check_operand(const softdot_operand *operand, sd_operand_names names,
-                                unsigned types, sd_view *elements, sd_view *scales);
 
 #endif

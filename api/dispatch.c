@@ -87,7 +87,7 @@ softdot_status sd_dispatch(const sd_call *call, const sd_problem *problem) {
     sd_plan plan = {.kernel = "none"};
     if (!empty) {
         SD_TRY(pick_device(call, &device));
-        if (problem->extras && !device->backend->takes_extras)
+        if ((problem->extras || problem->storage) && !device->backend->takes_extras)
             return sd_fail(SOFTDOT_ERROR_UNAVAILABLE,
                            "%s runs on the CPU only, but the data is on %s", call->extra,
                            sd_place_name((sd_place){device->backend, device->index}));

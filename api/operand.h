@@ -1,23 +1,31 @@
-/* A checked operand as the matrix that backends see. */
+/* Checks an operand, and turns it into the matrix that backends see. */
 #ifndef SOFTDOT_API_OPERAND_H
 #define SOFTDOT_API_OPERAND_H
 
 #include "api/check.h"
 #include "backends/problem.h"
 
-/* The last two axes of an operand. A row of one unit counts as contiguous. */
-static inline sd_matrix sd_matrix_of(const sd_view *elements, const sd_view *scales) {
-    const int last = elements->rank - 1;
-    const bool single = sd_view_units(elements, last) <= 1;
-    return (sd_matrix){
-        .data = elements->data,
-        .scales = (uint8_t *)scales->data,
-        .type = elements->dtype,
-        .row_stride = last > 0 ? elements->stride[last - 1] : 0,
-        .unit_stride = single ? sd_unit_bytes(elements->dtype) : elements->stride[last],
-        .scale_row_stride = last > 0 ? scales->stride[last - 1] : 0,
-        .scale_stride = scales->shape[last] == 1 ? 1 : scales->stride[last],
-    };
-}
+typedef struct sd_operand_names {
+    const char *operand, *elements, *scales, *tensor_scale;
+} sd_operand_names;
+#define SD_OPERAND_NAMES(name)                                                                     \
+    ((sd_operand_names){name, name ".elements", name ".scales", name ".tensor_scale"})
+
+/* The views lie in the caller's list. All have the elements' rank, and one that is absent is empty
+ * and has no data. */
+typedef struct sd_checked_operand {
+    sd_view *elements, *scales, *tensor_scale;
+    bool swizzled;
+} sd_checked_operand;
+
+softdot_status sd_check_operand(const softdot_operand *operand, sd_operand_names names,
+                                unsigned types, sd_checked_operand *checked);
+
+/* The last two axes. A row of one unit counts as contiguous. */
+sd_matrix sd_matrix_of(const sd_checked_operand *operand);
+
+/* Fills in the operand's place in `storage`. Names the reason why its problem needs that, or
+ * returns NULL. */
+const char *sd_note_storage(const sd_checked_operand *operand, int index, sd_storage *storage);
 
 #endif

@@ -47,7 +47,7 @@ typedef struct sd_backend {
                            void *stream);
     softdot_status (*synchronize)(sd_device *device, void *stream);
 
-    bool takes_extras; /* if not, it gets no problem that has any */
+    bool takes_extras; /* if not, it gets no problem that has `extras` or `storage` */
     /* Every problem has a plan. Planning touches no data. */
     void (*plan)(const sd_device *device, const sd_problem *problem, sd_plan *plan);
     /* `workspace` holds the plan's bytes, or is NULL for the backend to allocate them. */

@@ -3,7 +3,7 @@
 #ifndef SOFTDOT_BACKENDS_PROBLEM_H
 #define SOFTDOT_BACKENDS_PROBLEM_H
 
-#include "backends/formats.h"
+#include "backends/storage.h"
 
 #define SD_MAX_VIEWS 5
 
@@ -127,7 +127,7 @@ typedef struct sd_softmax_extras {
 
 /* ---- Block-scaled operations ---- */
 
-/* Rows of k elements, with a scale for each block of 32. */
+/* Rows of k elements, with a scale for each block. */
 typedef struct sd_matrix {
     char *data;
     uint8_t *scales; /* NULL if there are none */
@@ -169,6 +169,21 @@ typedef struct sd_dot_problem {
     bool fast;
 } sd_dot_problem;
 
+/* The views of sd_storage.loops: each operand's tensor scale, and a conversion's SD_ROW. That one
+ * has no memory: if the scales are swizzled, its offset is the row's index in its matrix. */
+enum { SD_ROW = 2, SD_STORAGE_VIEWS };
+
+/* What a conversion or product has beyond its problem, if an operand is not stored as plain MX.
+ * Index 0 is q or a, and 1 is b. Where scales are swizzled, the matrix's scale_row_stride leads to
+ * the next band, and a conversion's SD_SCALES offset to the start of the row's matrix. */
+typedef struct sd_storage {
+    bool swizzled[2];
+    char *tensor_scale[2]; /* NULL for 1 */
+    sd_loops loops;        /* with the extents of the problem's `rows` or `batch` */
+    int64_t rows;          /* of each matrix of a conversion */
+    sd_loops measured;     /* over the tensor scales that quantising writes; the count may be 0 */
+} sd_storage;
+
 typedef enum sd_operation { SD_SOFTMAX, SD_QUANTIZE, SD_DEQUANTIZE, SD_SCALED_DOT } sd_operation;
 
 typedef struct sd_problem {
@@ -179,6 +194,7 @@ typedef struct sd_problem {
         sd_dot_problem dot;
     };
     const sd_softmax_extras *extras; /* NULL if there are none */
+    const sd_storage *storage;       /* NULL if all operands are plain MX or floats */
 } sd_problem;
 
 #endif

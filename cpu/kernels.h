@@ -93,15 +93,23 @@ static inline int64_t sd_kept_width(const sd_panel *panel, const int32_t *kept, 
 typedef struct sd_window {
     const sd_matrix *matrix;
     int64_t row, rows, k, depth;
+    float tensor_scale; /* of NVFP4 */
 } sd_window;
 
-/* c[i * c_pitch + row] += decoded row i of `a` times the window's rows. */
-typedef void sd_stream_kernel(const sd_window *b, const float *a, int64_t a_rows, int64_t a_pitch,
-                              float *c, int64_t c_pitch);
+/* The part of a window that starts `row` rows and `k` elements into it. */
+static inline sd_window sd_subwindow(const sd_window *w, int64_t row, int64_t rows, int64_t k,
+                                     int64_t depth) {
+    return (sd_window){w->matrix, w->row + row, rows, w->k + k, depth, w->tensor_scale};
+}
 
-/* Whether a matrix is contiguous across its rows, and not along K. */
+/* c[i * c_pitch + row] += decoded row i of `a` times the window's rows, less their tensor scale. */
+typedef void sd_stream_kernel(const sd_window *b, const float *a, int64_t a_pitch, float *c,
+                              int64_t c_pitch);
+
+/* Whether a matrix is read across its rows, since it is contiguous that way and not along K. */
 static inline bool sd_rows_are_adjacent(const sd_matrix *m) {
-    return m->row_stride == sd_unit_bytes(m->type) && m->unit_stride != sd_unit_bytes(m->type);
+    return m->row_stride == sd_unit_bytes(m->type) && m->unit_stride != sd_unit_bytes(m->type) &&
+           !sd_is_other_storage(m->type);
 }
 
 typedef struct sd_cpu_kernels {
@@ -171,14 +179,21 @@ typedef struct sd_cpu_kernels {
                      bool add);
     /* Puts a decoded row of A in the order in which stream_along decodes this type of B. */
     void (*stream_order)(softdot_dtype b_type, float *a, int64_t depth);
-    /* For a B that is contiguous along K, and across its rows. */
-    sd_stream_kernel *stream_along, *stream_across;
+    /* Gives such a row B's tensor scale. False if that is not the same as giving it to B, because
+     * something nears the ends of f32's range; the row is then spoilt. */
+    bool (*stream_scale)(float tensor_scale, float *a, int64_t depth);
+    /* By B's type and A's rows less one. The first takes a B that, like its scales, is contiguous
+     * along K. The second takes one that is read across its rows. */
+    sd_stream_kernel *const (*stream_along)[SD_STREAM_ROWS];
+    sd_stream_kernel *const (*stream_across)[SD_STREAM_ROWS];
 
     /* Writes floats as F32, F16 or BF16, `stride` bytes apart. */
     void (*store)(softdot_dtype dtype, char *to, int64_t stride, const float *from, int64_t count,
                   bool stream);
-    /* Quantises elements [k, k + count) of the row with these offsets; k is a multiple of 32. */
-    void (*quantize)(const sd_convert_problem *p, const int64_t *offset, int64_t k, int64_t count);
+    /* Quantises the problem's plain elements at `from` into a window of one row. */
+    void (*quantize)(const sd_convert_problem *p, const char *from, const sd_window *to);
+    /* The bits of the largest finite magnitude of `count` such elements. */
+    uint32_t (*finite_amax)(const sd_convert_problem *p, const char *from, int64_t count);
 } sd_cpu_kernels;
 
 /* The pitch of packed A: one line more than its depth spreads the rows over the L1 sets. */

@@ -3,7 +3,7 @@ add_executable(softdot-tests
     api/allocations.c api/contexts.c api/errors.c api/properties.c api/threads.c
     cpu/topology.c
     cuda/planner.c
-    mx/conversion.c mx/operand.c mx/product.c mx/quantize.c mx/scaled_dot.c
+    mx/conversion.c mx/operand.c mx/product.c mx/quantize.c mx/scaled_dot.c mx/storage.c
     softmax/check.c softmax/large.c softmax/masks.c softmax/random.c softmax/reproducible.c
     softmax/shapes.c softmax/slices.c softmax/thresholds.c softmax/values.c)
 target_include_directories(softdot-tests PRIVATE ${PROJECT_SOURCE_DIR})
@@ -38,7 +38,7 @@ function(softdot_add_groups name)
 endfunction()
 
 set(operations softmax_values softmax_shapes softmax_thresholds quantize scaled_dot properties)
-set(cpu_only softmax_masks softmax_slices softmax_reproducible)
+set(cpu_only softmax_masks softmax_slices softmax_reproducible storage)
 
 set(levels portable avx2 avx512)
 if(TARGET softdot_cpu_neon)

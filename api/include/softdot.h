@@ -128,7 +128,13 @@ typedef enum softdot_dtype {
     /* Block scales: byte s means 2^(s - 127), and 255 means NaN. */
     SOFTDOT_E8M0 = 11,
     /* Masks: one byte, true unless it is zero. */
-    SOFTDOT_BOOL = 12
+    SOFTDOT_BOOL = 12,
+    /* Other ways to store an operand, for the CPU only. */
+    SOFTDOT_E3M2_UNPACKED = 13, /* one element in the low bits of each byte */
+    SOFTDOT_E2M3_UNPACKED = 14,
+    SOFTDOT_E2M1_UNPACKED = 15,
+    SOFTDOT_E2M1_GGUF = 16, /* GGUF's MXFP4: blocks of 17 bytes, which include their scale */
+    SOFTDOT_NVFP4 = 17      /* packed as E2M1, with an E4M3 scale for each 16 elements */
 } softdot_dtype;
 
 #define SOFTDOT_MAX_RANK 8
@@ -139,7 +145,7 @@ typedef enum softdot_dtype {
  *
  * The 4- and 6-bit types are packed along the last axis, and each row starts on a byte. Their shape
  * counts elements as usual, but their strides count bytes: the last stride is the distance between
- * consecutive bytes of a row.
+ * consecutive bytes of a row. That includes E2M1_GGUF and NVFP4.
  */
 typedef struct softdot_tensor {
     void *data;
@@ -285,20 +291,36 @@ SOFTDOT_API softdot_status softdot_softmax_backward_finish(
 /* ---- Block-scaled operands --------------------------------------------------------------------
  */
 
-/* The elements that share one E8M0 scale, and the number of scales in a row of k elements. */
+/* The elements that share one scale, and the number of scales in a row of k elements. */
 #define SOFTDOT_MX_BLOCK 32
 #define SOFTDOT_MX_SCALES(k) ((k) / SOFTDOT_MX_BLOCK + ((k) % SOFTDOT_MX_BLOCK != 0))
+#define SOFTDOT_NVFP4_BLOCK 16
+#define SOFTDOT_NVFP4_SCALES(k) ((k) / SOFTDOT_NVFP4_BLOCK + ((k) % SOFTDOT_NVFP4_BLOCK != 0))
 
-/* A tensor [..., rows, K] whose value at k is elements[..., k] * scales[..., k / 32].
+/* How the [rows, columns] scales of each matrix lie in the view `scales`. */
+typedef enum softdot_scale_layout {
+    SOFTDOT_SCALES_PLAIN = 0, /* the view has that shape */
+    /* The tiles of cuBLASLt and CUTLASS, for the CPU only. The view has the shape
+     * [..., ceil(rows / 128), 512 * ceil(columns / 4)], and scale (r, c) is its element
+     * (r / 128, c / 4 * 512 + r % 32 * 16 + r % 128 / 32 * 4 + c % 4). The other bytes are ignored
+     * when read, and written as zero. */
+    SOFTDOT_SCALES_SWIZZLED = 1
+} softdot_scale_layout;
+
+/* A tensor [..., rows, K] whose value at k is elements[..., k] * scales[..., k / 32], or for NVFP4
+ * elements[..., k] * scales[..., k / 16] * tensor_scale.
  *
- * The six MX element types need scales. F32, F16 and BF16 elements may have them, or leave `scales`
- * as SOFTDOT_OPERAND_INIT set it. Both views take any strides, so a matrix stored [K, N] is the
- * operand of shape [N, K] with strides (1, N).
+ * F32, F16 and BF16 elements may leave `scales` as SOFTDOT_OPERAND_INIT set it. E2M1_GGUF must, and
+ * its K is a multiple of 32. All other types need scales. The views take any strides, so a matrix
+ * stored [K, N] is the operand of shape [N, K] with strides (1, N).
  */
 typedef struct softdot_operand {
     size_t size;
     softdot_tensor elements;
-    softdot_tensor scales; /* E8M0, of shape [..., rows, SOFTDOT_MX_SCALES(K)] */
+    softdot_tensor scales; /* E8M0, or E4M3 for NVFP4 */
+    int64_t scale_layout;  /* a softdot_scale_layout; default plain */
+    /* For NVFP4 only, and 1 if it is not set. F32: one number, or [..., 1, 1] for a batch. */
+    softdot_tensor tensor_scale;
 } softdot_operand;
 
 #define SOFTDOT_NO_TENSOR                                                                          \
@@ -308,19 +330,40 @@ typedef struct softdot_operand {
         }                                                                                          \
     }
 #define SOFTDOT_OPERAND_INIT                                                                       \
-    { sizeof(softdot_operand), SOFTDOT_NO_TENSOR, SOFTDOT_NO_TENSOR }
+    {                                                                                              \
+        sizeof(softdot_operand), SOFTDOT_NO_TENSOR, SOFTDOT_NO_TENSOR, SOFTDOT_SCALES_PLAIN,       \
+            SOFTDOT_NO_TENSOR                                                                      \
+    }
 
-/* A contiguous [rows, k] operand. `scales` is NULL for plain F32, F16 or BF16. */
+/* A contiguous [rows, k] operand. `scales` is NULL if it has none. */
 static inline softdot_operand softdot_operand_matrix(const void *elements, const void *scales,
                                                      softdot_dtype dtype, int64_t rows, int64_t k) {
     softdot_operand operand = SOFTDOT_OPERAND_INIT;
     operand.elements = softdot_matrix(elements, dtype, rows, k);
     if (scales != NULL)
-        operand.scales = softdot_matrix(scales, SOFTDOT_E8M0, rows, SOFTDOT_MX_SCALES(k));
+        operand.scales = dtype == SOFTDOT_NVFP4
+                             ? softdot_matrix(scales, SOFTDOT_E4M3, rows, SOFTDOT_NVFP4_SCALES(k))
+                             : softdot_matrix(scales, SOFTDOT_E8M0, rows, SOFTDOT_MX_SCALES(k));
     return operand;
 }
 
-/* How a block's scale follows from its largest magnitude. Elements round to nearest even. */
+/* The bytes that [rows, columns] scales take when they are swizzled. */
+#define SOFTDOT_SWIZZLED_BYTES(rows, columns) (((rows) + 127) / 128 * (((columns) + 3) / 4) * 512)
+
+/* softdot_operand_matrix for swizzled scales. */
+static inline softdot_operand softdot_operand_swizzled(const void *elements, const void *scales,
+                                                       softdot_dtype dtype, int64_t rows,
+                                                       int64_t k) {
+    softdot_operand operand = softdot_operand_matrix(elements, scales, dtype, rows, k);
+    operand.scale_layout = SOFTDOT_SCALES_SWIZZLED;
+    if (scales != NULL)
+        operand.scales =
+            softdot_matrix(scales, operand.scales.dtype, rows / 128 + (rows % 128 != 0),
+                           SOFTDOT_SWIZZLED_BYTES(1, operand.scales.shape[1]));
+    return operand;
+}
+
+/* How an MX block's scale follows from its largest magnitude. Elements round to nearest even. */
 typedef enum softdot_rounding {
     SOFTDOT_ROUNDING_FLOOR = 0, /* the OCP rule; a block's largest values may saturate */
     SOFTDOT_ROUNDING_RCEIL = 1  /* the smallest power of two at which nothing saturates */
@@ -328,14 +371,16 @@ typedef enum softdot_rounding {
 
 typedef struct softdot_quantize_options {
     size_t size;
-    int64_t rounding; /* a softdot_rounding; default floor */
+    int32_t rounding; /* a softdot_rounding; default floor, at which NVFP4 must leave it */
+    /* Nonzero reads q.tensor_scale, such as a calibrated one. By default the call writes it. */
+    int32_t keep_tensor_scale;
 } softdot_quantize_options;
 
 #define SOFTDOT_QUANTIZE_OPTIONS_INIT                                                              \
-    { sizeof(softdot_quantize_options), SOFTDOT_ROUNDING_FLOOR }
+    { sizeof(softdot_quantize_options), SOFTDOT_ROUNDING_FLOOR, 0 }
 
-/* Quantises x (F32, F16 or BF16) along its last axis into q, whose elements have x's shape and one
- * of the six MX types. Every backend writes the same bytes. */
+/* Quantises x (F32, F16 or BF16) along its last axis into q, whose elements have x's shape and an
+ * MX type or NVFP4. Every backend writes the same bytes. */
 SOFTDOT_API softdot_status softdot_quantize(const softdot_context *ctx, const softdot_tensor *x,
                                             const softdot_operand *q,
                                             const softdot_quantize_options *options,
@@ -348,7 +393,8 @@ typedef struct softdot_dequantize_options {
 #define SOFTDOT_DEQUANTIZE_OPTIONS_INIT                                                            \
     { sizeof(softdot_dequantize_options) }
 
-/* Writes q's values to x, which is F32 (exact), F16 or BF16 (rounded to nearest even). */
+/* Writes q's values to x, which is F32, F16 or BF16. They round to nearest even; MX values are
+ * exact in F32. */
 SOFTDOT_API softdot_status softdot_dequantize(const softdot_context *ctx, const softdot_operand *q,
                                               const softdot_tensor *x,
                                               const softdot_dequantize_options *options,

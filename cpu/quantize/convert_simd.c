@@ -5,14 +5,15 @@
 #define BLOCK ((int64_t)SOFTDOT_MX_BLOCK)
 #define BLOCKS 16 /* that pass through each step together */
 #define BATCH (BLOCKS * BLOCK)
+#define MOST_SCALES (BATCH / SOFTDOT_NVFP4_BLOCK)
 
-/* The largest magnitude of each of VL blocks, as sd_block_scale wants it. */
-SD_INLINE void find_amax(const float *values, float *amax) {
+/* The largest magnitude of each of VL blocks of `size`, as sd_block_scale wants it. */
+SD_INLINE void find_amax(int64_t size, const float *values, float *amax) {
     vf each[VL];
     EACH (b, VL) {
         vi largest = vi_set(0);
-        EACH (j, BLOCK / VL) {
-            const vi bits = vf_bits(vf_load(values + b * BLOCK + j * VL));
+        EACH (j, size / VL) {
+            const vi bits = vf_bits(vf_load(values + b * size + j * VL));
             const vi magnitude = vi_and(bits, vi_set(~SD_F32_SIGN));
             largest = j ? vi_max(largest, magnitude) : magnitude;
         }
@@ -62,66 +63,143 @@ SD_INLINE void pack_codes(int bits, const uint8_t *restrict codes, uint8_t *rest
     }
 }
 
+static void pack_gguf(const uint8_t *restrict codes, const uint32_t *scales,
+                      uint8_t *restrict packed, int64_t blocks) {
+    for (int64_t b = 0; b < blocks;
+         b++, codes += BLOCK, packed += sd_units(SOFTDOT_E2M1_GGUF, BLOCK)) {
+        packed[0] = (uint8_t)scales[b];
+#pragma omp simd
+        for (int64_t i = 0; i < BLOCK / 2; i++)
+            packed[1 + i] = (uint8_t)(codes[i] | codes[BLOCK / 2 + i] << 4);
+    }
+}
+
 typedef struct batch {
     const float *values; /* padded with zeros to VL whole blocks */
     int64_t k, count;
     const char *next; /* input to prefetch, at `block_bytes` a block */
     int64_t block_bytes;
+    bool rceil;
+    float tensor_scale;
 } batch;
 
-SD_INLINE void encode_as(softdot_dtype dtype, const sd_matrix *row, const batch *in, bool rceil) {
-    const int bits = sd_dtype_bits(dtype);
-    const int64_t blocks = SOFTDOT_MX_SCALES(in->count), units = sd_units(dtype, in->count);
-    _Alignas(SD_CACHE_LINE) uint8_t unpacked[BATCH], packed[BATCH];
-    float amax[BLOCKS];
-    uint32_t scales[BLOCKS];
-    for (int64_t b = 0; b < blocks; b += VL)
-        find_amax(in->values + b * BLOCK, amax + b);
-    for (int64_t b = 0; b < blocks; b++) {
-        scales[b] = sd_block_scale(dtype, sd_bits(amax[b]), rceil);
-        row->scales[(in->k / BLOCK + b) * row->scale_stride] = (uint8_t)scales[b];
+/* Each scale's byte, and what the values under it are multiplied by. */
+SD_INLINE void choose_scales(softdot_dtype dtype, const batch *in, uint32_t *scales,
+                             float *inverse) {
+    const int64_t size = sd_block_size(dtype), count = sd_round_up(in->count, BLOCK) / size;
+    const float tensor_scale = in->tensor_scale;
+    float amax[MOST_SCALES];
+    for (int64_t b = 0; b < count; b += VL)
+        find_amax(size, in->values + b * size, amax + b);
+    if (dtype == SOFTDOT_NVFP4) {
+#pragma omp simd
+        for (int64_t b = 0; b < count; b++) {
+            scales[b] = sd_nvfp4_block_scale(sd_bits(amax[b]), tensor_scale);
+            inverse[b] = sd_nvfp4_inverse(scales[b], tensor_scale);
+        }
+        return;
     }
-    uint8_t *row_bytes = (uint8_t *)row->data + sd_units(dtype, in->k) * row->unit_stride;
-    const bool direct = row->unit_stride == 1 && in->count % BLOCK == 0 && bits != 6;
-    uint8_t *bytes = direct ? row_bytes : packed, *codes = bits < 8 ? unpacked : bytes;
+    for (int64_t b = 0; b < count; b++) {
+        scales[b] = sd_block_scale(dtype, sd_bits(amax[b]), in->rceil);
+        inverse[b] = sd_by_scale.value[(254 - scales[b]) & 0xFF];
+    }
+}
+
+/* One code a byte. `dtype` is an MX type or NVFP4. */
+SD_INLINE void encode_as(softdot_dtype dtype, const batch *in, uint32_t *scales, uint8_t *codes) {
+    const int64_t size = sd_block_size(dtype), blocks = SOFTDOT_MX_SCALES(in->count);
+    const uint32_t nan = dtype == SOFTDOT_NVFP4 ? SD_NVFP4_SCALE_NAN : SD_SCALE_NAN;
+    float inverse[MOST_SCALES];
+    choose_scales(dtype, in, scales, inverse);
     const char *next = in->next;
     const float *values = in->values;
     for (int64_t b = 0, step = in->block_bytes; b < blocks; b++, next += step) {
         sd_prefetch(next);
         sd_prefetch(next + step / 2);
-        if (scales[b] == SD_SCALE_NAN) {
-            memset(codes + b * BLOCK, 0, BLOCK);
-            continue;
-        }
-        const vf inverse = vf_set(sd_by_scale.value[254 - scales[b]]);
+        const int64_t first = b * (BLOCK / size);
         vi each[BLOCK / VL];
         EACH (j, BLOCK / VL)
-            each[j] = encode(dtype, vf_mul(vf_load(values + b * BLOCK + j * VL), inverse));
+            each[j] =
+                encode(sd_element_type(dtype), vf_mul(vf_load(values + b * BLOCK + j * VL),
+                                                      vf_set(inverse[first + j * VL / size])));
         vi_store_block_bytes(codes + b * BLOCK, each);
+        EACH (j, BLOCK / size)
+            if (scales[first + j] == nan)
+                memset(codes + (first + j) * size, 0, (size_t)size);
     }
-    if (bits < 8)
-        pack_codes(bits, codes, bytes, blocks * BLOCK);
+}
+
+static void quantize_batch(const batch *in, const sd_matrix *row) {
+    const softdot_dtype dtype = row->type;
+    const int bits = sd_dtype_bits(dtype);
+    const int64_t blocks = SOFTDOT_MX_SCALES(in->count), units = sd_units(dtype, in->count);
+    _Alignas(SD_CACHE_LINE) uint8_t unpacked[BATCH], packed[BATCH];
+    uint32_t scales[MOST_SCALES];
+    uint8_t *row_bytes = (uint8_t *)row->data + sd_units(dtype, in->k) * row->unit_stride;
+    const bool direct = row->unit_stride == 1 && in->count % BLOCK == 0 && bits != 6;
+    uint8_t *bytes = direct ? row_bytes : packed, *codes = bits < 8 ? unpacked : bytes;
+    if (dtype == SOFTDOT_NVFP4)
+        encode_as(SOFTDOT_NVFP4, in, scales, codes);
+    else
+        SD_WITH_MX_TYPE(sd_element_type(dtype), encode_as, in, scales, codes);
+    if (dtype == SOFTDOT_E2M1_GGUF) {
+        pack_gguf(codes, scales, bytes, blocks);
+    } else {
+        const int64_t stride = row->scale_stride, count = sd_scale_count(dtype, in->count);
+        uint8_t *to = row->scales + sd_scale_count(dtype, in->k) * stride;
+        for (int64_t b = 0; b < count; b++)
+            to[b * stride] = (uint8_t)scales[b];
+        if (bits < 8)
+            pack_codes(bits, codes, bytes, blocks * BLOCK);
+    }
     for (int64_t u = 0, stride = row->unit_stride; u < units && !direct; u++)
         // NOLINTNEXTLINE(clang-analyzer-core.uninitialized.Assign): the blocks cover the units
         row_bytes[u * stride] = packed[u];
 }
 
-static void quantize(const sd_convert_problem *p, const int64_t *offset, int64_t k, int64_t count) {
-    const sd_matrix row = sd_matrix_at(&p->q, offset[SD_ELEMENTS], offset[SD_SCALES]);
-    const bool floats = p->plain_type == SOFTDOT_F32 && p->plain_stride == sizeof(float);
+/* Up to BATCH plain elements as floats, padded with zeros to VL whole blocks. */
+static const float *load_batch(const sd_convert_problem *p, const char *from, int64_t count,
+                               float *copy) {
+    if (p->plain_type == SOFTDOT_F32 && p->plain_stride == sizeof(float) &&
+        count % (VL * BLOCK) == 0)
+        return (const float *)from;
+    SD_WITH_FLOAT_TYPE(p->plain_type, load_run, copy, from, p->plain_stride, count, 0);
+    for (int64_t i = sd_round_up(count, VL); i % (VL * BLOCK); i += VL)
+        vf_store(copy + i, vf_set(0));
+    return copy;
+}
+
+static void quantize(const sd_convert_problem *p, const char *from, const sd_window *to) {
     _Alignas(SD_CACHE_LINE) float copy[BATCH];
-    for (const int64_t end = k + count; k < end; k += BATCH) {
-        const char *from = p->plain + offset[SD_PLAIN] + k * p->plain_stride;
-        batch in = {(const float *)from, k, sd_min(BATCH, end - k),
-                    from + 2 * BATCH * p->plain_stride, BLOCK * p->plain_stride};
-        if (!floats || in.count % (VL * BLOCK)) {
-            SD_WITH_FLOAT_TYPE(p->plain_type, load_run, copy, from, p->plain_stride, in.count, 0);
-            for (int64_t i = sd_round_up(in.count, VL); i % (VL * BLOCK); i += VL)
-                vf_store(copy + i, vf_set(0));
-            in.values = copy;
-        }
-        SD_WITH_MX_TYPE(row.type, encode_as, &row, &in, p->rceil);
+    for (int64_t k = 0; k < to->depth; k += BATCH) {
+        const char *first = from + k * p->plain_stride;
+        const int64_t count = sd_min(BATCH, to->depth - k);
+        const batch in = {load_batch(p, first, count, copy),
+                          to->k + k,
+                          count,
+                          first + 2 * BATCH * p->plain_stride,
+                          BLOCK * p->plain_stride,
+                          p->rceil,
+                          to->tensor_scale};
+        quantize_batch(&in, to->matrix);
     }
+}
+
+/* Adding 1 to the exponent wraps NaN and infinity around, to below every finite magnitude. */
+static uint32_t finite_amax(const sd_convert_problem *p, const char *from, int64_t count) {
+    const uint32_t one = 1U << 23;
+    _Alignas(SD_CACHE_LINE) float copy[BATCH];
+    vi largest = vi_set(one);
+    for (int64_t k = 0; k < count; k += BATCH) {
+        const int64_t own = sd_min(BATCH, count - k);
+        const float *values = load_batch(p, from + k * p->plain_stride, own, copy);
+        for (int64_t i = 0; i < own; i += BLOCK)
+            EACH (j, BLOCK / VL)
+                largest = vi_max(largest,
+                                 vi_and(vi_add(vf_bits(vf_load(values + i + j * VL)), vi_set(one)),
+                                        vi_set(~SD_F32_SIGN)));
+    }
+    return sd_bits(vf_largest(vi_float(vi_add(largest, vi_set(-one)))));
 }
 
 static void store(softdot_dtype dtype, char *to, int64_t stride, const float *from, int64_t count,
@@ -131,5 +209,6 @@ static void store(softdot_dtype dtype, char *to, int64_t stride, const float *fr
 
 void SD_AT_LEVEL(sd_install_convert)(sd_cpu_kernels *kernels) {
     kernels->quantize = quantize;
+    kernels->finite_amax = finite_amax;
     kernels->store = store;
 }

@@ -5,7 +5,7 @@
 #include "cpu/scaled_dot/tables.h"
 #include "cpu/simd/vector.h"
 
-#define BLOCK ((int64_t)SOFTDOT_MX_BLOCK)
+#define BLOCK ((int64_t)SOFTDOT_MX_BLOCK) /* here also two of NVFP4's blocks */
 #define BLOCK_VECTORS (BLOCK / VL)
 
 /* The 4- or 6-bit codes in the low bits of each lane; sd_decode_magnitude explains the method. */
@@ -24,24 +24,79 @@ SD_INLINE vf decode_codes(softdot_dtype dtype, vi codes) {
 
 /* Vector `j` of a contiguous block, before its scale. */
 SD_INLINE vf decode_along_k(softdot_dtype dtype, const char *block, int64_t j) {
+    if (dtype == SOFTDOT_E2M1_GGUF)
+        return vf_decode_e2m1(vi_shr(vi_load_bytes((const uint8_t *)block + 1 + j * VL % 16),
+                                     (int)(j * VL / 16 * 4)));
     const int bits = sd_dtype_bits(dtype);
     const uint8_t *from = (const uint8_t *)block + j * VL * bits / 8;
     if (bits > 8)
         return vf_load_as(dtype, from);
-    return bits == 8 ? vf_decode_bytes(dtype, from)
-                     : decode_codes(dtype, vi_load_packed(bits, from));
+    if (bits == 8 && !sd_is_unpacked(dtype))
+        return vf_decode_bytes(dtype, from);
+    return decode_codes(sd_element_type(dtype),
+                        bits == 8 ? vi_load_bytes(from) : vi_load_packed(bits, from));
 }
 
-/* A contiguous block, times its scale. */
-SD_INLINE void decode_block(softdot_dtype dtype, const char *block, uint8_t scale, vf *out) {
+SD_INLINE int64_t block_bytes_of(softdot_dtype dtype) {
+    return sd_units(dtype, BLOCK) * sd_unit_bytes(dtype);
+}
+
+/* A contiguous block, and the scale bytes of its halves. */
+typedef struct scaled_block {
+    const char *data;
+    uint8_t scale[2];
+} scaled_block;
+
+/* `scale` is the block's first, and its second is `step` from there. */
+SD_INLINE scaled_block with_scales(softdot_dtype dtype, const char *block, const uint8_t *scale,
+                                   int64_t step) {
+    const uint8_t first = dtype == SOFTDOT_E2M1_GGUF ? (uint8_t)*block : *scale;
+    return (scaled_block){block, {first, dtype == SOFTDOT_NVFP4 ? scale[step] : first}};
+}
+
+/* A contiguous block, times its E8M0 scale. With `scrambled`, a level that has SD_E2M1_SCRAMBLE
+ * gives 4-bit elements in that order. */
+SD_INLINE void decode_mx(softdot_dtype dtype, const char *block, uint8_t scale, bool scrambled,
+                         vf *out) {
+    (void)scrambled;
 #ifdef SD_HAVE_DECODE_E2M1_BLOCK
-    if (dtype == SOFTDOT_E2M1) {
-        vf_decode_e2m1_block(block, (const uint8_t(*)[16])sd_by_scale.e2m1[scale], out);
+    if (sd_dtype_bits(dtype) == 4) {
+        const bool gguf = dtype == SOFTDOT_E2M1_GGUF;
+        const uint8_t(*table)[16] = (const uint8_t(*)[16])sd_by_scale.e2m1[scale];
+#ifdef SD_E2M1_SCRAMBLE
+        if (scrambled) {
+            vf_decode_e2m1_scrambled(block + gguf, table, out);
+            return;
+        }
+#endif
+        vf_decode_e2m1_block(block + gguf, gguf, table, out);
         return;
     }
 #endif
     EACH (j, BLOCK_VECTORS)
         out[j] = vf_mul(decode_along_k(dtype, block, j), vf_set(sd_by_scale.value[scale]));
+}
+
+/* The same for NVFP4, before its scales. */
+SD_INLINE void decode_nvfp4(const char *block, bool scrambled, vf *out) {
+#ifdef SD_HAVE_DECODE_E2M1_BLOCK
+    decode_mx(SOFTDOT_E2M1, block, SD_SCALE_ONE, scrambled, out);
+#else
+    (void)scrambled;
+    EACH (j, BLOCK_VECTORS)
+        out[j] = decode_along_k(SOFTDOT_E2M1, block, j);
+#endif
+}
+
+/* Either of them, times the block's scales, which is exact. */
+SD_INLINE void decode_block(softdot_dtype dtype, scaled_block block, bool scrambled, vf *out) {
+    if (dtype != SOFTDOT_NVFP4) {
+        decode_mx(dtype, block.data, block.scale[0], scrambled, out);
+        return;
+    }
+    decode_nvfp4(block.data, scrambled, out);
+    EACH (j, BLOCK_VECTORS)
+        out[j] = vf_mul(out[j], vf_set(sd_by_scale.nvfp4[block.scale[j / (BLOCK_VECTORS / 2)]]));
 }
 
 /* Element `k` of VL rows that are neighbours in memory, before their scales. */
@@ -63,10 +118,12 @@ SD_INLINE const char *block_at(softdot_dtype dtype, const sd_matrix *m, int64_t 
     return m->data + row * m->row_stride + k / BLOCK * sd_units(dtype, BLOCK) * m->unit_stride;
 }
 
-/* Its scale. A matrix without scales has one that all blocks share. */
-SD_INLINE const uint8_t *scale_at(const sd_matrix *m, int64_t row, int64_t k) {
+/* Its first scale. A matrix without scales has one that all blocks share. */
+SD_INLINE const uint8_t *scale_at(softdot_dtype dtype, const sd_matrix *m, int64_t row, int64_t k) {
     static const uint8_t one = SD_SCALE_ONE;
-    return m->scales ? m->scales + row * m->scale_row_stride + k / BLOCK * m->scale_stride : &one;
+    return m->scales
+               ? m->scales + row * m->scale_row_stride + k / sd_block_size(dtype) * m->scale_stride
+               : &one;
 }
 
 SD_INLINE int64_t scale_step(const sd_matrix *m) {
@@ -74,10 +131,11 @@ SD_INLINE int64_t scale_step(const sd_matrix *m) {
 }
 
 /* The scales at `k` of up to VL rows. */
-SD_INLINE vf scales_across(const sd_matrix *m, int64_t row, int64_t rows, int64_t k) {
+SD_INLINE vf scales_across(softdot_dtype dtype, const sd_matrix *m, int64_t row, int64_t rows,
+                           int64_t k) {
     if (!m->scales)
         return vf_set(1);
-    const uint8_t *first = scale_at(m, row, k);
+    const uint8_t *first = scale_at(dtype, m, row, k);
     vf scales = vf_set(0);
     EACH (r, VL)
         scales[r] = sd_by_scale.value[first[sd_min(r, rows - 1) * m->scale_row_stride]];
@@ -108,6 +166,13 @@ static inline const char *gather_block(softdot_dtype dtype, const sd_matrix *m, 
     if (last_bits)
         to[units - 1] &= (uint8_t)((1U << last_bits) - 1);
     return (const char *)to;
+}
+
+/* The same with its scales, of which a short block may lack the second. */
+SD_INLINE scaled_block gather_scaled(softdot_dtype dtype, const sd_matrix *m, int64_t row,
+                                     int64_t k, int64_t count, float *spare) {
+    return with_scales(dtype, gather_block(dtype, m, row, k, count, spare),
+                       scale_at(dtype, m, row, k), count > BLOCK / 2 ? scale_step(m) : 0);
 }
 
 #endif

@@ -5,46 +5,58 @@
 #define PANEL_WIDTH (2 * VL)
 #define ROWS_AHEAD 16
 
+SD_INLINE void store_block(softdot_dtype dtype, scaled_block block, float tensor_scale,
+                           float *out) {
+    vf v[BLOCK_VECTORS];
+    decode_block(dtype, block, false, v);
+    EACH (j, BLOCK_VECTORS)
+        vf_store(out + j * VL, dtype == SOFTDOT_NVFP4 ? vf_mul(v[j], vf_set(tensor_scale)) : v[j]);
+}
+
 /* To out[row * pitch + k], up to the end of the last block. */
 SD_INLINE void along_k_as(softdot_dtype dtype, const sd_window *given, float *out, int64_t pitch) {
     const sd_window w = *given;
     const sd_matrix m = *w.matrix;
-    const int64_t block_bytes = BLOCK * sd_dtype_bits(dtype) / 8, step = scale_step(&m);
+    const int64_t block_bytes = block_bytes_of(dtype), step = scale_step(&m);
     const int64_t in_place = m.unit_stride == sd_unit_bytes(dtype) ? w.depth / BLOCK * BLOCK : 0;
-    for (int64_t r = 0; r < w.rows; r++) {
+    for (int64_t r = 0; r < w.rows; r++, out += pitch) {
         const char *block = block_at(dtype, &m, w.row + r, w.k);
-        const uint8_t *scale = scale_at(&m, w.row + r, w.k);
+        const uint8_t *scale = scale_at(dtype, &m, w.row + r, w.k);
         if (w.rows > 1 && w.depth <= SD_DOT_DEPTH) {
             prefetch_bytes(block + ROWS_AHEAD * m.row_stride,
                            in_place / BLOCK * block_bytes + SD_CACHE_LINE - 1);
-            sd_prefetch(scale_at(&m, w.row + r + ROWS_AHEAD, w.k));
+            sd_prefetch(scale_at(dtype, &m, w.row + r + ROWS_AHEAD, w.k));
         }
-        vf v[BLOCK_VECTORS];
         int64_t k = 0;
-        for (; k < in_place; k += BLOCK, block += block_bytes, scale += step) {
-            decode_block(dtype, block, *scale, v);
-            EACH (j, BLOCK_VECTORS)
-                vf_store(out + r * pitch + k + j * VL, v[j]);
-        }
-        for (; k < w.depth; k += BLOCK, scale += step) {
+        for (; k < in_place;
+             k += BLOCK, block += block_bytes, scale += sd_scale_count(dtype, BLOCK) * step)
+            store_block(dtype, with_scales(dtype, block, scale, step), w.tensor_scale, out + k);
+        for (; k < w.depth; k += BLOCK) {
             float spare[BLOCK];
-            block = gather_block(dtype, &m, w.row + r, w.k + k, sd_min(BLOCK, w.depth - k), spare);
-            decode_block(dtype, block, *scale, v);
-            EACH (j, BLOCK_VECTORS)
-                vf_store(out + r * pitch + k + j * VL, v[j]);
+            store_block(
+                dtype,
+                gather_scaled(dtype, &m, w.row + r, w.k + k, sd_min(BLOCK, w.depth - k), spare),
+                w.tensor_scale, out + k);
         }
+        /* An infinite tensor scale turns the padding into NaN. */
+        if (dtype == SOFTDOT_NVFP4 && k > w.depth)
+            memset(out + w.depth, 0, (size_t)(k - w.depth) * sizeof(float));
     }
 }
 
-static void read_along_k(const sd_window *w, float *out, int64_t pitch) {
-    SD_WITH_OPERAND_TYPE(w->matrix->type, along_k_as, w, out, pitch);
+static void read_along_k(sd_window w, float *out, int64_t pitch) {
+    const softdot_dtype dtype = w.matrix->type;
+    if (sd_is_other_storage(dtype))
+        SD_WITH_STORAGE_TYPE(dtype, along_k_as, &w, out, pitch);
+    else
+        SD_WITH_OPERAND_TYPE(dtype, along_k_as, &w, out, pitch);
 }
 
 /* The block at `k` of VL adjacent rows from `r` on, to out[k * pitch + row]. */
 SD_INLINE void across_rows_as(softdot_dtype dtype, const sd_window *w, int64_t r, int64_t k,
                               float *out, int64_t pitch) {
     const sd_matrix *m = w->matrix;
-    const vf scale = scales_across(m, w->row + r, VL, w->k + k);
+    const vf scale = scales_across(dtype, m, w->row + r, VL, w->k + k);
     const char *block = block_at(dtype, m, w->row + r, w->k + k);
     const int64_t stride = m->unit_stride;
     prefetch_across(dtype, m, w->row, r, w->k + k + BLOCK);
@@ -60,10 +72,9 @@ static void read_across_rows(const sd_window *w, int64_t r, int64_t k, float *ou
 
 /* The part of a window, from its first element, that is read across rows. */
 static sd_window across_part(const sd_window *w) {
-    const sd_matrix *m = w->matrix;
-    const bool adjacent = sd_rows_are_adjacent(m) && w->rows >= VL;
-    return (sd_window){m, w->row, adjacent ? w->rows / VL * VL : 0, w->k,
-                       adjacent ? w->depth / BLOCK * BLOCK : 0};
+    const bool adjacent = sd_rows_are_adjacent(w->matrix) && w->rows >= VL;
+    return sd_subwindow(w, 0, adjacent ? w->rows / VL * VL : 0, 0,
+                        adjacent ? w->depth / BLOCK * BLOCK : 0);
 }
 
 static void decode_rows(const sd_window *w, float *out, int64_t pitch) {
@@ -76,10 +87,9 @@ static void decode_rows(const sd_window *w, float *out, int64_t pitch) {
                 transpose(turned + j * VL * VL, VL, out + r * pitch + k + j * VL, pitch);
         }
     if (part.rows && part.depth < w->depth)
-        read_along_k(
-            &(sd_window){w->matrix, w->row, part.rows, w->k + part.depth, w->depth - part.depth},
-            out + part.depth, pitch);
-    read_along_k(&(sd_window){w->matrix, w->row + part.rows, w->rows - part.rows, w->k, w->depth},
+        read_along_k(sd_subwindow(w, 0, part.rows, part.depth, w->depth - part.depth),
+                     out + part.depth, pitch);
+    read_along_k(sd_subwindow(w, part.rows, w->rows - part.rows, 0, w->depth),
                  out + part.rows * pitch, pitch);
 }
 
@@ -98,8 +108,7 @@ static void decode_panels(const sd_window *w, float *out) {
         const int64_t rows = sd_max(sd_min(VL, w->rows - r), 0), depth = w->depth - first;
         if (depth == 0)
             continue;
-        read_along_k(&(sd_window){w->matrix, w->row + r, rows, w->k + first, depth}, turned,
-                     SD_DOT_PITCH);
+        read_along_k(sd_subwindow(w, r, rows, first, depth), turned, SD_DOT_PITCH);
         if (rows < VL)
             memset(turned + rows * SD_DOT_PITCH, 0,
                    (size_t)(VL - rows) * SD_DOT_PITCH * sizeof(float));

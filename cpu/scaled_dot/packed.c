@@ -4,16 +4,19 @@
 
 #define FEW_ROWS INT64_C(64) /* of A, up to which transposing B into panels would show */
 
+_Static_assert(SD_LARGEST_TILE *SD_DOT_DEPTH / SOFTDOT_NVFP4_BLOCK <= SD_WINDOW_SCALES,
+               "a window must fit");
+
 /* A strip that meets only one group of panels is decoded when it is needed, and never leaves L1. */
 static bool keeps_strips(const sd_matrix *left, const sd_cpu_plan *plan) {
     return plan->packed_columns < plan->tile_columns || sd_rows_are_adjacent(left);
 }
 
-static void decode_strips(const sd_cpu_kernels *kernels, const sd_window *w, float *strips) {
-    const int64_t spare_rows = sd_round_up(w->rows, kernels->dot_rows) - w->rows;
-    kernels->decode_rows(w, strips, SD_DOT_PITCH);
+static void decode_strips(const sd_cpu_kernels *kernels, sd_window w, float *strips) {
+    const int64_t spare_rows = sd_round_up(w.rows, kernels->dot_rows) - w.rows;
+    kernels->decode_rows(&w, strips, SD_DOT_PITCH);
     if (spare_rows)
-        memset(strips + w->rows * SD_DOT_PITCH, 0,
+        memset(strips + w.rows * SD_DOT_PITCH, 0,
                (size_t)(spare_rows * SD_DOT_PITCH) * sizeof(float));
 }
 
@@ -21,17 +24,21 @@ static void multiply_slice(const sd_cpu_job *job, const sd_tile *t, int64_t k, f
                            float *strips) {
     const sd_cpu_kernels *kernels = job->kernels;
     const int64_t depth = sd_min(SD_DOT_DEPTH, job->problem->dot.k - k);
-    const bool kept = keeps_strips(&t->left, &job->plan);
+    const bool kept = keeps_strips(&t->left.matrix, &job->plan);
+    sd_staging staging[2];
+    const sd_window left = sd_window_to_read(&t->left, t->row, t->rows, k, depth, &staging[0]);
+    const sd_window right =
+        sd_window_to_read(&t->right, t->column, t->columns, k, depth, &staging[1]);
     if (kept)
-        decode_strips(kernels, &(sd_window){&t->left, t->row, t->rows, k, depth}, strips);
+        decode_strips(kernels, left, strips);
     for (int64_t first = 0; first < t->columns; first += job->plan.packed_columns) {
         const int64_t columns = sd_min(job->plan.packed_columns, t->columns - first);
-        kernels->decode_panels(&(sd_window){&t->right, t->column + first, columns, k, depth},
-                               panels);
+        const sd_window group = sd_subwindow(&right, first, columns, 0, depth);
+        kernels->decode_panels(&group, panels);
         for (int64_t i = 0; i < t->rows; i += kernels->dot_rows) {
             const int64_t rows = sd_min(kernels->dot_rows, t->rows - i);
             if (!kept)
-                decode_strips(kernels, &(sd_window){&t->left, t->row + i, rows, k, depth}, strips);
+                decode_strips(kernels, sd_subwindow(&left, i, rows, 0, depth), strips);
             for (int64_t j = 0; j < columns; j += kernels->dot_columns)
                 kernels->dot_tile(strips + (kept ? i * SD_DOT_PITCH : 0), panels + j * SD_DOT_DEPTH,
                                   depth, t->sums + i * t->pitch + first + j, t->pitch, k > 0);

@@ -6,10 +6,18 @@
 #define DEPTH INT64_C(16384) /* of the decoded rows */
 #define L1_FLOATS 5120       /* of them, that stay in L1 */
 #define GROUP INT64_C(16)    /* rows of the right operand that stay there for a second pass */
+#define WIDEST_TILE 1024
+#define BUFFERED_DEPTH INT64_C(1024)
+
+_Static_assert(MOST_ROWS *DEPTH / SOFTDOT_NVFP4_BLOCK <= SD_WINDOW_SCALES &&
+                   GROUP * 2 * L1_FLOATS / SOFTDOT_NVFP4_BLOCK <= SD_WINDOW_SCALES &&
+                   WIDEST_TILE * SD_TILE_COLUMNS <= SD_WINDOW_SCALES,
+               "every window must fit");
 
 /* A thread's scratch after the sums. A tile often needs the same rows as the one before it. */
 typedef struct decoded {
-    const void *data, *scales; /* whose rows these are, or NULL */
+    const void *sources[4]; /* what these rows were made from, or NULL */
+    bool buffered;          /* they could not take the right operand's tensor scale */
     _Alignas(SD_CACHE_LINE) float rows[];
 } decoded;
 
@@ -17,48 +25,78 @@ static int64_t pitch_of(const sd_dot_problem *p) {
     return sd_round_up(sd_min(p->k, DEPTH), SOFTDOT_MX_BLOCK) + 16;
 }
 
+/* NVFP4's tensor scale goes to the decoded rows, which makes it free, unless they lack the range.
+ */
 static void decode_left(const sd_cpu_job *job, const sd_tile *t, int64_t k, int64_t depth) {
-    const sd_dot_problem *p = &job->problem->dot;
+    const sd_cpu_kernels *kernels = job->kernels;
+    const sd_matrix *right = &t->right.matrix;
+    const int64_t pitch = pitch_of(&job->problem->dot);
+    const void *sources[] = {t->left.matrix.data, t->left.matrix.scales, t->left.tensor_scale,
+                             t->right.tensor_scale};
     decoded *left = t->rest;
-    if (depth == p->k && left->data == t->left.data && left->scales == t->left.scales)
+    if (depth == job->problem->dot.k && memcmp(left->sources, sources, sizeof sources) == 0)
         return;
-    left->data = t->left.data;
-    left->scales = t->left.scales;
-    job->kernels->decode_rows(&(sd_window){&t->left, 0, t->rows, k, depth}, left->rows,
-                              pitch_of(p));
-    for (int64_t i = 0; i < t->rows && !sd_rows_are_adjacent(&t->right); i++)
-        job->kernels->stream_order(t->right.type, left->rows + i * pitch_of(p), depth);
+    memcpy(left->sources, sources, sizeof sources);
+    sd_staging staging;
+    const sd_window w = sd_window_to_read(&t->left, 0, t->rows, k, depth, &staging);
+    kernels->decode_rows(&w, left->rows, pitch);
+    bool lost = false;
+    for (int64_t i = 0; i < t->rows && t->right.tensor_scale; i++)
+        lost |= !kernels->stream_scale(*t->right.tensor_scale, left->rows + i * pitch, depth);
+    if (lost)
+        kernels->decode_rows(&w, left->rows, pitch);
+    left->buffered = lost;
+    for (int64_t i = 0; i < t->rows && !left->buffered && !sd_rows_are_adjacent(right); i++)
+        kernels->stream_order(right->type, left->rows + i * pitch, depth);
 }
 
-/* Takes a window in slices of `depth`, and each slice past all the decoded rows. */
-static void stream_window(const sd_cpu_job *job, const sd_tile *t, sd_stream_kernel *kernel,
-                          const sd_window *w, int64_t depth) {
+/* Takes a window past all the decoded rows, from their element `k`, into the sums from `column`. */
+static void stream_window(const sd_cpu_job *job, const sd_tile *t, const sd_window *w,
+                          int64_t column, int64_t k) {
     const int64_t passes = sd_ceil_div(t->rows, SD_STREAM_ROWS),
                   pitch = pitch_of(&job->problem->dot);
     const float *left = ((const decoded *)t->rest)->rows;
-    for (int64_t k = 0; k < w->depth; k += depth) {
-        const sd_window slice = {w->matrix, w->row, w->rows, w->k + k, sd_min(depth, w->depth - k)};
-        for (int64_t pass = 0; pass < passes; pass++) {
-            const int64_t i = t->rows * pass / passes, end = t->rows * (pass + 1) / passes;
-            kernel(&slice, left + i * pitch + k, end - i, pitch,
-                   t->sums + i * t->pitch + w->row - t->column, t->pitch);
-        }
+    sd_stream_kernel *const *kernels =
+        (sd_rows_are_adjacent(w->matrix) ? job->kernels->stream_across
+                                         : job->kernels->stream_along)[w->matrix->type];
+    for (int64_t pass = 0; pass < passes; pass++) {
+        const int64_t i = t->rows * pass / passes, end = t->rows * (pass + 1) / passes;
+        kernels[end - i - 1](w, left + i * pitch + k, pitch, t->sums + i * t->pitch + column,
+                             t->pitch);
     }
 }
 
+/* The same through floats, which get the tensor scale, two rows at a time. */
+static void stream_buffered(const sd_cpu_job *job, const sd_tile *t, const sd_window *w,
+                            int64_t column, int64_t k) {
+    _Alignas(SD_CACHE_LINE) float values[2][BUFFERED_DEPTH];
+    const sd_matrix floats = {
+        (char *)values, NULL, SOFTDOT_F32, sizeof values[0], sizeof(float), 0, 0};
+    for (int64_t r = 0; r < w->rows; r += 2)
+        for (int64_t first = 0; first < w->depth; first += BUFFERED_DEPTH) {
+            const sd_window part = sd_subwindow(w, r, sd_min(2, w->rows - r), first,
+                                                sd_min(BUFFERED_DEPTH, w->depth - first));
+            job->kernels->decode_rows(&part, values[0], BUFFERED_DEPTH);
+            stream_window(job, t, &(sd_window){&floats, 0, part.rows, 0, part.depth, 1}, column + r,
+                          k + first);
+        }
+}
+
 static void stream_slab(const sd_cpu_job *job, const sd_tile *t, int64_t k, int64_t depth) {
-    const sd_cpu_kernels *kernels = job->kernels;
-    if (sd_rows_are_adjacent(&t->right)) {
-        stream_window(job, t, kernels->stream_across,
-                      &(sd_window){&t->right, t->column, t->columns, k, depth}, SOFTDOT_MX_BLOCK);
-        return;
-    }
+    const bool across = sd_rows_are_adjacent(&t->right.matrix);
     const int64_t slices = sd_ceil_div(depth * sd_min(t->rows, SD_STREAM_ROWS), L1_FLOATS);
-    for (int64_t j = 0; j < t->columns; j += GROUP)
-        stream_window(
-            job, t, kernels->stream_along,
-            &(sd_window){&t->right, t->column + j, sd_min(GROUP, t->columns - j), k, depth},
-            sd_even_size(depth, slices, INT64_C(4) * SOFTDOT_MX_BLOCK));
+    const int64_t group = across ? t->columns : GROUP;
+    const int64_t slice =
+        across ? SOFTDOT_MX_BLOCK : sd_even_size(depth, slices, INT64_C(4) * SOFTDOT_MX_BLOCK);
+    sd_staging staging;
+    for (int64_t j = 0; j < t->columns; j += group)
+        for (int64_t first = 0; first < depth; first += slice) {
+            const sd_window w =
+                sd_window_to_read(&t->right, t->column + j, sd_min(group, t->columns - j),
+                                  k + first, sd_min(slice, depth - first), &staging);
+            (((const decoded *)t->rest)->buffered ? stream_buffered : stream_window)(job, t, &w, j,
+                                                                                     first);
+        }
 }
 
 static void stream_task(const void *argument, int thread, int64_t begin, int64_t end) {
@@ -77,7 +115,7 @@ static void stream_task(const void *argument, int thread, int64_t begin, int64_t
 
 static void run(const sd_cpu_job *job) {
     for (int thread = 0; thread < job->plan.threads; thread++)
-        *(decoded *)sd_tile_at(job, thread, 0).rest = (decoded){NULL, NULL};
+        *(decoded *)sd_tile_at(job, thread, 0).rest = (decoded){{NULL}, false};
     sd_parallel(job->plan.threads, sd_tile_count(&job->problem->dot, &job->plan), stream_task, job);
 }
 
@@ -93,7 +131,8 @@ bool sd_plan_stream(const sd_dot_problem *p, sd_cpu_plan *plan) {
     /* Narrow tiles balance the threads. Wide ones repay a decoding that cannot be shared, and give
      * long runs of memory across rows. */
     const bool across = sd_rows_are_adjacent(plan->swapped ? &p->a : &p->b);
-    const int64_t columns = sd_right_rows(p, plan), widest = across || p->k > DEPTH ? 1024 : 64;
+    const int64_t columns = sd_right_rows(p, plan),
+                  widest = across || p->k > DEPTH ? WIDEST_TILE : 64;
     plan->kernel = across ? "dot_stream_across" : "dot_stream";
     plan->run = run;
     plan->tile_rows = sd_left_rows(p, plan);

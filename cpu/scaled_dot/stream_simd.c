@@ -12,35 +12,57 @@
 typedef vf row_sums[SD_STREAM_ROWS][4];
 
 /* The order of K within a block is free, so long as A's is the same as B's. */
-SD_INLINE void decode_in_stream_order(softdot_dtype dtype, const char *block, uint8_t scale,
-                                      vf *out) {
-#ifdef SD_E2M1_SCRAMBLE
-    if (dtype == SOFTDOT_E2M1) {
-        vf_decode_e2m1_scrambled(block, (const uint8_t(*)[16])sd_by_scale.e2m1[scale], out);
-        return;
-    }
-#endif
-    decode_block(dtype, block, scale, out);
-}
-
 // NOLINTNEXTLINE(readability-non-const-parameter): only some levels write
 static void stream_order(softdot_dtype b_type, float *a, int64_t depth) {
 #ifdef SD_E2M1_SCRAMBLE
-    for (int64_t k = 0; k < depth && b_type == SOFTDOT_E2M1; k += BLOCK) {
+    for (int64_t k = 0; k < depth && sd_dtype_bits(b_type) == 4; k += BLOCK) {
         float plain[BLOCK];
         memcpy(plain, a + k, sizeof plain);
-        EACH (i, BLOCK)
-            a[k + i] = plain[SD_E2M1_SCRAMBLE(i)];
+        if (b_type == SOFTDOT_E2M1_GGUF)
+            EACH (i, BLOCK)
+                a[k + i] = plain[SD_E2M1_SCRAMBLE(i) / 2 + SD_E2M1_SCRAMBLE(i) % 2 * 16];
+        else
+            EACH (i, BLOCK)
+                a[k + i] = plain[SD_E2M1_SCRAMBLE(i)];
     }
 #else
     (void)b_type, (void)a, (void)depth;
 #endif
 }
 
-SD_INLINE void multiply_block(softdot_dtype dtype, int64_t a_rows, const char *block, uint8_t scale,
-                              const float *a, int64_t a_pitch, row_sums sum) {
+/* The limits leave room for the sums of multiply_nvfp4, which lack their scales. */
+static bool stream_scale(float tensor_scale, float *a, int64_t depth) {
+    int lost = !(fabsf(tensor_scale) * (6 * 448) < INFINITY);
+#pragma omp simd reduction(| : lost)
+    for (int64_t k = 0; k < depth; k++) {
+        const float before = fabsf(a[k]), after = fabsf(a[k] * tensor_scale);
+        lost |= (before > 0) & (before < INFINITY) & ((after < 0x1p-125F) | (after > 0x1p123F));
+        a[k] *= tensor_scale;
+    }
+    return !lost;
+}
+
+/* For one row of A it is less work to scale the sum of each half than its elements. */
+SD_INLINE void multiply_nvfp4(scaled_block block, const float *a, vf *sum) {
     vf b[BLOCK_VECTORS];
-    decode_in_stream_order(dtype, block, scale, b);
+    decode_nvfp4(block.data, true, b);
+    EACH (half, 2) {
+        const int64_t first = half * BLOCK_VECTORS / 2;
+        vf part = vf_mul(vf_load(a + first * VL), b[first]);
+        EACH (j, BLOCK_VECTORS / 2 - 1)
+            part = vf_fma(vf_load(a + (first + 1 + j) * VL), b[first + 1 + j], part);
+        sum[half] = vf_fma(part, vf_set(sd_by_scale.nvfp4[block.scale[half]]), sum[half]);
+    }
+}
+
+SD_INLINE void multiply_block(softdot_dtype dtype, int64_t a_rows, scaled_block block,
+                              const float *a, int64_t a_pitch, row_sums sum) {
+    if (dtype == SOFTDOT_NVFP4 && a_rows == 1) {
+        multiply_nvfp4(block, a, sum[0]);
+        return;
+    }
+    vf b[BLOCK_VECTORS];
+    decode_block(dtype, block, true, b);
     EACH (j, BLOCK_VECTORS) {
         const int64_t chain = j % CHAINS(a_rows);
         EACH (i, a_rows)
@@ -51,10 +73,11 @@ SD_INLINE void multiply_block(softdot_dtype dtype, int64_t a_rows, const char *b
 SD_INLINE void along_as(softdot_dtype dtype, int64_t a_rows, const sd_window *w, const float *a,
                         int64_t a_pitch, float *c, int64_t c_pitch) {
     const sd_matrix m = *w->matrix;
-    const int64_t block_bytes = BLOCK * sd_dtype_bits(dtype) / 8, blocks = w->depth / BLOCK;
-    const int64_t step = scale_step(&m), ahead = ROWS_AHEAD * m.row_stride;
+    const int64_t block_bytes = block_bytes_of(dtype), blocks = w->depth / BLOCK;
+    const int64_t step = sd_dtype_bits(dtype) <= 8 || m.scales, ahead = ROWS_AHEAD * m.row_stride;
     const int together = TOGETHER(a_rows);
-    const int64_t at_once = dtype == SOFTDOT_E2M1 && a_rows == 1 ? 4 : 1; /* blocks */
+    const int64_t at_once = sd_dtype_bits(dtype) == 4 && a_rows == 1 ? 4 : 1; /* blocks */
+    const int64_t per_block = sd_scale_count(dtype, BLOCK);
     for (int64_t first = 0; first < w->rows; first += together) {
         /* A last row without a partner is its own. */
         const int64_t r[2] = {first, sd_min(first + 1, w->rows - 1)};
@@ -63,9 +86,9 @@ SD_INLINE void along_as(softdot_dtype dtype, int64_t a_rows, const sd_window *w,
         row_sums sum[2];
         EACH (t, together) {
             data[t] = block_at(dtype, &m, w->row + r[t], w->k);
-            scales[t] = scale_at(&m, w->row + r[t], w->k);
+            scales[t] = scale_at(dtype, &m, w->row + r[t], w->k);
             prefetch_bytes((const char *)scales[t] + 2 * ROWS_AHEAD * m.scale_row_stride,
-                           step == 1 ? blocks : 0);
+                           step == 1 ? per_block * blocks : 0);
             EACH (i, a_rows)
                 sum[t][i][0] = sum[t][i][1] = sum[t][i][2] = sum[t][i][3] = vf_set(0);
         }
@@ -75,18 +98,20 @@ SD_INLINE void along_as(softdot_dtype dtype, int64_t a_rows, const sd_window *w,
                 prefetch_bytes(data[t] + b * block_bytes + ahead, at_once * block_bytes);
             EACH (u, at_once)
                 EACH (t, together)
-                    multiply_block(dtype, a_rows, data[t] + (b + u) * block_bytes,
-                                   scales[t][(b + u) * step], a + (b + u) * BLOCK, a_pitch, sum[t]);
+                    multiply_block(dtype, a_rows,
+                                   with_scales(dtype, data[t] + (b + u) * block_bytes,
+                                               scales[t] + (b + u) * per_block * step, step),
+                                   a + (b + u) * BLOCK, a_pitch, sum[t]);
         }
         for (; b * BLOCK < w->depth; b++)
             EACH (t, together) {
                 float spare[BLOCK];
-                const char *block = data[t] + b * block_bytes;
-                if (b == blocks)
-                    block = gather_block(dtype, &m, w->row + r[t], w->k + b * BLOCK,
-                                         w->depth % BLOCK, spare);
-                multiply_block(dtype, a_rows, block, scales[t][b * step], a + b * BLOCK, a_pitch,
-                               sum[t]);
+                const scaled_block block =
+                    b < blocks ? with_scales(dtype, data[t] + b * block_bytes,
+                                             scales[t] + b * per_block * step, step)
+                               : gather_scaled(dtype, &m, w->row + r[t], w->k + b * BLOCK,
+                                               w->depth % BLOCK, spare);
+                multiply_block(dtype, a_rows, block, a + b * BLOCK, a_pitch, sum[t]);
             }
         EACH (t, together) {
             if (first + t < w->rows)
@@ -124,7 +149,7 @@ SD_INLINE void across_as(softdot_dtype dtype, int64_t a_rows, const sd_window *g
             const char *block =
                 whole ? block_at(dtype, &m, w.row + r, w.k + k) : gather_patch(given, r, k, spare);
             const int64_t stride = whole ? m.unit_stride : VL * sd_unit_bytes(dtype);
-            const vf scale = scales_across(&m, w.row + r, sd_min(VL, w.rows - r), w.k + k);
+            const vf scale = scales_across(dtype, &m, w.row + r, sd_min(VL, w.rows - r), w.k + k);
             prefetch_across(dtype, &m, w.row, r, w.k + k + BLOCK);
             vf sum[SD_STREAM_ROWS][2];
             EACH (i, a_rows)
@@ -143,25 +168,36 @@ SD_INLINE void across_as(softdot_dtype dtype, int64_t a_rows, const sd_window *g
         }
 }
 
-/* Calls `function` with `dtype` and `a_rows` as constants. */
-#define WITH_ROWS(dtype, function, a_rows, ...)                                                    \
-    ((a_rows) == 1   ? SD_WITH_OPERAND_TYPE(dtype, function, 1, __VA_ARGS__)                       \
-     : (a_rows) == 2 ? SD_WITH_OPERAND_TYPE(dtype, function, 2, __VA_ARGS__)                       \
-     : (a_rows) == 3 ? SD_WITH_OPERAND_TYPE(dtype, function, 3, __VA_ARGS__)                       \
-                     : SD_WITH_OPERAND_TYPE(dtype, function, 4, __VA_ARGS__))
+/* Each type and row count is a function of its own. Within one large function, the compiler keeps
+ * the inner loops' sums and pointers on the stack. */
+// clang-format off
+#define PLAIN_TYPES(X, way) \
+    X(way, F32) X(way, F16) X(way, BF16) X(way, E4M3) X(way, E5M2) X(way, E3M2) X(way, E2M3) \
+    X(way, E2M1) X(way, INT8)
+#define ALONG_TYPES(X, way) \
+    PLAIN_TYPES(X, way) X(way, E3M2_UNPACKED) X(way, E2M3_UNPACKED) X(way, E2M1_UNPACKED) \
+    X(way, E2M1_GGUF) X(way, NVFP4)
 
-static void stream_along(const sd_window *b, const float *a, int64_t a_rows, int64_t a_pitch,
-                         float *c, int64_t c_pitch) {
-    WITH_ROWS(b->matrix->type, along_as, a_rows, b, a, a_pitch, c, c_pitch);
-}
+#define KERNEL(way, type, rows) \
+    static void way##_##type##_##rows(const sd_window *b, const float *a, int64_t a_pitch, \
+                                      float *c, int64_t c_pitch) { \
+        way##_as(SOFTDOT_##type, rows, b, a, a_pitch, c, c_pitch); \
+    }
+#define KERNELS(way, type) \
+    KERNEL(way, type, 1) KERNEL(way, type, 2) KERNEL(way, type, 3) KERNEL(way, type, 4)
+#define ENTRY(way, type) \
+    [SOFTDOT_##type] = {way##_##type##_1, way##_##type##_2, way##_##type##_3, way##_##type##_4},
 
-static void stream_across(const sd_window *b, const float *a, int64_t a_rows, int64_t a_pitch,
-                          float *c, int64_t c_pitch) {
-    WITH_ROWS(b->matrix->type, across_as, a_rows, b, a, a_pitch, c, c_pitch);
-}
+ALONG_TYPES(KERNELS, along)
+PLAIN_TYPES(KERNELS, across)
+
+static sd_stream_kernel *const along[][SD_STREAM_ROWS] = {ALONG_TYPES(ENTRY, along)};
+static sd_stream_kernel *const across[][SD_STREAM_ROWS] = {PLAIN_TYPES(ENTRY, across)};
+// clang-format on
 
 void SD_AT_LEVEL(sd_install_stream)(sd_cpu_kernels *kernels) {
     kernels->stream_order = stream_order;
-    kernels->stream_along = stream_along;
-    kernels->stream_across = stream_across;
+    kernels->stream_scale = stream_scale;
+    kernels->stream_along = along;
+    kernels->stream_across = across;
 }

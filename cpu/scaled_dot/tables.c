@@ -10,6 +10,7 @@ static void fill_task(const void *job, int thread, int64_t begin, int64_t end) {
     (void)job, (void)thread;
     for (int64_t scale = begin; scale < end; scale++) {
         sd_by_scale.value[scale] = sd_scale_value((uint32_t)scale);
+        sd_by_scale.nvfp4[scale] = sd_decode(SOFTDOT_E4M3, (uint32_t)scale);
         for (uint32_t code = 0; code < 16; code++) {
             const uint32_t bits = sd_bits(sd_decode(SOFTDOT_E2M1, code) * sd_by_scale.value[scale]);
             sd_by_scale.e2m1[scale][0][code] = (uint8_t)(bits >> 16);

@@ -9,6 +9,7 @@ typedef struct sd_scale_tables {
      * byte shuffles decode and scale a block. */
     _Alignas(SD_CACHE_LINE) uint8_t e2m1[256][2][16];
     float value[256];
+    float nvfp4[256]; /* the value of a byte that is E4M3 instead */
 } sd_scale_tables;
 
 /* Constant once sd_fill_scale_tables has returned. */

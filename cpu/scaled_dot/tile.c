@@ -17,12 +17,20 @@ sd_tile sd_tile_at(const sd_cpu_job *job, int thread, int64_t index) {
     const sd_cpu_plan *plan = &job->plan;
     const int64_t down = sd_ceil_div(sd_left_rows(p, plan), plan->tile_rows);
     const int64_t across = sd_ceil_div(sd_right_rows(p, plan), plan->tile_columns);
+    const int64_t step = index / across / down;
     int64_t offset[SD_DOT_VIEWS];
-    sd_loop_offsets(&p->batch, index / across / down, SD_DOT_VIEWS, offset);
-    sd_matrix operands[] = {p->a, p->b};
+    sd_loop_offsets(&p->batch, step, SD_DOT_VIEWS, offset);
+    sd_operand operands[] = {{.matrix = p->a}, {.matrix = p->b}};
     if (p->k > 0) { /* or else their pointers are NULL */
-        operands[0] = sd_matrix_at(&p->a, offset[SD_A], offset[SD_A_SCALES]);
-        operands[1] = sd_matrix_at(&p->b, offset[SD_B], offset[SD_B_SCALES]);
+        operands[0].matrix = sd_matrix_at(&p->a, offset[SD_A], offset[SD_A_SCALES]);
+        operands[1].matrix = sd_matrix_at(&p->b, offset[SD_B], offset[SD_B_SCALES]);
+    }
+    const sd_storage *storage = job->problem->storage;
+    if (storage) {
+        int64_t stored[SD_STORAGE_VIEWS];
+        sd_loop_offsets(&storage->loops, step, SD_STORAGE_VIEWS, stored);
+        sd_add_storage(&operands[0], storage, 0, stored);
+        sd_add_storage(&operands[1], storage, 1, stored);
     }
     sd_tile t = {.left = operands[plan->swapped],
                  .right = operands[!plan->swapped],

@@ -6,13 +6,14 @@
 #define SOFTDOT_CPU_SCALED_DOT_TILE_H
 
 #include "cpu/device.h"
+#include "cpu/operand.h"
 
 #define SD_LARGEST_TILE INT64_C(768) /* rows */
 
 /* A tile's rows are those of the left operand, and its columns those of the right. They are A and
  * B, unless the plan swaps them. */
 typedef struct sd_tile {
-    sd_matrix left, right;
+    sd_operand left, right;
     char *c;
     int64_t row, rows, column, columns;
     float *sums; /* at the start of the thread's scratch */

@@ -186,16 +186,23 @@ SD_INLINE void look_up_e2m1(vi nibbles, const uint8_t (*table)[16], vf *out) {
     }
 }
 
-/* Odd elements lie in high nibbles, and the multiplication moves the even ones there too. */
+/* Odd elements lie in high nibbles, and the multiplication moves the even ones there too. In GGUF
+ * the second half of the block lies there. */
 #define SD_HAVE_DECODE_E2M1_BLOCK
-SD_INLINE void vf_decode_e2m1_block(const void *from, const uint8_t (*table)[16], vf *out) {
-    const vi picks = _mm256_setr_epi8(0, 4, 0, 4, 1, 5, 1, 5, 8, 12, 8, 12, 9, 13, 9, 13, 2, 6, 2,
-                                      6, 3, 7, 3, 7, 10, 14, 10, 14, 11, 15, 11, 15);
+SD_INLINE void vf_decode_e2m1_block(const void *from, bool gguf, const uint8_t (*table)[16],
+                                    vf *out) {
+    const vi picks = gguf ? _mm256_setr_epi8(0, 8, 1, 9, 2, 10, 3, 11, 0, 8, 1, 9, 2, 10, 3, 11, 4,
+                                             12, 5, 13, 6, 14, 7, 15, 4, 12, 5, 13, 6, 14, 7, 15)
+                          : _mm256_setr_epi8(0, 4, 0, 4, 1, 5, 1, 5, 8, 12, 8, 12, 9, 13, 9, 13, 2,
+                                             6, 2, 6, 3, 7, 3, 7, 10, 14, 10, 14, 11, 15, 11, 15);
     const vi bytes = _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128(from)), picks);
-    look_up_e2m1(_mm256_srli_epi16(_mm256_mullo_epi16(bytes, vi_set(0x00010010)), 4), table, out);
+    look_up_e2m1(gguf ? _mm256_srlv_epi64(bytes, _mm256_setr_epi64x(0, 4, 0, 4))
+                      : _mm256_srli_epi16(_mm256_mullo_epi16(bytes, vi_set(0x00010010)), 4),
+                 table, out);
 }
 
-/* The same for less work, with element SD_E2M1_SCRAMBLE(i) in place i. */
+/* The same for less work, with nibble SD_E2M1_SCRAMBLE(i) of the block in place i. The first half
+ * of the places holds the first half of the nibbles. */
 #define SD_E2M1_SCRAMBLE(i) ((i) / 16 * 16 + (i) % 4 * 4 + (i) % 16 / 4)
 SD_INLINE void vf_decode_e2m1_scrambled(const void *from, const uint8_t (*table)[16], vf *out) {
     const vi bytes = _mm256_broadcastsi128_si256(_mm_loadu_si128(from));

@@ -135,9 +135,11 @@ SD_INLINE vf vf_decode_e2m1(vi codes) {
 
 /* `table` is one of sd_by_scale.e2m1. */
 #define SD_HAVE_DECODE_E2M1_BLOCK
-SD_INLINE void vf_decode_e2m1_block(const void *from, const uint8_t (*table)[16], vf *out) {
+SD_INLINE void vf_decode_e2m1_block(const void *from, bool gguf, const uint8_t (*table)[16],
+                                    vf *out) {
     const uint8x16_t bytes = vld1q_u8(from);
-    const uint8x16x2_t codes = vzipq_u8(vandq_u8(bytes, vdupq_n_u8(15)), vshrq_n_u8(bytes, 4));
+    const uint8x16x2_t nibbles = {{vandq_u8(bytes, vdupq_n_u8(15)), vshrq_n_u8(bytes, 4)}};
+    const uint8x16x2_t codes = gguf ? nibbles : vzipq_u8(nibbles.val[0], nibbles.val[1]);
     for (int64_t half = 0; half < 2; half++) {
         const uint8x16x2_t values = vzipq_u8(vqtbl1q_u8(vld1q_u8(table[0]), codes.val[half]),
                                              vqtbl1q_u8(vld1q_u8(table[1]), codes.val[half]));

@@ -55,6 +55,14 @@
 #define SD_WITH_OPERAND_TYPE(dtype, ...)                                                           \
     (sd_is_mx(dtype) ? SD_WITH_MX_TYPE(dtype, __VA_ARGS__) : SD_WITH_FLOAT_TYPE(dtype, __VA_ARGS__))
 
+/* For the types of backends/storage.h. */
+#define SD_WITH_STORAGE_TYPE(dtype, function, ...)                                                 \
+    ((dtype) == SOFTDOT_NVFP4           ? function(SOFTDOT_NVFP4, __VA_ARGS__)                     \
+     : (dtype) == SOFTDOT_E2M1_GGUF     ? function(SOFTDOT_E2M1_GGUF, __VA_ARGS__)                 \
+     : (dtype) == SOFTDOT_E3M2_UNPACKED ? function(SOFTDOT_E3M2_UNPACKED, __VA_ARGS__)             \
+     : (dtype) == SOFTDOT_E2M3_UNPACKED ? function(SOFTDOT_E2M3_UNPACKED, __VA_ARGS__)             \
+                                        : function(SOFTDOT_E2M1_UNPACKED, __VA_ARGS__))
+
 SD_INLINE vf vf_div(vf a, vf b) {
     return a / b;
 }

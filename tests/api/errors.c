@@ -237,7 +237,7 @@ static void bad_options(void) {
                 "must be finite and positive");
     }
     const softdot_operand q = mx(2, SOFTDOT_E4M3, 4, 8), b = mx(4, SOFTDOT_E4M3, 8, 8);
-    const softdot_quantize_options rounding = {sizeof rounding, 2};
+    const softdot_quantize_options rounding = {sizeof rounding, 2, 0};
     REFUSED(softdot_quantize(target, &x, &q, &rounding, NULL), ARGUMENT, "options.rounding is 2");
     const softdot_scaled_dot_options precision = {sizeof precision, -1};
     REFUSED(softdot_scaled_dot(target, &q, &b, &y, &precision, NULL), ARGUMENT,
@@ -252,6 +252,52 @@ static void bad_options(void) {
     REFUSED(softdot_softmax(target, &x, &y, &newer.known, NULL), ARGUMENT, "does not have");
     newer.later = 0;
     CHECK_OK(softdot_softmax(target, &x, &y, &newer.known, NULL));
+    finish();
+}
+
+static void bad_storage(void) {
+    start();
+    const softdot_tensor x = matrix(0, SOFTDOT_F32, 4, 64);
+    softdot_operand q = mx(1, SOFTDOT_E2M1_GGUF, 4, 64);
+    REFUSED(softdot_quantize(target, &x, &q, NULL, NULL), ARGUMENT,
+            "q.scales is set, but e2m1_gguf blocks hold their own scales");
+    q = softdot_operand_matrix(memory + ROOM, NULL, SOFTDOT_E2M1_GGUF, 4, 48);
+    REFUSED(dot(q, q, x), ARGUMENT, "a.elements has K = 48, but e2m1_gguf needs a multiple of 32");
+    q = softdot_operand_swizzled(memory + ROOM, NULL, SOFTDOT_BF16, 4, 64);
+    REFUSED(dot(q, q, x), ARGUMENT, "a.scales is not set, but its layout is swizzled");
+
+    q = mx(1, SOFTDOT_E2M1, 4, 64);
+    q.scale_layout = 2;
+    REFUSED(dot(q, q, x), ARGUMENT, "a.scale_layout is 2");
+    q.scale_layout = SOFTDOT_SCALES_SWIZZLED;
+    REFUSED(dot(q, q, x), ARGUMENT,
+            "a.scales has shape [4, 2], but must have the shape of the swizzled tiles, [1, 512]");
+    q.elements.rank = 1;
+    REFUSED(dot(q, q, x), ARGUMENT, "a.elements has rank 1, but swizzled scales need");
+
+    q = mx(1, SOFTDOT_E2M1, 4, 64);
+    q.tensor_scale = matrix(3, SOFTDOT_F32, 1, 1);
+    REFUSED(dot(q, q, x), ARGUMENT, "a.tensor_scale is set, but a.elements is e2m1");
+    q.elements.dtype = SOFTDOT_NVFP4;
+    REFUSED(dot(q, q, x), DTYPE, "a.scales.dtype is e8m0, but must be e4m3");
+    q.scales.dtype = SOFTDOT_E4M3;
+    REFUSED(dot(q, q, x), ARGUMENT, "a.scales has 2 columns, but K = 64 in blocks of 16 needs 4");
+
+    q = mx(1, SOFTDOT_NVFP4, 4, 64);
+    const softdot_quantize_options rceil = {sizeof rceil, SOFTDOT_ROUNDING_RCEIL, 0},
+                                   keep = {sizeof keep, SOFTDOT_ROUNDING_FLOOR, 1};
+    REFUSED(softdot_quantize(target, &x, &q, &rceil, NULL), ARGUMENT, "always round to nearest");
+    REFUSED(softdot_quantize(target, &x, &q, &keep, NULL), ARGUMENT, "but q.tensor_scale is not");
+    if (golden)
+        REFUSED(softdot_quantize(target, &x, &q, NULL, NULL), UNAVAILABLE,
+                "nvfp4 runs on the CPU only");
+    q.tensor_scale = matrix(3, SOFTDOT_F32, 4, 1);
+    REFUSED(dot(q, q, x), ARGUMENT, "a.tensor_scale has shape [4, 1], but must be one number");
+    q.tensor_scale = matrix(3, SOFTDOT_BF16, 1, 1);
+    REFUSED(dot(q, q, x), DTYPE, "a.tensor_scale.dtype is bf16, but must be f32");
+    q.tensor_scale = matrix(0, SOFTDOT_F32, 1, 1);
+    REFUSED(softdot_quantize(target, &x, &q, NULL, NULL), ARGUMENT, "q.tensor_scale at");
+    REFUSED(dot(q, q, matrix(0, SOFTDOT_F32, 4, 4)), ARGUMENT, "overlaps a.tensor_scale");
     finish();
 }
 
@@ -332,10 +378,16 @@ static void memory_of_another_device(void) {
 }
 
 const test_case error_cases[] = {
-    CASE(null_pointers),    CASE(bad_types),
-    CASE(bad_shapes),       CASE(sizes_that_overflow),
-    CASE(bad_options),      CASE(bad_masks),
-    CASE(bad_statistics),   CASE(overlap),
-    CASE(overlap_is_exact), CASE(memory_of_another_device),
+    CASE(null_pointers),
+    CASE(bad_types),
+    CASE(bad_shapes),
+    CASE(sizes_that_overflow),
+    CASE(bad_options),
+    CASE(bad_masks),
+    CASE(bad_statistics),
+    CASE(bad_storage),
+    CASE(overlap),
+    CASE(overlap_is_exact),
+    CASE(memory_of_another_device),
     END_OF_CASES,
 };

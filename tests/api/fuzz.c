@@ -58,10 +58,23 @@ static softdot_tensor take_resized(int slot, softdot_dtype dtype, int rank, cons
 
 static softdot_operand take_operand(int slot, int rank, const int64_t *shape) {
     softdot_operand o = SOFTDOT_OPERAND_INIT;
-    o.elements = take_tensor(slot, (softdot_dtype)(1 + (take() + 4) % 10), rank, shape);
-    if (take() == 0)
-        o.scales = take_resized(slot + 1, SOFTDOT_E8M0, rank, shape, rank - 1,
-                                SOFTDOT_MX_SCALES(shape[rank - 1]));
+    const softdot_dtype dtype = (softdot_dtype)(1 + (take() + 4) % SOFTDOT_NVFP4);
+    const bool nvfp4 = dtype == SOFTDOT_NVFP4;
+    o.elements = take_tensor(slot, dtype, rank, shape);
+    o.scale_layout = take() % 3;
+    int64_t own[SOFTDOT_MAX_RANK];
+    memcpy(own, shape, sizeof own);
+    own[rank - 1] =
+        nvfp4 ? SOFTDOT_NVFP4_SCALES(shape[rank - 1]) : SOFTDOT_MX_SCALES(shape[rank - 1]);
+    if (o.scale_layout && rank > 1) {
+        own[rank - 1] = SOFTDOT_SWIZZLED_BYTES(1, own[rank - 1] % ((int64_t)1 << 50));
+        own[rank - 2] = own[rank - 2] / 128 + (own[rank - 2] % 128 != 0);
+    }
+    if ((take() == 0) != (dtype == SOFTDOT_E2M1_GGUF))
+        o.scales = take_tensor(slot + 1, nvfp4 ? SOFTDOT_E4M3 : SOFTDOT_E8M0, rank, own);
+    own[rank - 1] = own[rank > 1 ? rank - 2 : 0] = 1;
+    if ((take() == 0) == nvfp4)
+        o.tensor_scale = take_tensor(slot + 5, SOFTDOT_F32, rank, own);
     return o;
 }
 
@@ -106,7 +119,8 @@ static softdot_status block_scaled(const softdot_context *ctx, unsigned which, i
     const int64_t n = which == 8 ? take_integer() : shape[rank - 1];
     const softdot_tensor plain =
         take_resized(2, (softdot_dtype)(1 + take() % 3), rank, shape, rank - 1, n);
-    const softdot_quantize_options quantize = {sizeof quantize, option};
+    const softdot_quantize_options quantize = {sizeof quantize, (int32_t)option,
+                                               (int32_t)(option >> 32)};
     const softdot_scaled_dot_options dot = {sizeof dot, option};
     if (which == 6)
         return softdot_quantize(ctx, &plain, &a, &quantize, exec);

@@ -1,6 +1,6 @@
 /* Random calls of every operation, with special values, against the oracle. On a CPU each view
  * starts or ends at a protected page. SOFTDOT_TEST_CASES sets their number. */
-#include "backends/formats.h"
+#include "backends/storage.h"
 #include "tests/mx/conversion.h"
 #include "tests/mx/product.h"
 #include "tests/softmax/check.h"
@@ -59,18 +59,45 @@ static void conversion(bool quantizes) {
     free_operand(&from);
 }
 
+static softdot_dtype random_storage_type(int plain_types) {
+    return random_below(3) ? storage_types[random_below(STORAGE_TYPES)]
+                           : operand_types[random_below(plain_types)];
+}
+
+static void stored_conversion(bool quantizes) {
+    const shape s = random_shape(random_size(3000));
+    const softdot_dtype plain = random_float_type(), dtype = random_storage_type(MX_TYPES);
+    operand q = make_stored(dtype, s, random_layout(), quantizes ? OUTPUT : INPUT);
+    if (quantizes) {
+        operand x = random_operand(plain, shape_of(&q.elements), random_layout());
+        set_random_codes(&x.elements, random_below(20));
+        quantize_into(&x.elements, &q, dtype != SOFTDOT_NVFP4 && random_below(2), false);
+        free_operand(&x);
+    } else {
+        fill_operand(&q);
+        set_random_codes(&q.scales, random_below(20));
+        set_random_codes(&q.tensor_scale, random_below(2));
+        check_dequantize(&q, plain, random_layout());
+    }
+    free_operand(&q);
+}
+
 static operand random_factor(int64_t batch, int64_t k) {
     const int64_t rows = llround(random_size(random_below(10) ? 40 : 300));
     const shape s = random_below(2) ? SHAPE(batch, rows, k) : SHAPE(rows, k);
-    const softdot_dtype dtype = operand_types[random_below(OPERAND_TYPES)];
-    operand o = random_operand(dtype, s, random_layout());
-    if (o.scales.count && random_below(8) == 0)
-        set_code(&o.scales, random_below(o.scales.count), SD_SCALE_NAN);
+    const bool stored = !golden && random_below(3) == 0;
+    softdot_dtype dtype =
+        stored ? random_storage_type(OPERAND_TYPES) : operand_types[random_below(OPERAND_TYPES)];
+    dtype = dtype == SOFTDOT_E2M1_GGUF && k % 32 ? SOFTDOT_NVFP4 : dtype;
+    operand o = (stored ? random_stored : random_operand)(dtype, s, random_layout());
+    if (block_count(&o) && random_below(8) == 0)
+        set_scale(&o, random_below(block_count(&o)), SD_SCALE_NAN);
     return o;
 }
 
 static void dot(void) {
-    const int64_t batch = 1 + random_below(3), k = llround(random_size(600)) - 1;
+    const int64_t batch = 1 + random_below(3), length = llround(random_size(600)) - 1;
+    const int64_t k = random_below(4) ? length : sd_round_up(length, 32);
     const operand a = random_factor(batch, k), b = random_factor(batch, k);
     const softdot_dtype dtype = random_float_type();
     product p = make_product(a, b, dtype, random_layout());
@@ -87,7 +114,7 @@ static void random_calls(void) {
         if (i % 8 < 4)
             softmax();
         else if (i % 8 < 6)
-            conversion(i % 2);
+            (!golden && random_below(3) == 0 ? stored_conversion : conversion)(i % 2);
         else
             dot();
     }

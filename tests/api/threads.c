@@ -47,15 +47,20 @@ static uint64_t run_everything(const softdot_context *ctx) {
     const int64_t n = 700, k = 600;
     uint8_t *bytes = allocate((size_t)(n * k * 2));
     const softdot_tensor weights = softdot_matrix(input, SOFTDOT_F32, n, k);
-    const softdot_operand b = softdot_operand_matrix(bytes, bytes + n * k, SOFTDOT_E4M3, n, k);
-    CHECK_OK(softdot_quantize(ctx, &weights, &b, NULL, NULL));
+    float tensor_scale = 0;
+    softdot_operand b[] = {softdot_operand_matrix(bytes, bytes + n * k, SOFTDOT_E4M3, n, k),
+                           softdot_operand_swizzled(bytes + n * k / 4 * 5, bytes + n * k / 4 * 7,
+                                                    SOFTDOT_NVFP4, n, k)};
+    b[1].tensor_scale = softdot_matrix(&tensor_scale, SOFTDOT_F32, 1, 1);
+    for (int i = 0; i < COUNT(b); i++)
+        CHECK_OK(softdot_quantize(ctx, &weights, &b[i], NULL, NULL));
     sum = checksum(sum, bytes, (size_t)(n * k * 2));
     const int64_t rows[] = {1, 3, 32, 100, 197};
     for (int i = 0; i < COUNT(rows); i++) {
         const int64_t m = rows[i];
         const softdot_operand a = softdot_operand_matrix(input, NULL, SOFTDOT_F32, m, k);
         const softdot_tensor c = softdot_matrix(out, SOFTDOT_F32, m, n);
-        CHECK_OK(softdot_scaled_dot(ctx, &a, &b, &c, NULL, NULL));
+        CHECK_OK(softdot_scaled_dot(ctx, &a, &b[i % 2], &c, NULL, NULL));
         sum = checksum(sum, out, sizeof(float) * (size_t)(m * n));
     }
     free(bytes);

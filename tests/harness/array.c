@@ -46,6 +46,12 @@ array make_array(softdot_dtype dtype, shape s, layout l, poison fill) {
     return a;
 }
 
+shape shape_of(const array *a) {
+    shape s = {a->view.rank, {0}};
+    memcpy(s.extent, a->view.shape, sizeof s.extent);
+    return s;
+}
+
 bool protect_pages;
 
 /* With a protected page on each side. */
@@ -130,10 +136,18 @@ static unsigned char *locate(const array *a, int64_t index, int bit, int *place)
         *place = 0;
         return (unsigned char *)t->data + index * (bits / 8);
     }
-    const int64_t row = index / length, position = (index - row * length) * bits + bit;
+    const int64_t row = index / length, k = index - row * length;
+    const int64_t position =
+        bit + (t->dtype == SOFTDOT_E2M1_GGUF ? (k / 32 * 17 + 1 + k % 16) * 8 + k % 32 / 16 * 4
+                                             : k * bits);
     *place = (int)(position % 8);
     /* A stride counts units, and the bytes before an element are a whole number of them. */
     return (unsigned char *)t->data + row_offset(t, row) + position / 8 * t->strides[t->rank - 1];
+}
+
+unsigned char *gguf_scale(const array *a, int64_t block) {
+    int place;
+    return locate(a, 32 * block, 0, &place) - a->view.strides[a->view.rank - 1];
 }
 
 uint64_t get_code(const array *a, int64_t index) {
@@ -177,8 +191,10 @@ void set_value(array *a, int64_t index, double value) {
 }
 
 const char *dtype_name(softdot_dtype dtype) {
-    static const char *const names[] = {"",     "f32",  "f16",  "bf16", "f64",  "e4m3", "e5m2",
-                                        "e3m2", "e2m3", "e2m1", "int8", "e8m0", "bool"};
+    static const char *const names[] = {
+        "",     "f32",           "f16",           "bf16",          "f64",       "e4m3",
+        "e5m2", "e3m2",          "e2m3",          "e2m1",          "int8",      "e8m0",
+        "bool", "e3m2_unpacked", "e2m3_unpacked", "e2m1_unpacked", "e2m1_gguf", "nvfp4"};
     return names[dtype];
 }
 

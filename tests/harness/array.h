@@ -42,6 +42,7 @@ typedef struct array {
 
 array make_array(softdot_dtype dtype, shape s, layout l, poison fill);
 void free_array(array *a);
+shape shape_of(const array *a);
 
 /* While this is set, a view on a CPU target starts or ends at a page that may not be touched. */
 extern bool protect_pages;
@@ -58,6 +59,7 @@ uint64_t get_code(const array *a, int64_t index);
 void set_code(array *a, int64_t index, uint64_t code);
 double get_value(const array *a, int64_t index);
 void set_value(array *a, int64_t index, double value);
+unsigned char *gguf_scale(const array *a, int64_t block);
 
 const char *dtype_name(softdot_dtype dtype);
 const char *shape_text(shape s); /* valid until the next call */

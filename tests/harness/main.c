@@ -13,7 +13,7 @@ extern const test_case softmax_value_cases[], softmax_shape_cases[], softmax_thr
     softmax_long_sum_cases[], softmax_large_cases[], quantize_cases[], scaled_dot_cases[],
     error_cases[], context_cases[], thread_cases[], fork_cases[], topology_cases[], planner_cases[],
     stream_cases[], softmax_kernel_cases[], property_cases[], allocation_cases[],
-    dot_kernel_cases[];
+    dot_kernel_cases[], storage_cases[];
 
 static const struct {
     const char *name;
@@ -29,6 +29,7 @@ static const struct {
     {"softmax_large", softmax_large_cases},
     {"quantize", quantize_cases},
     {"scaled_dot", scaled_dot_cases},
+    {"storage", storage_cases},
     {"properties", property_cases},
     {"allocations", allocation_cases},
     {"errors", error_cases},

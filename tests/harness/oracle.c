@@ -46,6 +46,11 @@ double oracle_decode(softdot_dtype dtype, uint64_t code) {
     case SOFTDOT_F32: return as.f32;
     case SOFTDOT_INT8: return ((double)code - (code < 128 ? 0 : 256)) / 64;
     case SOFTDOT_E8M0: return code == 255 ? NAN : power_of_two((int)code - 127);
+    case SOFTDOT_E3M2_UNPACKED: return decode_small_float(SOFTDOT_E3M2, (int)code % 64);
+    case SOFTDOT_E2M3_UNPACKED: return decode_small_float(SOFTDOT_E2M3, (int)code % 64);
+    case SOFTDOT_E2M1_UNPACKED:
+    case SOFTDOT_E2M1_GGUF:
+    case SOFTDOT_NVFP4: return decode_small_float(SOFTDOT_E2M1, (int)code % 16);
     default: return decode_small_float(dtype, (int)code);
     }
 }
@@ -106,6 +111,30 @@ int oracle_quantize(softdot_dtype dtype, bool rceil, const double *values, int c
     for (int i = 0; i < count; i++)
         codes[i] = nearest_code(dtype, values[i] / power_of_two(exponent));
     return exponent + 127;
+}
+
+/* A double has over twice the digits of a float, so rounding its quotient gives the float's. */
+static double f32(double value) {
+    return (float)value;
+}
+
+double oracle_tensor_scale(double amax) {
+    return fmax(f32(amax / 2688), 0x1p-120);
+}
+
+int oracle_quantize_nvfp4(double tensor_scale, const double *values, int count, int *codes) {
+    double amax = 0;
+    for (int i = 0; i < count; i++) {
+        amax = isfinite(values[i]) ? fmax(amax, fabs(values[i])) : INFINITY;
+        codes[i] = 0;
+    }
+    if (isinf(amax) || !isfinite(tensor_scale) || tensor_scale < 0x1p-120)
+        return 0x7F;
+    const int byte = nearest_code(SOFTDOT_E4M3, fmax(f32(f32(amax / 6) / tensor_scale), 0x1p-6));
+    const double factor = f32(f32(1 / tensor_scale) / oracle_decode(SOFTDOT_E4M3, (uint64_t)byte));
+    for (int i = 0; i < count; i++)
+        codes[i] = nearest_code(SOFTDOT_E2M1, f32(values[i] * factor));
+    return byte;
 }
 
 /* Only F64 needs more than a double, and long double is slow where it is emulated. */

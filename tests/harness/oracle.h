@@ -16,6 +16,10 @@ bool oracle_accepts(softdot_dtype dtype, double actual, double exact, double bou
 
 /* Quantises one block, and returns its scale byte. */
 int oracle_quantize(softdot_dtype dtype, bool rceil, const double *values, int count, int *codes);
+int oracle_quantize_nvfp4(double tensor_scale, const double *values, int count, int *codes);
+
+/* NVFP4's, from the largest finite magnitude. */
+double oracle_tensor_scale(double amax);
 
 /* One line: its exact result and each element's error bound. `dy` is NULL going forward. */
 void oracle_softmax(softdot_dtype dtype, const softdot_softmax_options *options, int64_t length,

@@ -4,10 +4,11 @@
 
 #include "tests/mx/operand.h"
 
+void quantize_into(array *x, operand *q, bool rceil, bool keep_tensor_scale);
 operand quantized(array *x, softdot_dtype dtype, layout l, bool rceil);
 array dequantized(operand *q, softdot_dtype dtype, layout l);
 
-/* The same, with the result freed. */
+/* The last two, with the result freed. */
 void check_quantize(array *x, softdot_dtype dtype, layout l, bool rceil);
 void check_dequantize(operand *q, softdot_dtype dtype, layout l);
 

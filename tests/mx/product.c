@@ -139,6 +139,12 @@ operand random_operand(softdot_dtype dtype, shape s, layout l) {
     return o;
 }
 
+operand random_stored(softdot_dtype dtype, shape s, layout l) {
+    operand o = make_stored(dtype, s, l, INPUT);
+    fill_operand(&o);
+    return o;
+}
+
 void check_random(operand a, operand b, softdot_dtype c_type, layout c_layout) {
     product p = make_product(a, b, c_type, c_layout);
     p.random = true;

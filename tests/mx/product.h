@@ -19,6 +19,7 @@ void free_product(product *p);
 void check_product(product *p);
 
 operand random_operand(softdot_dtype dtype, shape s, layout l);
+operand random_stored(softdot_dtype dtype, shape s, layout l); /* as make_stored */
 void check_random(operand a, operand b, softdot_dtype c_type, layout c_layout);
 void check_dense(softdot_dtype a, softdot_dtype b, int64_t m, int64_t n, int64_t k);
 

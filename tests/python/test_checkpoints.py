@@ -1,5 +1,6 @@
 """Weights that other projects wrote, against those projects' own code."""
 
+import gguf
 import ml_dtypes
 import numpy as np
 import pytest
@@ -8,6 +9,8 @@ from reference import ELEMENTS, check_product, decode, pack
 from safetensors.torch import load_file, save_file
 from torchao.prototype.mx_formats.config import ScaleCalculationMode
 from torchao.prototype.mx_formats.mx_tensor import to_dtype, to_mx
+from torchao.prototype.mx_formats.nvfp4_tensor import NVFP4Tensor, per_tensor_amax_to_scale
+from torchao.prototype.mx_formats.utils import to_blocked
 
 import softdot
 
@@ -38,11 +41,13 @@ def test_quantized_bytes_equal_torchaos(rng, format, rounding, dtype):
     x = weights(rng, 256, 2048).to(dtype)
     scales, data = to_mx(x, TORCHAO[format], 32, ScaleCalculationMode(rounding))
     data = data.view(torch.uint8).numpy()
+    fp6 = format in ("e3m2", "e2m3")
     q = softdot.quantize(x, format, rounding)
     np.testing.assert_array_equal(q.scales, scales.view(torch.uint8))
-    np.testing.assert_array_equal(
-        q.data, pack(data, format) if format in ("e3m2", "e2m3") else data
-    )
+    np.testing.assert_array_equal(q.data, pack(data, format) if fp6 else data)
+    q = softdot.quantize(x, format, rounding, layout="unpacked" if fp6 else "packed", swizzled=True)
+    np.testing.assert_array_equal(q.scales.flatten(), to_blocked(scales.view(torch.uint8)))
+    np.testing.assert_array_equal(q.data, data)
 
 
 @pytest.mark.parametrize("format", ["e4m3", "e5m2", "e2m1"])
@@ -67,6 +72,90 @@ def test_gpt_oss_experts(rng, tmp_path):
     assert q.data.data_ptr() == stored["blocks"].data_ptr()
     tokens = rng.normal(size=(2, 3, 2880)).astype(np.float32)
     check_product(softdot.scaled_dot(torch.from_numpy(tokens), q).numpy(), tokens, values.numpy())
+
+
+def check_reads(rng, q, values, rtol=0):
+    np.testing.assert_allclose(q.dequantize(), values, rtol=rtol, atol=0)
+    for rows in 1, 5, 40:
+        tokens = rng.normal(size=(rows, q.k)).astype(np.float32)
+        own = torch.from_numpy(tokens) if torch.is_tensor(q.data) else tokens
+        check_product(np.asarray(softdot.scaled_dot(own, q)), tokens, np.asarray(values))
+
+
+def test_gguf_file(rng, tmp_path):
+    mxfp4, x = gguf.GGMLQuantizationType.MXFP4, weights(rng, 2, 24, 2880).numpy()
+    writer = gguf.GGUFWriter(tmp_path / "weights.gguf", "gpt-oss")
+    writer.add_tensor("experts", gguf.quantize(x, mxfp4), raw_dtype=mxfp4)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    (stored,) = gguf.GGUFReader(tmp_path / "weights.gguf").tensors
+    q = softdot.MXTensor(stored.data, None, "e2m1", layout="gguf")
+    assert q.shape == x.shape and np.shares_memory(q.data, stored.data)
+    check_reads(rng, q, gguf.dequantize(stored.data, mxfp4))
+    ours = softdot.quantize(x, "e2m1", layout="gguf")
+    np.testing.assert_array_equal(ours.scales, softdot.quantize(x, "e2m1").scales)
+    np.testing.assert_array_equal(
+        gguf.dequantize(ours.data, mxfp4), softdot.quantize(x, "e2m1").dequantize()
+    )
+
+
+@pytest.mark.parametrize("format", TORCHAO)
+def test_swizzled_scales_and_unpacked_fp6(rng, tmp_path, format):
+    scales, data = to_mx(weights(rng, 200, 160), TORCHAO[format], 32)
+    values = to_dtype(data, scales, TORCHAO[format], 32, torch.float32)
+    stored = through_a_file(tmp_path, data=data, scales=to_blocked(scales))
+    layout = "unpacked" if format in ("e3m2", "e2m3") else "packed"
+    q = softdot.MXTensor(stored["data"], stored["scales"], format, layout=layout, swizzled=True)
+    assert q.data.data_ptr() == stored["data"].data_ptr()
+    assert q.scales.data_ptr() == stored["scales"].data_ptr()
+    check_reads(rng, q, values)
+
+
+@pytest.mark.parametrize("swizzled", [False, True])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_nvfp4(rng, tmp_path, dtype, swizzled):
+    sizes = 2.0 ** rng.integers(-22, 0, (300, 65)).repeat(16, -1)
+    x = torch.from_numpy(rng.normal(size=sizes.shape) * sizes).to(dtype)
+    found = per_tensor_amax_to_scale(x.abs().max())
+    for given, scale in (None, found), (found / 3, found / 3), (1.0, None):
+        theirs = NVFP4Tensor.to_nvfp4(x, per_tensor_scale=scale, is_swizzled_scales=swizzled)
+        ours = softdot.quantize(x, "nvfp4", swizzled=swizzled, tensor_scale=given)
+        assert ours.tensor_scale == (1 if scale is None else scale)
+        np.testing.assert_array_equal(
+            ours.scales.flatten(), theirs.scale.view(torch.uint8).flatten()
+        )
+        np.testing.assert_array_equal(ours.data, theirs.qdata)
+
+        stored = through_a_file(tmp_path, data=theirs.qdata, scales=theirs.scale)
+        q = softdot.MXTensor(
+            stored["data"], stored["scales"], "nvfp4", swizzled=swizzled, tensor_scale=scale
+        )
+        assert q.scales.data_ptr() == stored["scales"].data_ptr()
+        # torchao rounds twice, and softdot once.
+        check_reads(rng, q, theirs.dequantize(torch.float32), rtol=2**-22)
+
+
+def test_nvfp4_experts_have_their_own_tensor_scales(rng):
+    x = torch.from_numpy(rng.normal(size=(3, 20, 64)) * [[[1]], [[100]], [[0.01]]]).float()
+    scale = per_tensor_amax_to_scale(x.abs().amax((1, 2), keepdim=True))
+    theirs = NVFP4Tensor.to_nvfp4(x, per_tensor_scale=scale)
+    q = softdot.quantize(x, "nvfp4", tensor_scale=scale)
+    np.testing.assert_array_equal(q.data, theirs.qdata)
+    check_reads(rng, q, theirs.dequantize(torch.float32), rtol=2**-22)
+
+
+@pytest.mark.parametrize("format", ["e3m2", "e2m3", "e2m1"])
+def test_ml_dtypes_has_an_element_a_byte(rng, tmp_path, format):
+    elements = rng.normal(size=(9, 70)).astype(ELEMENTS[format])
+    scales = rng.integers(120, 130, (9, 3), np.uint8)
+    elements.tofile(tmp_path / "elements")
+    stored = np.memmap(tmp_path / "elements", elements.dtype, "r", shape=elements.shape)
+    q = softdot.MXTensor(stored, scales, format)
+    assert q.layout == "unpacked" and np.shares_memory(q.data, stored)
+    powers = scales.view(ml_dtypes.float8_e8m0fnu).astype(np.float32).repeat(32, -1)[:, :70]
+    check_reads(rng, q, elements.astype(np.float32) * powers)
 
 
 def test_ml_dtypes_arrays(rng):

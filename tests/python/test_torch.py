@@ -72,9 +72,9 @@ def test_opcheck(normal):
             ops.softmax_backward,
             (softdot.softmax(x), x, None, None, None, 1, 0.5, False, 0, x.dtype),
         ),
-        (ops.quantize, (x, 7, 1)),
-        (ops.dequantize, (q.data, q.scales, 9, 70, torch.bfloat16)),
-        (ops.scaled_dot, (x, None, 0, 0, q.data, q.scales, 9, 70, 0, torch.float32)),
+        (ops.quantize, (x, None, 7, 1)),
+        (ops.dequantize, (*q._operand, torch.bfloat16)),
+        (ops.scaled_dot, (x, None, None, 0, 0, *q._operand, 0, torch.float32)),
     ]:
         assert set(torch.library.opcheck(op, args).values()) == {"SUCCESS"}
 

@@ -12,13 +12,18 @@ typedef struct dlpack_tensor {
 
 enum { DLPACK_CPU = 1, DLPACK_CUDA = 2, DLPACK_PINNED = 3, DLPACK_MANAGED = 13 };
 
+/* All types but the floats come as bytes. */
+static Py_ssize_t item_bytes_of(softdot_dtype dtype) {
+    return dtype > SOFTDOT_F64 ? 1 : (Py_ssize_t)softdot_row_bytes(dtype, 1);
+}
+
 static bool start_view(borrowed *to, softdot_dtype dtype, Py_ssize_t rank, Py_ssize_t item_bytes) {
     if (rank > SOFTDOT_MAX_RANK) {
         PyErr_Format(PyExc_ValueError, "an array has %zd axes, but the limit is %d", rank,
                      SOFTDOT_MAX_RANK);
         return false;
     }
-    if ((size_t)item_bytes != softdot_row_bytes(dtype, 1)) {
+    if (item_bytes != item_bytes_of(dtype)) {
         PyErr_Format(PyExc_TypeError, "an array has items of %zd bytes, which its type does not",
                      item_bytes);
         return false;
@@ -81,7 +86,7 @@ static bool from_buffer(PyObject *object, softdot_dtype dtype, bool writable, bo
 }
 
 static bool from_shape(PyObject *shape, softdot_dtype dtype, int slot, borrowed *to) {
-    if (!start_view(to, dtype, PyTuple_Size(shape), (Py_ssize_t)softdot_row_bytes(dtype, 1)))
+    if (!start_view(to, dtype, PyTuple_Size(shape), item_bytes_of(dtype)))
         return false;
     for (int d = 0; d < to->view.rank; d++) {
         to->view.shape[d] = PyLong_AsLongLong(PyTuple_GetItem(shape, d));

@@ -7,10 +7,10 @@
 
 const int arrays_of[OPERATIONS] = {
     [SOFTMAX] = 4,         [BACKWARD] = 4, [STATS] = 5,      [FINISH] = 6,    [BACKWARD_STATS] = 4,
-    [BACKWARD_FINISH] = 5, [QUANTIZE] = 3, [DEQUANTIZE] = 3, [SCALED_DOT] = 5};
+    [BACKWARD_FINISH] = 5, [QUANTIZE] = 5, [DEQUANTIZE] = 4, [SCALED_DOT] = 7};
 const int outputs_of[OPERATIONS] = {
     [SOFTMAX] = 1,         [BACKWARD] = 1, [STATS] = 2,      [FINISH] = 1,    [BACKWARD_STATS] = 1,
-    [BACKWARD_FINISH] = 1, [QUANTIZE] = 2, [DEQUANTIZE] = 1, [SCALED_DOT] = 1};
+    [BACKWARD_FINISH] = 1, [QUANTIZE] = 3, [DEQUANTIZE] = 1, [SCALED_DOT] = 1};
 
 /* Host arrays get a "cpu" context of their own, so that they never start CUDA. */
 softdot_status context_for(int device, const softdot_context **ctx) {
@@ -35,22 +35,27 @@ softdot_status context_for(int device, const softdot_context **ctx) {
     return SOFTDOT_OK;
 }
 
+/* A bias, mask or tensor scale, or NULL. One without axes broadcasts like one of a single element.
+ */
+static const softdot_tensor *optional(softdot_tensor *t) {
+    if (t->dtype && t->rank == 0)
+        t->shape[t->rank++] = 1;
+    return t->dtype ? t : NULL;
+}
+
 /* False if rows of `k` elements are not what the array holds. */
-static bool make_operand(const softdot_tensor *arrays, int64_t k, softdot_operand *operand) {
-    *operand = (softdot_operand){sizeof *operand, arrays[0], arrays[1]};
+static bool make_operand(softdot_tensor *arrays, int64_t k, bool swizzled,
+                         softdot_operand *operand) {
+    optional(&arrays[2]);
+    *operand =
+        (softdot_operand){sizeof *operand, arrays[0], arrays[1],
+                          swizzled ? SOFTDOT_SCALES_SWIZZLED : SOFTDOT_SCALES_PLAIN, arrays[2]};
     softdot_tensor *elements = &operand->elements;
     if (elements->dtype < SOFTDOT_E4M3 || elements->rank < 1)
         return true;
     const int64_t bytes = elements->shape[elements->rank - 1];
     elements->shape[elements->rank - 1] = k;
     return (int64_t)softdot_row_bytes(elements->dtype, k) == bytes;
-}
-
-/* A bias or mask, or NULL. One without axes broadcasts like one of a single element. */
-static const softdot_tensor *optional(softdot_tensor *t) {
-    if (t->rank == 0)
-        t->shape[t->rank++] = 1;
-    return t->dtype ? t : NULL;
 }
 
 static softdot_status call_softmax(const softdot_context *ctx, request *r,
@@ -79,24 +84,29 @@ static softdot_status call_softmax(const softdot_context *ctx, request *r,
     }
 }
 
-static softdot_status call(const softdot_context *ctx, request *r, const softdot_operand *q) {
-    const softdot_tensor *t = r->arrays;
+static softdot_status call(const softdot_context *ctx, request *r, softdot_operand *q) {
+    softdot_tensor *t = r->arrays;
     const softdot_exec exec = {sizeof exec, r->stream, NULL, 0, r->dry_run};
-    const softdot_quantize_options quantize = {sizeof quantize, r->options[0]};
-    const softdot_scaled_dot_options dot = {sizeof dot, r->options[0]};
+    const int32_t choice = (int32_t)(r->options[0] & CHOICE);
+    const bool keep = r->op == QUANTIZE && optional(&t[1]);
+    if (keep)
+        q[0].tensor_scale = t[1];
+    const softdot_quantize_options quantize = {sizeof quantize, choice, keep};
+    const softdot_scaled_dot_options dot = {sizeof dot, choice};
     switch (r->op) {
     case QUANTIZE: return softdot_quantize(ctx, &t[0], &q[0], &quantize, &exec);
-    case DEQUANTIZE: return softdot_dequantize(ctx, &q[0], &t[2], NULL, &exec);
-    case SCALED_DOT: return softdot_scaled_dot(ctx, &q[0], &q[1], &t[4], &dot, &exec);
+    case DEQUANTIZE: return softdot_dequantize(ctx, &q[0], &t[3], NULL, &exec);
+    case SCALED_DOT: return softdot_scaled_dot(ctx, &q[0], &q[1], &t[6], &dot, &exec);
     default: return call_softmax(ctx, r, &exec);
     }
 }
 
 softdot_status run_request(request *r, const char **error) {
     softdot_operand q[2];
-    if ((r->op >= QUANTIZE &&
-         !make_operand(r->arrays + (r->op == QUANTIZE), r->options[1], &q[0])) ||
-        (r->op == SCALED_DOT && !make_operand(r->arrays + 2, r->options[2], &q[1]))) {
+    if ((r->op >= QUANTIZE && !make_operand(r->arrays + (r->op == QUANTIZE ? 2 : 0), r->options[1],
+                                            r->options[0] & FIRST_SWIZZLED, &q[0])) ||
+        (r->op == SCALED_DOT &&
+         !make_operand(r->arrays + 3, r->options[2], r->options[0] & SECOND_SWIZZLED, &q[1]))) {
         *error = "the last axis of an MXTensor's data does not hold k elements";
         return SOFTDOT_ERROR_ARGUMENT;
     }

@@ -7,7 +7,7 @@
 #include "softdot.h"
 
 #define REQUEST_OPTIONS 3
-#define REQUEST_ARRAYS 6
+#define REQUEST_ARRAYS 7
 #define ON_HOST (-1)
 
 /* The numbers, and the order of the arrays, are those of softdot/_codes.py. */
@@ -26,6 +26,9 @@ typedef enum operation {
 
 /* The bits of a softmax's last option. */
 enum { CAUSAL = 1, ZERO_EMPTY = 2, REPRODUCIBLE = 4 };
+
+/* The bits of the other operations' first option. */
+enum { CHOICE = 0xFF, FIRST_SWIZZLED = 0x100, SECOND_SWIZZLED = 0x200 };
 
 /* Outputs come last. */
 extern const int arrays_of[OPERATIONS], outputs_of[OPERATIONS];

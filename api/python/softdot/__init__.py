@@ -4,12 +4,13 @@ Each function takes NumPy, PyTorch, JAX or CuPy arrays without a copy, runs wher
 returns the same kind. A bad argument raises ValueError or TypeError, and nothing is written.
 """
 
+import numbers
 from typing import Any, TypeVar
 
 from softdot import _codes, _native, sharded
 from softdot._dispatch import check_same, framework_for
 from softdot._framework import Operand
-from softdot._tensor import MXTensor
+from softdot._tensor import MXTensor, parts_to_write, tensor_scale_of
 
 __all__ = [
     "MXTensor",
@@ -24,6 +25,7 @@ __all__ = [
 __version__ = _native.version
 
 _A = TypeVar("_A")
+_LARGEST_FLOAT32 = (2 - 2**-23) * 2.0**127
 
 
 def softmax(
@@ -101,31 +103,41 @@ def quantize(
     format: _codes.Format,
     rounding: _codes.Rounding = "floor",
     *,
+    layout: _codes.Layout = "packed",
+    swizzled: bool = False,
+    tensor_scale: _A | float | None = None,
     out: MXTensor[_A] | None = None,
 ) -> MXTensor[_A]:
     """Quantises float32, float16 or bfloat16 along the last axis, to the same bytes everywhere.
 
     "floor" is the OCP rule for a block's scale, under which its largest values may saturate.
-    "rceil" takes the smallest power of two at which none does.
+    "rceil" takes the smallest power of two at which none does. `layout` and `swizzled` are as in
+    MXTensor. "nvfp4" finds one tensor scale for all of x, unless `tensor_scale` gives it.
     """
     array: Any = x
-    code = _codes.choose("format", format, _codes.FORMATS)
+    code = _codes.format_code(format, layout, swizzled)
+    choice = _codes.choose("rounding", rounding, _codes.ROUNDINGS)
     if out is not None and not isinstance(out, MXTensor):
         raise TypeError(f"out is a {type(out).__name__}, but must be an MXTensor")
     framework = framework_for(x, "x", None if out is None else out.data)
-    if out is not None and (out.format != format or out.shape != tuple(array.shape)):
-        raise ValueError(f"out is {out}, but must be {format} of shape {tuple(array.shape)}")
-    data, scales = framework.quantize(
-        x,
-        code,
-        _codes.choose("rounding", rounding, _codes.ROUNDINGS),
-        (None, None) if out is None else (out.data, out.scales),
-    )
-    return MXTensor._unchecked(data, scales, format, array.shape[-1]) if out is None else out
+    if (
+        isinstance(tensor_scale, numbers.Real)
+        and not 2.0**-120 <= float(tensor_scale) <= _LARGEST_FLOAT32
+    ):
+        raise ValueError(f"tensor_scale is {tensor_scale}, but must be a float32 from 2**-120 up")
+    kept = tensor_scale_of(framework, tensor_scale, format, x)
+    if out is not None:
+        framework.quantize(
+            x, kept, code, choice, parts_to_write(out, format, code, array.shape, kept)
+        )
+        return out
+    data, scales, found = framework.quantize(x, kept, code, choice, (None, None, None))
+    operand = Operand(data, scales, found if kept is None else kept, code, array.shape[-1])
+    return MXTensor._unchecked(operand, format, layout)
 
 
 def _operand(x: object) -> Operand:
-    return x._operand() if isinstance(x, MXTensor) else Operand(x, None, 0, 0)
+    return x._operand if isinstance(x, MXTensor) else Operand(x, None, None, 0, 0)
 
 
 def scaled_dot(

@@ -9,12 +9,14 @@ from softdot._codes import (
     BACKWARD_STATS,
     BOOL,
     DEQUANTIZE,
-    E8M0,
+    F32,
     FINISH,
     QUANTIZE,
     SCALED_DOT,
     SOFTMAX,
     STATS,
+    dtypes_of,
+    first_option,
     not_a_mask,
 )
 from softdot._framework import (
@@ -24,7 +26,9 @@ from softdot._framework import (
     Operand,
     Options,
     Pair,
+    Parts,
     Shape,
+    measures,
     product_shape,
     quantized_shapes,
     stats_shape,
@@ -63,10 +67,24 @@ class Eager(Framework):
         code = self.code(x.dtype)
         return self.export(x), code
 
+    def scalar(self, beside: Array, value: float) -> Array:
+        x = self.empty(beside, (), self.dtype("float32"))
+        x[...] = value
+        return x
+
+    def optional(self, x: Array, dtype: int) -> tuple[object, int]:
+        return (None, 0) if x is None else (self.export(x), dtype)
+
     def operand(self, q: Operand) -> tuple[object, ...]:
         if not q.format:
-            return *self.floats(q.data), None, 0
-        return self.export(q.data), q.format, self.export(q.scales), E8M0
+            return *self.floats(q.data), None, 0, None, 0
+        data, scales = dtypes_of(q.format)
+        return (
+            self.export(q.data),
+            data,
+            *self.optional(q.scales, scales),
+            *self.optional(q.tensor_scale, F32),
+        )
 
     def launch(
         self,
@@ -82,7 +100,7 @@ class Eager(Framework):
         if mask is not None and mask.dtype != self.dtype("bool"):
             raise not_a_mask(mask.dtype)
         arrays = [*self.floats(first), *((None, 0) if second is None else self.floats(second))]
-        arrays += (None, 0) if mask is None else (self.export(mask), BOOL)
+        arrays += self.optional(mask, BOOL)
         for x in others:
             arrays += self.floats(x)
         run(operation, self.stream(first), scale, axis, log, flags, *arrays)
@@ -145,21 +163,29 @@ class Eager(Framework):
         self.launch(BACKWARD_STATS, options, y, dy, None, sum)
         return sum
 
-    def quantize(self, x: Array, format: int, rounding: int, out: Pair) -> Pair:
-        source, k = self.floats(x), x.shape[-1] if x.shape else 1
-        data, scales = out
-        if data is None:
-            shapes = quantized_shapes(x.shape, format)
-            data, scales = (self.empty(x, shape, self.dtype("uint8")) for shape in shapes)
-        q = self.operand(Operand(data, scales, format, k))
-        run(QUANTIZE, self.stream(x), 1.0, rounding, k, 0, *source, *q)
-        return data, scales
+    def quantize(
+        self, x: Array, tensor_scale: Array, format: int, rounding: int, out: Parts
+    ) -> Parts:
+        inputs, k = (
+            (*self.floats(x), *self.optional(tensor_scale, F32)),
+            x.shape[-1] if x.shape else 1,
+        )
+        if out[0] is None:
+            data, scales = (
+                None if shape is None else self.empty(x, shape, self.dtype("uint8"))
+                for shape in quantized_shapes(x.shape, format)
+            )
+            out = data, scales, self.scalar(x, 1) if measures(format, tensor_scale) else None
+        q = self.operand(Operand(*out, format, k))
+        run(QUANTIZE, self.stream(x), 1.0, first_option(rounding, format), k, 0, *inputs, *q)
+        return out
 
     def dequantize(self, q: Operand, dtype: DType, out: Array) -> Array:
         if out is None:
             out = self.empty(q.data, q.shape, self.dtype("float32" if dtype is None else dtype))
         self.check_out(out, dtype)
-        run(DEQUANTIZE, self.stream(out), 1.0, 0, q.k, 0, *self.operand(q), *self.floats(out))
+        option = first_option(0, q.format)
+        run(DEQUANTIZE, self.stream(out), 1.0, option, q.k, 0, *self.operand(q), *self.floats(out))
         return out
 
     def scaled_dot(self, a: Operand, b: Operand, precision: int, dtype: DType, out: Array) -> Array:
@@ -168,5 +194,6 @@ class Eager(Framework):
             own = self.dtype("float32" if dtype is None else dtype)
             out = self.empty(a.data, product_shape(a.shape, b.shape), own)
         self.check_out(out, dtype)
-        run(SCALED_DOT, self.stream(out), 1.0, precision, a.k, b.k, *inputs, *self.floats(out))
+        option = first_option(precision, a.format, b.format)
+        run(SCALED_DOT, self.stream(out), 1.0, option, a.k, b.k, *inputs, *self.floats(out))
         return out

@@ -4,21 +4,24 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from softdot._codes import BITS, BLOCK
+from softdot._codes import BLOCK_BYTES, GGUF, NVFP4, SWIZZLED, dtypes_of
 
 Array = Any
 DType = Any
 Shape = tuple[int, ...]
 Pair = tuple[Array, Array]
+# Data, scales and tensor scale. Each of the last two may be None.
+Parts = tuple[Array, Array, Array]
 # Of a softmax: axis, scale, log and the flags of _codes.py. A plain tuple is the fastest to make.
 Options = tuple[int, float, bool, int]
 
 
 class Operand(NamedTuple):
-    """MX bytes with their scales, or an array of floats, whose format is 0."""
+    """Quantised bytes with their scales, or an array of floats, whose format is 0."""
 
     data: Array
     scales: Array | None
+    tensor_scale: Array | None
     format: int
     k: int
 
@@ -32,10 +35,22 @@ def stats_shape(shape: Sequence[int], axis: int) -> Shape:
     return tuple(1 if axis in (d, d - len(shape)) else n for d, n in enumerate(shape))
 
 
-def quantized_shapes(shape: Sequence[int], format: int) -> tuple[Shape, Shape]:
-    """Of the data and the scales."""
-    *rows, k = shape or (1,)  # the C library refuses rank 0 in its own words
-    return (*rows, (k * BITS[format] + 7) // 8), (*rows, (k + BLOCK - 1) // BLOCK)
+def quantized_shapes(shape: Sequence[int], format: int) -> tuple[Shape, Shape | None]:
+    """Of the data and the scales. For a bad shape the C library says what is wrong."""
+    *rows, k = shape or (1,)
+    dtype = dtypes_of(format)[0]
+    if dtype == GGUF:
+        return (*rows, (k + 31) // 32 * BLOCK_BYTES[dtype]), None
+    data = (*rows, (k * BLOCK_BYTES[dtype] + 31) // 32)
+    columns = (k + 15) // 16 if dtype == NVFP4 else (k + 31) // 32
+    if format & SWIZZLED and rows:
+        return data, (*rows[:-1], (rows[-1] + 127) // 128, (columns + 3) // 4 * 512)
+    return data, (*rows, columns)
+
+
+def measures(format: int, tensor_scale: Array) -> bool:
+    """Whether quantising has to find a tensor scale."""
+    return tensor_scale is None and dtypes_of(format)[0] == NVFP4
 
 
 def product_shape(a: Shape, b: Shape) -> Shape:
@@ -53,6 +68,10 @@ class Framework(ABC):
     @abstractmethod
     def as_bytes(self, x: Array) -> Array:
         """The bytes of an array of a one-byte type, as uint8."""
+
+    @abstractmethod
+    def scalar(self, beside: Array, value: float) -> Array:
+        """A float32 array without axes."""
 
     @abstractmethod
     def softmax(
@@ -80,7 +99,10 @@ class Framework(ABC):
     def backward_stats(self, y: Array, dy: Array, options: Options) -> Array: ...
 
     @abstractmethod
-    def quantize(self, x: Array, format: int, rounding: int, out: Pair) -> Pair: ...
+    def quantize(
+        self, x: Array, tensor_scale: Array, format: int, rounding: int, out: Parts
+    ) -> Parts:
+        """Only a tensor scale that it finds is part of `out` and of the result."""
 
     @abstractmethod
     def dequantize(self, q: Operand, dtype: DType, out: Array) -> Array: ...

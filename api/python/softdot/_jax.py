@@ -16,12 +16,14 @@ from softdot._codes import (
     BACKWARD_STATS,
     BOOL,
     DEQUANTIZE,
-    E8M0,
+    F32,
     FINISH,
     QUANTIZE,
     SCALED_DOT,
     SOFTMAX,
     STATS,
+    dtypes_of,
+    first_option,
     not_a_mask,
 )
 from softdot._framework import (
@@ -31,6 +33,8 @@ from softdot._framework import (
     Operand,
     Options,
     Pair,
+    Parts,
+    measures,
     product_shape,
     quantized_shapes,
     stats_shape,
@@ -52,8 +56,23 @@ def result(shape: Sequence[int], dtype: DType) -> Slot:
     return floats(jax.ShapeDtypeStruct(shape, jax.dtypes.canonicalize_dtype(np.dtype(dtype))))
 
 
-def operand(q: Operand) -> list[Slot]:
-    return [(q.data, q.format), (q.scales, E8M0)] if q.format else [floats(q.data), (None, 0)]
+def optional(x: Any, dtype: int) -> Slot:
+    return x, 0 if x is None else dtype
+
+
+def with_rank(x: Array, rank: int) -> Array:
+    """Leading axes of 1, so that vmap's new axis lines up with that of the other arrays."""
+    return x if x is None or x.ndim >= rank else x[(None,) * (rank - x.ndim)]
+
+
+def operand(q: Operand, rank: int = 0) -> list[Slot]:
+    """A bad rank of 1 stays, for the C library to refuse."""
+    rank = max(rank, q.data.ndim) if q.data.ndim > 1 else q.data.ndim
+    data, scales, tensor_scale = (with_rank(x, rank) for x in q[:3])
+    if not q.format:
+        return [floats(data), (None, 0), (None, 0)]
+    dtypes = dtypes_of(q.format)
+    return [(data, dtypes[0]), optional(scales, dtypes[1]), optional(tensor_scale, F32)]
 
 
 def check(operation: int, scale: float, options: Sequence[int], slots: Sequence[Slot]) -> None:
@@ -73,7 +92,7 @@ def call(
     slots = [*inputs, *outputs]
     check(operation, scale, options, slots)
     method = "expand_dims" if operation == SCALED_DOT else "broadcast_all"
-    return jax.ffi.ffi_call(TARGET, [x for x, _ in outputs], vmap_method=method)(
+    return jax.ffi.ffi_call(TARGET, [x for x, _ in outputs if x is not None], vmap_method=method)(
         *(x for x, _ in inputs if x is not None),
         integers=np.array([operation, *options, *(code for _, code in slots)], np.int64),
         scale=np.float64(scale),
@@ -93,16 +112,13 @@ def launch(
     axis, scale, log, flags = options
     if mask is not None and mask.dtype != np.bool_:
         raise not_a_mask(mask.dtype)
-
-    def aligned(x: Array) -> Array:
-        """vmap's new axis must line up with x's."""
-        return x[(None,) * (first.ndim - x.ndim)]
-
     forward = operation in (SOFTMAX, STATS, FINISH)
     inputs = [
         floats(first),
-        (None, 0) if second is None else floats(aligned(second) if forward else second),
-        (None, 0) if mask is None else (aligned(mask), BOOL),
+        (None, 0)
+        if second is None
+        else floats(with_rank(second, first.ndim) if forward else second),
+        optional(with_rank(mask, first.ndim), BOOL),
         *map(floats, stats),
     ]
     return call(operation, scale, (axis, log, flags), inputs, outputs)
@@ -155,19 +171,16 @@ def refuse(out: Array) -> None:
         raise TypeError("out is given, but JAX arrays cannot be written to")
 
 
-def with_rank(q: Operand, rank: int) -> Operand:
-    """Leading axes of 1, so that vmap's new axis lines up in both operands."""
-    index = (None,) * (rank - q.data.ndim)
-    if not index or q.data.ndim < 2:
-        return q
-    return q._replace(data=q.data[index], scales=None if q.scales is None else q.scales[index])
-
-
 class Jax(Framework):
     name = "JAX"
 
     def as_bytes(self, x: Array) -> Array:
+        if x.dtype.name.startswith(("float4", "float6")):
+            raise TypeError(f"data has dtype {x.dtype}, which JAX cannot view as a byte an element")
         return x.view(np.uint8)
+
+    def scalar(self, beside: Array, value: float) -> Array:
+        return jnp.asarray(value, np.float32)
 
     def softmax(
         self,
@@ -201,25 +214,37 @@ class Jax(Framework):
     def backward_stats(self, y: Array, dy: Array, options: Options) -> Array:
         return launch(BACKWARD_STATS, static(options, y), y, dy, None, (), [stat(y, options)])[0]
 
-    def quantize(self, x: Array, format: int, rounding: int, out: Pair) -> Pair:
+    def quantize(
+        self, x: Array, tensor_scale: Array, format: int, rounding: int, out: Parts
+    ) -> Parts:
         refuse(out[0])
-        data, scales = (
-            jax.ShapeDtypeStruct(s, np.uint8) for s in quantized_shapes(x.shape, format)
-        )
-        options = (rounding, x.shape[-1] if x.shape else 1, 0)
-        data, scales = call(QUANTIZE, 1.0, options, [floats(x)], [(data, format), (scales, E8M0)])
-        return data, scales
+        finds = measures(format, tensor_scale)
+        outputs = [
+            optional(None if shape is None else jax.ShapeDtypeStruct(shape, np.uint8), dtype)
+            for shape, dtype in zip(
+                quantized_shapes(x.shape, format), dtypes_of(format), strict=True
+            )
+        ]
+        outputs.append(result((1,) * x.ndim, np.float32) if finds else (None, 0))
+        options = (first_option(rounding, format), x.shape[-1] if x.shape else 1, 0)
+        inputs = [floats(x), optional(with_rank(tensor_scale, x.ndim), F32)]
+        data, *others = call(QUANTIZE, 1.0, options, inputs, outputs)
+        if not finds:
+            return data, others[0] if others else None, None
+        return data, others[0], others[1].reshape(()) if x.size else self.scalar(x, 1)
 
     def dequantize(self, q: Operand, dtype: DType, out: Array) -> Array:
         refuse(out)
         x = result(q.shape, np.float32 if dtype is None else dtype)
-        return call(DEQUANTIZE, 1.0, (0, q.k, 0), operand(q), [x])[0]
+        return call(DEQUANTIZE, 1.0, (first_option(0, q.format), q.k, 0), operand(q), [x])[0]
 
     def scaled_dot(self, a: Operand, b: Operand, precision: int, dtype: DType, out: Array) -> Array:
         refuse(out)
         c = result(product_shape(a.shape, b.shape), np.float32 if dtype is None else dtype)
-        inputs = [*operand(with_rank(a, c[0].ndim)), *operand(with_rank(b, c[0].ndim))]
-        return call(SCALED_DOT, 1.0, (precision, a.k, b.k), inputs, [c])[0]
+        options = (first_option(precision, a.format, b.format), a.k, b.k)
+        return call(
+            SCALED_DOT, 1.0, options, [*operand(a, c[0].ndim), *operand(b, c[0].ndim)], [c]
+        )[0]
 
 
 def register() -> None:
@@ -230,8 +255,8 @@ def register() -> None:
         jax.ffi.register_ffi_target(TARGET, handler, platform=platform)
     jax.tree_util.register_pytree_node(
         MXTensor,
-        lambda q: ((q.data, q.scales), (q.format, q.k)),
-        lambda fixed, leaves: MXTensor._unchecked(*leaves, *fixed),
+        lambda q: (q._operand[:3], (q.format, q.layout, *q._operand[3:])),
+        lambda fixed, leaves: MXTensor._unchecked(Operand(*leaves, *fixed[2:]), *fixed[:2]),
     )
 
 

@@ -7,7 +7,17 @@ import torch
 from torch.autograd import forward_ad
 
 from softdot import _torch_ops as ops
-from softdot._framework import Array, DType, Framework, Operand, Options, Pair
+from softdot._framework import (
+    Array,
+    DType,
+    Framework,
+    Operand,
+    Options,
+    Pair,
+    Parts,
+    measures,
+    quantized_shapes,
+)
 from softdot._torch_eager import eager
 
 PLAIN = (torch.Tensor, torch.nn.Parameter)
@@ -79,6 +89,9 @@ class Torch(Framework):
     def as_bytes(self, x: Array) -> Array:
         return eager.as_bytes(x)
 
+    def scalar(self, beside: Array, value: float) -> Array:
+        return eager.scalar(beside, value)
+
     def softmax(
         self,
         x: Array,
@@ -122,24 +135,32 @@ class Torch(Framework):
         check_gradients("sharded.backward_stats", False, y, dy)
         return ops.softmax_backward_stats(y, dy, *options)
 
-    def quantize(self, x: Array, format: int, rounding: int, out: Pair) -> Pair:
-        if is_unobserved(x, *out):
-            data, scales = eager.quantize(x, format, rounding, out)
-            return written(data, out[0]), written(scales, out[1])
-        check_gradients("quantize", False, x)
-        data, scales = ops.quantize(x, format, rounding)
-        return deliver(data, out[0]), deliver(scales, out[1])
+    def quantize(
+        self, x: Array, tensor_scale: Array, format: int, rounding: int, out: Parts
+    ) -> Parts:
+        if is_unobserved(x, tensor_scale, *out):
+            data, scales, found = eager.quantize(x, tensor_scale, format, rounding, out)
+            return written(data, out[0]), written(scales, out[1]), written(found, out[2])
+        check_gradients("quantize", False, x, tensor_scale)
+        data, scales, found = ops.quantize(x, tensor_scale, format, rounding)
+        if out[2] is not None:
+            found = found.reshape(out[2].shape)
+        return (
+            deliver(data, out[0]),
+            None if quantized_shapes(x.shape, format)[1] is None else deliver(scales, out[1]),
+            deliver(found, out[2]) if measures(format, tensor_scale) else None,
+        )
 
     def dequantize(self, q: Operand, dtype: DType, out: Array) -> Array:
-        if is_unobserved(q.data, q.scales, out):
+        if is_unobserved(*q[:3], out):
             return written(eager.dequantize(q, dtype, out), out)
-        check_gradients("dequantize", False, out)
+        check_gradients("dequantize", False, q.tensor_scale, out)
         return deliver(ops.dequantize(*q, result_dtype(dtype, out, torch.float32)), out)
 
     def scaled_dot(self, a: Operand, b: Operand, precision: int, dtype: DType, out: Array) -> Array:
-        if is_unobserved(a.data, a.scales, b.data, b.scales, out):
+        if is_unobserved(*a[:3], *b[:3], out):
             return written(eager.scaled_dot(a, b, precision, dtype, out), out)
-        check_gradients("scaled_dot", False, a.data, b.data, out)
+        check_gradients("scaled_dot", False, *a[:3], *b[:3], out)
         own = result_dtype(dtype, out, torch.float32)
         return deliver(ops.scaled_dot(*a, *b, precision, own), out)
 

@@ -1,6 +1,6 @@
 """The custom operators torch.ops.softdot.*, which autograd and torch.compile see.
 
-A format, a rounding or a precision is its number in softdot.h; format 0 is an array of floats.
+A rounding or a precision is its number in softdot.h. A format is from _codes.py, or 0 for floats.
 `flags` are those of _codes.py, and `max` and `sum` are None unless a slice is being finished.
 """
 
@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from softdot._framework import Operand, product_shape, quantized_shapes, stats_shape
+from softdot._framework import Operand, measures, product_shape, quantized_shapes, stats_shape
 from softdot._torch_eager import eager
 
 OPTIONS = "int axis, float scale, bool log, int flags"
@@ -121,41 +121,59 @@ def softmax_gradient(ctx: Any, dy: Tensor) -> tuple[Any, ...]:
 softmax.register_autograd(softmax_gradient, setup_context=save_output)
 
 
+# An operator cannot return None, so a part that the format lacks is an empty tensor.
 @torch.library.custom_op("softdot::quantize", mutates_args=())
-def quantize(x: Tensor, format: int, rounding: int) -> tuple[Tensor, Tensor]:
-    return eager.quantize(x, format, rounding, (None, None))
+def quantize(
+    x: Tensor, tensor_scale: Tensor | None, format: int, rounding: int
+) -> tuple[Tensor, Tensor, Tensor]:
+    data, scales, found = eager.quantize(x, tensor_scale, format, rounding, (None, None, None))
+    return (
+        data,
+        data.new_empty(0) if scales is None else scales,
+        x.new_empty(0, dtype=torch.float32) if found is None else found,
+    )
 
 
 @quantize.register_fake
-def _(x: Tensor, format: int, rounding: int) -> tuple[Tensor, Tensor]:
+def _(
+    x: Tensor, tensor_scale: Tensor | None, format: int, rounding: int
+) -> tuple[Tensor, Tensor, Tensor]:
     data, scales = quantized_shapes(x.shape, format)
-    return x.new_empty(data, dtype=torch.uint8), x.new_empty(scales, dtype=torch.uint8)
+    return (
+        x.new_empty(data, dtype=torch.uint8),
+        x.new_empty(0 if scales is None else scales, dtype=torch.uint8),
+        x.new_empty(() if measures(format, tensor_scale) else 0, dtype=torch.float32),
+    )
 
 
-@torch.library.custom_op("softdot::dequantize", mutates_args=())
-def dequantize(data: Tensor, scales: Tensor, format: int, k: int, dtype: torch.dtype) -> Tensor:
-    x: Tensor = eager.dequantize(Operand(data, scales, format, k), dtype, None)
-    return x
+def operand(name: str) -> str:
+    """The fields of an Operand, in a schema."""
+    arrays = f"Tensor {name}, Tensor? {name}_scales, Tensor? {name}_tensor_scale"
+    return f"{arrays}, int {name}_format, SymInt {name}_k"
+
+
+@torch.library.custom_op(
+    "softdot::dequantize", mutates_args=(), schema=f"({operand('q')}, ScalarType dtype) -> Tensor"
+)
+def dequantize(*args: Any) -> Any:
+    return eager.dequantize(Operand(*args[:5]), args[5], None)
 
 
 @dequantize.register_fake
-def _(data: Tensor, scales: Tensor, format: int, k: int, dtype: torch.dtype) -> Tensor:
-    return data.new_empty(Operand(data, scales, format, k).shape, dtype=dtype)
+def _(*args: Any) -> Any:
+    return args[0].new_empty(Operand(*args[:5]).shape, dtype=args[5])
 
 
-# Each operand is the four fields of an Operand.
 @torch.library.custom_op(
     "softdot::scaled_dot",
     mutates_args=(),
-    schema="(Tensor a, Tensor? a_scales, int a_format, SymInt a_k,"
-    " Tensor b, Tensor? b_scales, int b_format, SymInt b_k,"
-    " int precision, ScalarType dtype) -> Tensor",
+    schema=f"({operand('a')}, {operand('b')}, int precision, ScalarType dtype) -> Tensor",
 )
 def scaled_dot(*args: Any) -> Any:
-    return eager.scaled_dot(Operand(*args[:4]), Operand(*args[4:8]), args[8], args[9], None)
+    return eager.scaled_dot(Operand(*args[:5]), Operand(*args[5:10]), args[10], args[11], None)
 
 
 @scaled_dot.register_fake
 def _(*args: Any) -> Any:
-    shape = product_shape(Operand(*args[:4]).shape, Operand(*args[4:8]).shape)
-    return args[0].new_empty(shape, dtype=args[9])
+    shape = product_shape(Operand(*args[:5]).shape, Operand(*args[5:10]).shape)
+    return args[0].new_empty(shape, dtype=args[11])

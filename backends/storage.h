@@ -1,0 +1,76 @@
+/* The ways to store an operand beyond plain MX: unpacked elements, GGUF's blocks, NVFP4 and
+ * swizzled scales. */
+#ifndef SOFTDOT_BACKENDS_STORAGE_H
+#define SOFTDOT_BACKENDS_STORAGE_H
+
+#include "backends/formats.h"
+
+SD_INLINE bool sd_is_other_storage(softdot_dtype dtype) {
+    return dtype >= SOFTDOT_E3M2_UNPACKED;
+}
+
+SD_INLINE bool sd_is_unpacked(softdot_dtype dtype) {
+    return dtype >= SOFTDOT_E3M2_UNPACKED && dtype <= SOFTDOT_E2M1_UNPACKED;
+}
+
+/* The type whose codes `dtype` holds. */
+SD_INLINE softdot_dtype sd_element_type(softdot_dtype dtype) {
+    return !sd_is_other_storage(dtype)      ? dtype
+           : dtype == SOFTDOT_E3M2_UNPACKED ? SOFTDOT_E3M2
+           : dtype == SOFTDOT_E2M3_UNPACKED ? SOFTDOT_E2M3
+                                            : SOFTDOT_E2M1;
+}
+
+/* The elements that share a scale. */
+SD_INLINE int64_t sd_block_size(softdot_dtype dtype) {
+    return dtype == SOFTDOT_NVFP4 ? SOFTDOT_NVFP4_BLOCK : SOFTDOT_MX_BLOCK;
+}
+
+/* Of a row's first `count` elements. */
+SD_INLINE int64_t sd_scale_count(softdot_dtype dtype, int64_t count) {
+    return dtype == SOFTDOT_NVFP4 ? SOFTDOT_NVFP4_SCALES(count) : SOFTDOT_MX_SCALES(count);
+}
+
+/* ---- Swizzled scales ---- */
+
+#define SD_BAND_ROWS INT64_C(128)  /* that share a row of the view */
+#define SD_TILE_COLUMNS INT64_C(4) /* that are neighbours in it */
+
+/* Where scale (row, column) lies in the row of the view that holds its band. */
+SD_INLINE int64_t sd_swizzle(uint64_t row, uint64_t column) {
+    return (int64_t)(column / 4 * 512 + row % 32 * 16 + row % 128 / 32 * 4 + column % 4);
+}
+
+/* ---- NVFP4 ----
+ *
+ * Each step rounds as torchao's does, so that the bytes are the same. */
+
+#define SD_NVFP4_SCALE_NAN 0x7F
+#define SD_NVFP4_LEAST_SCALE 0x1p-6F          /* the least normal E4M3 */
+#define SD_NVFP4_LEAST_TENSOR_SCALE 0x1p-120F /* under it, every reciprocal is still finite */
+
+/* From the largest finite magnitude, which then becomes the largest element under the largest
+ * block scale. */
+SD_INLINE float sd_nvfp4_tensor_scale(float amax) {
+    const float scale = amax / (6 * 448);
+    return scale > SD_NVFP4_LEAST_TENSOR_SCALE ? scale : SD_NVFP4_LEAST_TENSOR_SCALE;
+}
+
+/* The scale byte of a block; `amax` is as for sd_block_scale. */
+SD_INLINE uint32_t sd_nvfp4_block_scale(uint32_t amax, float tensor_scale) {
+    const sd_format f = sd_mx_format(SOFTDOT_E4M3);
+    const float wanted = sd_float(amax) / 6 / tensor_scale;
+    const float capped = wanted < f.largest ? wanted : f.largest;
+    const float scale = capped > SD_NVFP4_LEAST_SCALE ? capped : SD_NVFP4_LEAST_SCALE;
+    const uint32_t least = sd_bits(SD_NVFP4_LEAST_TENSOR_SCALE);
+    const bool usable = (amax < SD_F32_INF) & (sd_bits(tensor_scale) - least < SD_F32_INF - least);
+    return usable ? sd_encode_magnitude(sd_bits(scale), f.mantissa, f.bias) : SD_NVFP4_SCALE_NAN;
+}
+
+/* What a block's values are multiplied by before they round to E2M1. */
+SD_INLINE float sd_nvfp4_inverse(uint32_t byte, float tensor_scale) {
+    const sd_format f = sd_mx_format(SOFTDOT_E4M3);
+    return 1 / tensor_scale / sd_decode_magnitude(byte, f.mantissa, f.bias);
+}
+
+#endif

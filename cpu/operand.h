@@ -1,0 +1,58 @@
+/* From an operand to the windows that kernels take. A window whose scales are swizzled, or strided
+ * while its elements are read along K, gets a plain copy of them. */
+#ifndef SOFTDOT_CPU_OPERAND_H
+#define SOFTDOT_CPU_OPERAND_H
+
+#include "cpu/kernels.h"
+
+/* The most scales of a window, with each row padded to SD_TILE_COLUMNS. */
+#define SD_WINDOW_SCALES 12288
+
+/* One matrix of a batch. */
+typedef struct sd_operand {
+    sd_matrix matrix;
+    bool swizzled;
+    const float *tensor_scale; /* NULL for 1 */
+} sd_operand;
+
+/* Where a window's copy of its scales lives. */
+typedef struct sd_staging {
+    sd_matrix matrix;
+    uint8_t scales[SD_WINDOW_SCALES];
+} sd_staging;
+
+/* Completes operand `index` of a problem with storage, from the offsets in that one's loops. */
+static inline void sd_add_storage(sd_operand *o, const sd_storage *storage, int index,
+                                  const int64_t *offset) {
+    o->swizzled = storage->swizzled[index];
+    if (storage->tensor_scale[index])
+        o->tensor_scale = (const float *)(storage->tensor_scale[index] + offset[index]);
+}
+
+/* A window on the operand as it lies. */
+static inline sd_window sd_window_of(const sd_operand *o, int64_t row, int64_t rows, int64_t k,
+                                     int64_t depth) {
+    return (sd_window){&o->matrix, row, rows, k, depth, o->tensor_scale ? *o->tensor_scale : 1};
+}
+
+/* Moves a window to `staging`, whose scales are then unset. */
+void sd_stage_output(sd_window *w, sd_staging *staging);
+
+/* The same, with the scales copied. */
+void sd_stage_input(sd_window *w, bool swizzled, sd_staging *staging);
+
+static inline sd_window sd_window_to_read(const sd_operand *o, int64_t row, int64_t rows, int64_t k,
+                                          int64_t depth, sd_staging *staging) {
+    const sd_matrix *m = &o->matrix;
+    sd_window w = sd_window_of(o, row, rows, k, depth);
+    if (o->swizzled || (m->scales && m->scale_stride != 1 && !sd_rows_are_adjacent(m)))
+        sd_stage_input(&w, o->swizzled, staging);
+    return w;
+}
+
+/* Swizzles the staged scales of a window of one row into it, and zeroes the padding after them and,
+ * if the row is its matrix's last, below. It starts on a tile, and only a row's end is inside one.
+ */
+void sd_write_swizzled(const sd_window *w, bool last_row, sd_staging *staging);
+
+#endif

@@ -1,0 +1,240 @@
+/* Unpacked elements, GGUF's blocks, NVFP4 and swizzled scales. */
+#include <float.h>
+
+#include "backends/storage.h"
+#include "tests/mx/conversion.h"
+#include "tests/mx/product.h"
+
+enum { ALL_TYPES = STORAGE_TYPES + OPERAND_TYPES };
+
+/* make_stored swizzles the scales of the types that are stored plainly. */
+static softdot_dtype type_at(int index) {
+    index %= ALL_TYPES;
+    return index < STORAGE_TYPES ? storage_types[index] : operand_types[index - STORAGE_TYPES];
+}
+
+static int64_t depth_for(softdot_dtype dtype, int64_t k) {
+    return dtype == SOFTDOT_E2M1_GGUF ? sd_round_up(k, 32) : k;
+}
+
+/* Straight through the header's helpers, so that the layouts do not rest on the harness. */
+static void known_bytes(void) {
+    float x[32] = {[0] = 12, [1] = 1, [16] = -3, [31] = 4}, t = 0;
+    const softdot_tensor row = softdot_matrix(x, SOFTDOT_F32, 1, 32);
+    uint8_t bytes[32], scales[2];
+    softdot_operand q = softdot_operand_matrix(bytes, NULL, SOFTDOT_E2M1_GGUF, 1, 32);
+    CHECK_OK(softdot_quantize(target, &row, &q, NULL, NULL));
+    CHECK(memcmp(bytes, (uint8_t[17]){128, 0xB7, 0x01, [16] = 0x40}, 17) == 0, "GGUF's block");
+    q = softdot_operand_matrix(bytes, scales, SOFTDOT_E2M1_UNPACKED, 1, 32);
+    CHECK_OK(softdot_quantize(target, &row, &q, NULL, NULL));
+    CHECK(memcmp(bytes, (uint8_t[32]){7, 1, [16] = 0xB, [31] = 4}, 32) == 0, "unpacked codes");
+
+    /* The blocks' scales are 448 and 144, the nearest to 448 / 3. */
+    q = softdot_operand_matrix(bytes, scales, SOFTDOT_NVFP4, 1, 32);
+    q.tensor_scale = softdot_matrix(&t, SOFTDOT_F32, 1, 1);
+    CHECK_OK(softdot_quantize(target, &row, &q, NULL, NULL));
+    CHECK(t == 12.0F / 2688 && scales[0] == 0x7E && scales[1] == 0x71 &&
+              memcmp(bytes, (uint8_t[16]){0x17, [8] = 0x0E, [15] = 0x70}, 16) == 0,
+          "NVFP4");
+
+    static float wide[130][160];
+    static uint8_t elements[130][160], tiles[SOFTDOT_SWIZZLED_BYTES(130, 5)], expected[2048];
+    wide[33][64] = 256, wide[129][128] = 512;
+    expected[16 + 4 + 2] = 127, expected[3 * 512 + 16] = 128;
+    memset(tiles, OUTPUT, sizeof tiles);
+    const softdot_tensor from = softdot_matrix(wide, SOFTDOT_F32, 130, 160);
+    q = softdot_operand_swizzled(elements, tiles, SOFTDOT_E4M3, 130, 160);
+    CHECK_OK(softdot_quantize(target, &from, &q, NULL, NULL));
+    CHECK(sizeof tiles == sizeof expected && memcmp(tiles, expected, sizeof tiles) == 0,
+          "swizzled scales");
+}
+
+/* The last variants give NVFP4 tensor scales that overflow, underflow, and are no numbers. */
+static void every_code_under_every_scale(void) {
+    const double tensor_scales[] = {0.3, -1e37, 1e-40, 0, INFINITY, NAN};
+    for (int t = 0; t < STORAGE_TYPES + COUNT(tensor_scales); t++) {
+        const softdot_dtype dtype = t < STORAGE_TYPES ? storage_types[t] : SOFTDOT_NVFP4;
+        const int64_t k = sd_is_unpacked(dtype) ? 256 : 32;
+        operand q = make_operand(dtype, SHAPE(256, k), DENSE, true, INPUT);
+        for (int64_t i = 0; i < q.elements.count; i++)
+            set_code(&q.elements, i, (uint64_t)(i + i / 16) % (1U << sd_dtype_bits(dtype)));
+        for (int64_t b = 0; b < block_count(&q); b++)
+            set_scale(&q, b, (int)(b * 256 / block_count(&q)));
+        if (t >= STORAGE_TYPES) {
+            add_tensor_scale(&q, SHAPE(1), DENSE);
+            set_value(&q.tensor_scale, 0, tensor_scales[t - STORAGE_TYPES]);
+        }
+        check_dequantize(&q, SOFTDOT_F32, DENSE);
+        check_dequantize(&q, SOFTDOT_BF16, DENSE);
+        free_operand(&q);
+    }
+}
+
+static void conversions_in_every_layout(void) {
+    const shape shapes[] = {SHAPE(1),        SHAPE(3, 16),   SHAPE(2, 3, 5, 49), SHAPE(2, 131, 17),
+                            SHAPE(128, 128), SHAPE(2, 4501), SHAPE(4, 0),        SHAPE(0, 3, 40)};
+    for (int s = 0; s < COUNT(shapes); s++)
+        for (int variant = 0; variant < ALL_TYPES * 3; variant++) {
+            const softdot_dtype dtype = type_at(variant),
+                                plain = operand_types[MX_TYPES + random_below(3)];
+            const layout l = variant < ALL_TYPES ? DENSE : (layout)random_below(LAYOUTS),
+                         other = (layout)random_below(LAYOUTS);
+            operand q = random_stored(dtype, shapes[s], l);
+            check_dequantize(&q, plain, other);
+            operand x = random_operand(plain, shape_of(&q.elements), other);
+            free_operand(&q);
+            q = make_stored(dtype, shapes[s], l, OUTPUT);
+            if (variant % ALL_TYPES < STORAGE_TYPES + MX_TYPES)
+                quantize_into(&x.elements, &q, dtype != SOFTDOT_NVFP4 && random_below(2), false);
+            free_operand(&q);
+            free_operand(&x);
+        }
+}
+
+/* Each matrix has its own tensor scale, from the subnormals to the top of f32. Blocks reach far
+ * below their matrix's largest value, and some hold NaN or infinity. */
+static void nvfp4_at_every_magnitude(void) {
+    const shape s = SHAPE(279, 4, 40);
+    array x = make_array(SOFTDOT_F32, s, DENSE, INPUT);
+    for (int64_t i = 0; i < x.count; i++)
+        set_value(&x, i, ldexp(random_normal(), (int)(i / 160 - 153 - i % 160 / 8)));
+    for (int64_t i = 0; i < x.count; i += 997)
+        set_value(&x, i, i % 2 ? NAN : -INFINITY);
+    set_value(&x, x.count - 1, FLT_MAX);
+    const double kept[] = {1, 0.01, 0x1p-120, FLT_MAX, 0x1p-121, 0, -1, INFINITY, NAN};
+    for (int keep = 0; keep < 2; keep++) {
+        operand q = make_operand(SOFTDOT_NVFP4, s, DENSE, true, OUTPUT);
+        add_tensor_scale(&q, SHAPE(279, 1, 1), DENSE);
+        for (int64_t i = 0; keep && i < q.tensor_scale.count; i++)
+            set_value(&q.tensor_scale, i, kept[i % COUNT(kept)]);
+        quantize_into(&x, &q, false, keep);
+        check_dequantize(&q, SOFTDOT_F32, DENSE);
+        CHECK(keep || operand_value(&q, x.count - 1) <= FLT_MAX, "the largest float overflows");
+        free_operand(&q);
+    }
+    free_array(&x);
+}
+
+/* Enough for several threads, and the largest value is anywhere. */
+static void nvfp4_measures_the_whole_tensor(void) {
+    operand x = random_operand(SOFTDOT_BF16, SHAPE(3, 30001), DENSE);
+    for (int trial = 0; trial < 3; trial++) {
+        set_value(&x.elements, trial * (x.elements.count - 1) / 2, -10 - trial);
+        operand q = make_operand(SOFTDOT_NVFP4, SHAPE(3, 30001), DENSE, true, OUTPUT);
+        add_tensor_scale(&q, SHAPE(1, 1), DENSE);
+        quantize_into(&x.elements, &q, false, false);
+        free_operand(&q);
+    }
+    free_operand(&x);
+}
+
+static void products_in_every_kernel(void) {
+    const int64_t rows[] = {1, 2, 3, 4, 7, 16, 70};
+    for (int variant = 0; variant < ALL_TYPES * COUNT(rows) * 2; variant++) {
+        const softdot_dtype dtype = type_at(variant), other = type_at((int)random_below(ALL_TYPES));
+        const int64_t k = depth_for(dtype, depth_for(other, 1 + random_below(330)));
+        const layout l = variant / ALL_TYPES % 2 ? DENSE
+                         : random_below(2)       ? TRANSPOSED
+                                                 : (layout)random_below(LAYOUTS);
+        const operand thin = random_stored(other, SHAPE(rows[variant / ALL_TYPES / 2], k), DENSE);
+        const operand wide = random_stored(dtype, SHAPE(257 + random_below(20), k), l);
+        const bool first = random_below(3);
+        check_random(first ? thin : wide, first ? wide : thin, SOFTDOT_F32, DENSE);
+    }
+    check_reached("dot");
+}
+
+/* The widest and deepest windows that the loop nests make. */
+static void products_with_large_windows(void) {
+    const int64_t sizes[][3] = {{8, 17, 16544}, {1, 17, 5120}, {16, 1536, 288}, {800, 770, 256}};
+    for (int variant = 0; variant < 3 * COUNT(sizes); variant++) {
+        const int64_t *size = sizes[variant / 3];
+        operand sides[2];
+        for (int i = 0; i < 2; i++) {
+            sides[i] = make_operand(storage_types[variant % 3], SHAPE(size[i], size[2]), DENSE,
+                                    true, INPUT);
+            if (sides[i].scaled)
+                swizzle_scales(&sides[i], DENSE);
+            fill_operand(&sides[i]);
+        }
+        check_random(sides[0], sides[1], SOFTDOT_F32, DENSE);
+    }
+    check_random(random_operand(SOFTDOT_F32, SHAPE(2, 100), DENSE),
+                 random_stored(SOFTDOT_E4M3, SHAPE(2048, 100), TRANSPOSED), SOFTDOT_F32, DENSE);
+}
+
+static void batches_keep_their_scales(void) {
+    const shape pairs[][2] = {
+        {SHAPE(3, 20, 64), SHAPE(3, 9, 64)}, {SHAPE(3, 128, 64), SHAPE(9, 64)},
+        {SHAPE(2, 64), SHAPE(4, 9, 64)},     {SHAPE(2, 1, 5, 32), SHAPE(3, 6, 32)},
+        {SHAPE(5, 1, 64), SHAPE(1, 30, 64)}, {SHAPE(2, 3, 4, 32), SHAPE(2, 1, 7, 32)},
+        {SHAPE(2, 4, 0), SHAPE(2, 7, 0)}};
+    for (int i = 0; i < COUNT(pairs) * 16; i++) {
+        const operand a = random_stored(storage_types[i % 4 == 3], pairs[i / 16][0], DENSE);
+        check_random(a, random_stored(storage_types[i % 8 == 7], pairs[i / 16][1], DENSE),
+                     SOFTDOT_F32, DENSE);
+    }
+    /* One matrix of weights, repeated through zero strides, under a tensor scale for each copy. */
+    operand b = make_operand(SOFTDOT_NVFP4, SHAPE(3, 20, 64), DENSE, true, INPUT);
+    b.elements.view.strides[0] = b.scales.view.strides[0] = 0;
+    b.elements.dense = b.scales.dense = false;
+    add_tensor_scale(&b, SHAPE(3, 1, 1), DENSE);
+    fill_operand(&b);
+    check_random(random_operand(SOFTDOT_F32, SHAPE(3, 2, 64), DENSE), b, SOFTDOT_F32, DENSE);
+}
+
+/* Each pair is the size of the activations and a tensor scale. Their product leaves f32's normal
+ * range where those of the dequantised values do not, or the other way round. */
+static void extreme_tensor_scales(void) {
+    const struct {
+        double activation, tensor_scale;
+        int scale;
+    } cases[] = {{0x1.555556p-100, 0x1.555556p-37, 0x7E},
+                 {0x1p100, 0x1p30, 0x01},
+                 {0x1p126, 0x1p-30, 0x7E},
+                 {0x1p-40, 0x1p120, 0x7E},
+                 {1, 0, 0x38},
+                 {1, -2, 0xB8},
+                 {1, INFINITY, 0x38},
+                 {1, NAN, 0x38},
+                 {1, 1, 0x7F}};
+    for (int variant = 0; variant < 4 * COUNT(cases); variant++) {
+        const int64_t k = variant % 2 ? 1 : 32, m = variant / 2 % 2 ? 1 : 20;
+        operand a = make_operand(SOFTDOT_F32, SHAPE(m, k), DENSE, false, INPUT);
+        operand b = make_operand(SOFTDOT_NVFP4, SHAPE(3, k), DENSE, true, INPUT);
+        add_tensor_scale(&b, SHAPE(1), DENSE);
+        set_value(&b.tensor_scale, 0, cases[variant / 4].tensor_scale);
+        for (int64_t i = 0; i < a.elements.count; i++)
+            set_value(&a.elements, i, cases[variant / 4].activation);
+        for (int64_t i = 0; i < b.elements.count; i++)
+            set_code(&b.elements, i, 7);
+        for (int64_t i = 0; i < block_count(&b); i++)
+            set_scale(&b, i, cases[variant / 4].scale);
+        product p = make_product(a, b, SOFTDOT_F32, DENSE);
+        check_product(&p);
+        free_product(&p);
+    }
+    /* As the decoded rows, NVFP4 meets the padding of the other operand's short block. */
+    operand a = make_operand(SOFTDOT_NVFP4, SHAPE(1, 1), DENSE, true, INPUT);
+    operand b = make_operand(SOFTDOT_F32, SHAPE(1, 1), DENSE, false, INPUT);
+    add_tensor_scale(&a, SHAPE(1), DENSE);
+    set_value(&a.tensor_scale, 0, INFINITY);
+    set_scale(&a, 0, 0x38);
+    set_value(&b.elements, 0, 1);
+    product p = make_product(a, b, SOFTDOT_F32, DENSE);
+    check_product(&p);
+    free_product(&p);
+}
+
+const test_case storage_cases[] = {
+    CASE(known_bytes),
+    CASE(every_code_under_every_scale),
+    CASE(conversions_in_every_layout),
+    CASE(nvfp4_at_every_magnitude),
+    CASE(nvfp4_measures_the_whole_tensor),
+    CASE(products_in_every_kernel),
+    CASE(products_with_large_windows),
+    CASE(batches_keep_their_scales),
+    CASE(extreme_tensor_scales),
+    END_OF_CASES,
+};
