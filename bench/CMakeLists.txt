@@ -1,5 +1,5 @@
 add_executable(softdot-bench
-    cpu_ceilings.c data.c main.c mx.c report.c softmax.c suites.c timing.c)
+    cpu_ceilings.c data.c main.c mx.c report.c softmax.c storage.c suites.c timing.c)
 target_include_directories(softdot-bench PRIVATE ${PROJECT_SOURCE_DIR})
 target_link_libraries(softdot-bench PRIVATE softdot::softdot m)
 # A slow ceiling would flatter softdot, whatever the build type.

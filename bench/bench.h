@@ -23,7 +23,7 @@ typedef struct workload {
     int axis;
     softdot_dtype in, out; /* A and C of a scaled dot */
     softdot_dtype b;
-    bool log, b_transposed, fast;
+    bool log, b_transposed, b_swizzled, fast;
     bool decodes; /* the ceiling of a scaled dot decodes its operands before cuBLAS */
     bool plain;   /* the ceiling of a softmax is a plain loop over expf */
     int batch;    /* of a scaled dot, if more than 1 */
@@ -66,15 +66,16 @@ void add_workload(workloads *list, workload w);
 bool add_suite(workloads *list, const char *name, bool gpu, uint64_t seed);
 void print_suites(FILE *to);
 
-/* ---- softmax.c, mx.c: each checks its result, then times it ---- */
+/* ---- softmax.c, mx.c, storage.c: each checks its result, then times it ---- */
 
 result measure_softmax(const machine *m, const workload *w);
 result measure_convert(const machine *m, const workload *w);
 result measure_scaled_dot(const machine *m, const workload *w);
+result measure_storage(const machine *m, const workload *w);
 
 /* ---- report.c ---- */
 
-extern const char *const operation_names[DEQUANTIZE + 1], *const dtype_names[SOFTDOT_INT8 + 1];
+extern const char *const operation_names[DEQUANTIZE + 1], *const dtype_names[SOFTDOT_NVFP4 + 1];
 
 void describe_workload(const workload *w, char *text, size_t size);
 void print_table_header(FILE *to, const machine *m);

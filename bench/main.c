@@ -71,7 +71,7 @@ static int parse_name(const char *flag, const char *text, const char *const *nam
 }
 
 static softdot_dtype parse_dtype(const char *flag, const char *text) {
-    return (softdot_dtype)parse_name(flag, text, dtype_names, COUNT(dtype_names));
+    return (softdot_dtype)parse_name(flag, text, dtype_names, SOFTDOT_INT8 + 1);
 }
 
 static void parse_shape(const char *text, workload *w) {
@@ -174,9 +174,10 @@ static result measure(const machine *m, const workload *w, int done, int count) 
     const bool terminal = isatty(STDERR_FILENO);
     if (terminal)
         fprintf(stderr, "[%d/%d] %s\r", done + 1, count, text);
-    const result r = w->op == SCALED_DOT ? measure_scaled_dot(m, w)
-                     : w->op >= QUANTIZE ? measure_convert(m, w)
-                                         : measure_softmax(m, w);
+    const result r = w->b > SOFTDOT_INT8 || w->b_swizzled ? measure_storage(m, w)
+                     : w->op == SCALED_DOT                ? measure_scaled_dot(m, w)
+                     : w->op >= QUANTIZE                  ? measure_convert(m, w)
+                                                          : measure_softmax(m, w);
     if (terminal)
         fprintf(stderr, "\033[K");
     return r;

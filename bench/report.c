@@ -9,8 +9,10 @@
 #define JSON_FORMAT 1
 
 const char *const operation_names[] = {"softmax", "backward", "dot", "quantize", "dequantize"};
-const char *const dtype_names[] = {"",     "f32",  "f16",  "bf16", "f64", "e4m3",
-                                   "e5m2", "e3m2", "e2m3", "e2m1", "int8"};
+const char *const dtype_names[] = {
+    "",     "f32",           "f16",           "bf16",          "f64",       "e4m3",
+    "e5m2", "e3m2",          "e2m3",          "e2m1",          "int8",      "e8m0",
+    "bool", "e3m2_unpacked", "e2m3_unpacked", "e2m1_unpacked", "e2m1_gguf", "nvfp4"};
 
 static const char *const extra_names[] = {"", "causal", "mask", "bias", "reproducible"};
 
@@ -39,7 +41,10 @@ void describe_workload(const workload *w, char *text, size_t size) {
                        : "",
              operation_names[w->op], dtype_names[w->in], dot ? "*" : "",
              dot ? dtype_names[w->b] : "", converts ? ">" : "", converts ? dtype_names[w->out] : "",
-             shape, axis, w->b_transposed ? " B[K,N]" : "",
+             shape, axis,
+             w->b_transposed ? " B[K,N]"
+             : w->b_swizzled ? " swizzled"
+                             : "",
              w->shift[0] || w->shift[1] || (w->shift[2] && w->op == BACKWARD) ? " shifted" : "",
              w->extra ? " " : "", extra_names[w->extra]);
 }
@@ -110,6 +115,8 @@ static void print_json_workload(FILE *to, const workload *w) {
         fprintf(to, ", \"b_dtype\": \"%s\", \"b_transposed\": %s, \"batch\": %d, \"fast\": %s",
                 dtype_names[w->b], w->b_transposed ? "true" : "false", w->batch ? w->batch : 1,
                 w->fast ? "true" : "false");
+    if (w->b_swizzled)
+        fprintf(to, ", \"b_swizzled\": true");
 }
 
 void print_json(FILE *to, const machine *m, const workloads *list, const result *results) {

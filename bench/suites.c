@@ -178,6 +178,15 @@ static void random_dot(const builder *b) {
     }
 }
 
+static void storage(const builder *b) {
+    const softdot_dtype types[] = {SOFTDOT_E2M1_GGUF, SOFTDOT_NVFP4, SOFTDOT_E2M3_UNPACKED, E2M1,
+                                   SOFTDOT_NVFP4};
+    const int64_t tokens[] = {1, 4, 16, 512};
+    for (int t = 0; t < (b->gpu ? 0 : COUNT(types)); t++)
+        for (int i = 0; i < COUNT(tokens); i++)
+            add_dot(b, F32, types[t], tokens[i], 5760, 2880)->b_swizzled = t >= 3;
+}
+
 static void quantize(const builder *b) {
     const int64_t n = b->gpu ? 16384 : 4096;
     for (int i = 0; i < 2; i++) {
@@ -260,6 +269,8 @@ static const struct {
     {"few", "a few very long rows", few},
     {"outer", "softmax over axis 0", outer},
     {"dot", "scaled dot, from one row to large squares", dot},
+    {"storage", "GGUF, NVFP4, unpacked and swizzled weights against plain ones, for a CPU",
+     storage},
     {"quantize", "quantise and dequantise", quantize},
     {"fused", "masks and a bias against plain softmax, for a CPU", fused},
     {"reproducible", "that mode against the default one, for a CPU", reproducible},
