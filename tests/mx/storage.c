@@ -129,7 +129,7 @@ static void nvfp4_measures_the_whole_tensor(void) {
 }
 
 static void products_in_every_kernel(void) {
-    const int64_t rows[] = {1, 2, 3, 4, 7, 16, 70};
+    const int64_t rows[] = {1, 2, 3, 4, 7, 32, 70};
     for (int variant = 0; variant < ALL_TYPES * COUNT(rows) * 2; variant++) {
         const softdot_dtype dtype = type_at(variant), other = type_at((int)random_below(ALL_TYPES));
         const int64_t k = depth_for(dtype, depth_for(other, 1 + random_below(330)));
@@ -146,7 +146,7 @@ static void products_in_every_kernel(void) {
 
 /* The widest and deepest windows that the loop nests make. */
 static void products_with_large_windows(void) {
-    const int64_t sizes[][3] = {{8, 17, 16544}, {1, 17, 5120}, {16, 1536, 288}, {800, 770, 256}};
+    const int64_t sizes[][3] = {{8, 17, 16544}, {1, 17, 5120}, {32, 1536, 288}, {800, 770, 256}};
     for (int variant = 0; variant < 3 * COUNT(sizes); variant++) {
         const int64_t *size = sizes[variant / 3];
         operand sides[2];
