@@ -19,7 +19,7 @@ from transformers.pytorch_utils import Conv1D
 
 import softdot
 
-FORMATS = {"f32": None, "MXFP8": "e4m3", "MXFP6": "e2m3", "MXFP4": "e2m1"}
+FORMATS = {"f32": None, "MXFP8": "e4m3", "MXFP6": "e2m3", "MXFP4": "e2m1", "NVFP4": "nvfp4"}
 TOLERANCE = 1e-3
 
 Weights = softdot.MXTensor[Tensor] | Tensor
