@@ -35,6 +35,15 @@
 #define SOFTDOT_API
 #endif
 
+/* Without this GCC warns about a view of an output that is not written yet. */
+#if defined(__GNUC__) && __GNUC__ >= 11 && !defined(__clang__) && !defined(__EDG__)
+#define SOFTDOT_FIRST_UNREAD __attribute__((access(none, 1)))
+#define SOFTDOT_BOTH_UNREAD __attribute__((access(none, 1), access(none, 2)))
+#else
+#define SOFTDOT_FIRST_UNREAD
+#define SOFTDOT_BOTH_UNREAD
+#endif
+
 #ifdef __cplusplus
 extern "C" {
 #endif
@@ -42,8 +51,7 @@ extern "C" {
 /* The version of the library that is running, as "major.minor.patch". */
 SOFTDOT_API const char *softdot_version(void);
 
-/* ---- Errors
- * --------------------------------------------------------------------------------------
+/* ---- Errors ----
  *
  * The library never aborts, and prints only under SOFTDOT_VERBOSE=1. A call that fails with any
  * code but SOFTDOT_ERROR_DEVICE has written nothing.
@@ -62,8 +70,7 @@ typedef enum softdot_status {
 /* A sentence on this thread's latest failure, or "". Valid until its next failure. */
 SOFTDOT_API const char *softdot_last_error(void);
 
-/* ---- Contexts
- * ------------------------------------------------------------------------------------
+/* ---- Contexts ----
  *
  * A context does not change after creation. Any number of threads and streams may share one.
  */
@@ -110,8 +117,7 @@ SOFTDOT_API int softdot_thread_count(const softdot_context *ctx);
 SOFTDOT_API int softdot_device_count(void);
 SOFTDOT_API const char *softdot_device_name(int index);
 
-/* ---- Tensors ----------------------------------------------------------------------------------
- */
+/* ---- Tensors ---- */
 
 typedef enum softdot_dtype {
     SOFTDOT_F32 = 1,
@@ -159,22 +165,23 @@ typedef struct softdot_tensor {
 SOFTDOT_API size_t softdot_row_bytes(softdot_dtype dtype, int64_t length);
 
 /* A row-major view with no gaps. Bad arguments are reported by the call that receives the view. */
+SOFTDOT_FIRST_UNREAD
 SOFTDOT_API softdot_tensor softdot_contiguous(const void *data, softdot_dtype dtype, int rank,
                                               const int64_t *shape);
 
 /* The same for rank 2. */
+SOFTDOT_FIRST_UNREAD
 SOFTDOT_API softdot_tensor softdot_matrix(const void *data, softdot_dtype dtype, int64_t rows,
                                           int64_t cols);
 
-/* ---- Execution --------------------------------------------------------------------------------
- */
+/* ---- Execution ---- */
 
 /* What a call would do. The strings are for logs and tests: kernel names change between versions.
  * They are static. */
 typedef struct softdot_plan {
     size_t size;
     const char *backend;    /* "cpu", "cuda:0", ... */
-    const char *level;      /* "portable", "avx2", "avx512", "sm80", "sm90", ... */
+    const char *level;      /* "portable", "avx2", "avx512", "neon", "sm80", "sm90", ... */
     const char *kernel;     /* "none" if the output is empty */
     size_t workspace_bytes; /* the scratch memory that the call needs */
 } softdot_plan;
@@ -198,8 +205,7 @@ typedef struct softdot_exec {
 #define SOFTDOT_EXEC_INIT                                                                          \
     { sizeof(softdot_exec), NULL, NULL, 0, NULL }
 
-/* ---- Softmax ----------------------------------------------------------------------------------
- */
+/* ---- Softmax ---- */
 
 /* The result of a line that is all masked or all -inf. */
 typedef enum softdot_empty_rows {
@@ -288,8 +294,7 @@ SOFTDOT_API softdot_status softdot_softmax_backward_finish(
     const softdot_tensor *sum, const softdot_tensor *dx, const softdot_softmax_options *options,
     const softdot_exec *exec);
 
-/* ---- Block-scaled operands --------------------------------------------------------------------
- */
+/* ---- Block-scaled operands ---- */
 
 /* The elements that share one scale, and the number of scales in a row of k elements. */
 #define SOFTDOT_MX_BLOCK 32
@@ -323,6 +328,7 @@ typedef struct softdot_operand {
     softdot_tensor tensor_scale;
 } softdot_operand;
 
+/* A view that is not set. */
 #define SOFTDOT_NO_TENSOR                                                                          \
     {                                                                                              \
         NULL, (softdot_dtype)0, 0, {0}, {                                                          \
@@ -336,6 +342,7 @@ typedef struct softdot_operand {
     }
 
 /* A contiguous [rows, k] operand. `scales` is NULL if it has none. */
+SOFTDOT_BOTH_UNREAD
 static inline softdot_operand softdot_operand_matrix(const void *elements, const void *scales,
                                                      softdot_dtype dtype, int64_t rows, int64_t k) {
     softdot_operand operand = SOFTDOT_OPERAND_INIT;
@@ -351,6 +358,7 @@ static inline softdot_operand softdot_operand_matrix(const void *elements, const
 #define SOFTDOT_SWIZZLED_BYTES(rows, columns) (((rows) + 127) / 128 * (((columns) + 3) / 4) * 512)
 
 /* softdot_operand_matrix for swizzled scales. */
+SOFTDOT_BOTH_UNREAD
 static inline softdot_operand softdot_operand_swizzled(const void *elements, const void *scales,
                                                        softdot_dtype dtype, int64_t rows,
                                                        int64_t k) {
@@ -400,8 +408,7 @@ SOFTDOT_API softdot_status softdot_dequantize(const softdot_context *ctx, const 
                                               const softdot_dequantize_options *options,
                                               const softdot_exec *exec);
 
-/* ---- Scaled dot -------------------------------------------------------------------------------
- */
+/* ---- Scaled dot ---- */
 
 typedef enum softdot_precision {
     SOFTDOT_PRECISION_EXACT = 0, /* no operand is rounded, and sums are kept in f32 */
@@ -427,8 +434,7 @@ SOFTDOT_API softdot_status softdot_scaled_dot(const softdot_context *ctx, const 
                                               const softdot_scaled_dot_options *options,
                                               const softdot_exec *exec);
 
-/* ---- Memory
- * --------------------------------------------------------------------------------------
+/* ---- Memory ----
  *
  * With these, one program runs on either backend without CUDA's headers. They act on the context's
  * device; for "auto" that is the first GPU, or the CPU if there is none. Memory from any other
@@ -452,5 +458,8 @@ SOFTDOT_API softdot_status softdot_synchronize(const softdot_context *ctx, void 
 #ifdef __cplusplus
 }
 #endif
+
+#undef SOFTDOT_FIRST_UNREAD
+#undef SOFTDOT_BOTH_UNREAD
 
 #endif /* SOFTDOT_H */
