@@ -102,6 +102,15 @@ else() # compiled all the same, for warnings and static analysis
     target_link_libraries(softdot-fuzz PRIVATE softdot::softdot)
 endif()
 
+# One client of the first release, as an old binary and as old source.
+foreach(kind binary source)
+    add_executable(softdot-old-${kind} release/client.c release/layout.c release/stored.c)
+    target_include_directories(softdot-old-${kind} PRIVATE ${PROJECT_SOURCE_DIR})
+    target_link_libraries(softdot-old-${kind} PRIVATE softdot::softdot m)
+    add_test(NAME release.${kind} COMMAND softdot-old-${kind})
+endforeach()
+target_include_directories(softdot-old-binary BEFORE PRIVATE release/frozen)
+
 add_executable(softdot-header-c99 api/header.c)
 set_target_properties(softdot-header-c99 PROPERTIES C_STANDARD 99 C_EXTENSIONS OFF)
 target_link_libraries(softdot-header-c99 PRIVATE softdot::softdot)

@@ -37,6 +37,14 @@ def test_the_published_page_follows_from_the_published_json(tmp_path):
     assert page.read_text() == published
 
 
+def test_json_of_the_first_release_opens(tmp_path):
+    done = peers("--report", tmp_path / "page.md", ROOT / "tests/release/peers_1.json")
+    assert done.returncode == 0, done.stderr
+    page = (tmp_path / "page.md").read_text()
+    assert "| softmax f32 8192x4096 | 11088.0 | 1.36 | 0.49 | 0.76 | 0.54 |" in page
+    assert "| dot e4m3, e4m3 512x1024x512 | 4364.7 | 1.11 (1e-07) |" in page
+
+
 def test_a_long_series_is_plotted(tmp_path):
     run = json.loads((ROOT / "docs/figures/cpu.json").read_text())
     run["results"] = [run["results"][0] | {"shape": [8192, 2**p]} for p in range(8, 14)]
