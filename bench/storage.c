@@ -40,8 +40,9 @@ static void store_weights(job *j, const softdot_tensor *values, softdot_dtype dt
     j->bytes =
         element_bytes + (size_t)(swizzled ? SOFTDOT_SWIZZLED_BYTES(n, columns) : n * columns);
     j->copies = ROTATED_BYTES / j->bytes + 2;
-    j->weights = output_buffer(j->m, SOFTDOT_INT8, j->bytes * j->copies, 0);
-    char *data = j->weights.data;
+    const buffer weights = output_buffer(j->m, SOFTDOT_INT8, j->bytes * j->copies, 0);
+    char *data = weights.data;
+    j->weights = weights;
     j->b = (swizzled ? softdot_operand_swizzled : softdot_operand_matrix)(
         data, columns ? data + element_bytes : NULL, dtype, n, k);
     if (dtype == SOFTDOT_NVFP4)

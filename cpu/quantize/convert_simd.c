@@ -118,10 +118,12 @@ SD_INLINE void encode_as(softdot_dtype dtype, const batch *in, uint32_t *scales,
         sd_prefetch(next + step / 2);
         const int64_t first = b * (BLOCK / size);
         vi each[BLOCK / VL];
-        EACH (j, BLOCK / VL)
-            each[j] =
-                encode(sd_element_type(dtype), vf_mul(vf_load(values + b * BLOCK + j * VL),
-                                                      vf_set(inverse[first + j * VL / size])));
+        EACH (j, BLOCK / VL) {
+            // NOLINTNEXTLINE(clang-analyzer-core.CallAndMessage): each block has its inverse
+            const vf factor = vf_set(inverse[first + j * VL / size]);
+            each[j] = encode(sd_element_type(dtype),
+                             vf_mul(vf_load(values + b * BLOCK + j * VL), factor));
+        }
         vi_store_block_bytes(codes + b * BLOCK, each);
         EACH (j, BLOCK / size)
             if (scales[first + j] == nan)
