@@ -97,11 +97,19 @@ softdot_tensor upload(array *a) {
     return view;
 }
 
+/* Some processors divide 64 bits several times more slowly than 32. */
+static int64_t quotient(int64_t a, int64_t b) {
+    return (a | b) >> 32 ? a / b : (uint32_t)a / (uint32_t)b;
+}
+
 /* The offset in bytes of the first unit of a row. */
 static int64_t row_offset(const softdot_tensor *t, int64_t row) {
     int64_t offset = 0;
-    for (int d = t->rank - 2; d > 0; row /= t->shape[d--])
-        offset += row % t->shape[d] * t->strides[d];
+    for (int d = t->rank - 2; d > 0; d--) {
+        const int64_t outer = quotient(row, t->shape[d]);
+        offset += (row - outer * t->shape[d]) * t->strides[d];
+        row = outer;
+    }
     return (offset + row * t->strides[0]) * sd_unit_bytes(t->dtype);
 }
 
@@ -136,7 +144,7 @@ static unsigned char *locate(const array *a, int64_t index, int bit, int *place)
         *place = 0;
         return (unsigned char *)t->data + index * (bits / 8);
     }
-    const int64_t row = index / length, k = index - row * length;
+    const int64_t row = quotient(index, length), k = index - row * length;
     const int64_t position =
         bit + (t->dtype == SOFTDOT_E2M1_GGUF ? (k / 32 * 17 + 1 + k % 16) * 8 + k % 32 / 16 * 4
                                              : k * bits);
@@ -154,9 +162,14 @@ uint64_t get_code(const array *a, int64_t index) {
     const int bits = sd_dtype_bits(a->view.dtype);
     uint64_t code = 0;
     int place;
-    if (bits >= 8)
-        memcpy(&code, locate(a, index, 0, &place), (size_t)bits / 8);
-    for (int bit = 0; bits < 8 && bit < bits; bit += 8 - place) {
+    /* Copies of a constant size need no call. */
+    switch (bits) {
+    case 8: return *locate(a, index, 0, &place);
+    case 16: memcpy(&code, locate(a, index, 0, &place), 2); return code;
+    case 32: memcpy(&code, locate(a, index, 0, &place), 4); return code;
+    case 64: memcpy(&code, locate(a, index, 0, &place), 8); return code;
+    }
+    for (int bit = 0; bit < bits; bit += 8 - place) {
         const unsigned char byte = *locate(a, index, bit, &place);
         code |= (uint64_t)(byte >> place) << bit & ((1U << bits) - 1);
     }

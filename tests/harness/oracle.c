@@ -23,7 +23,7 @@ static int bias_of(softdot_dtype dtype) {
     return (1 << floats[dtype].exponent_bits) / 2 - 1;
 }
 
-static double decode_small_float(softdot_dtype dtype, int code) {
+static double work_out(softdot_dtype dtype, int code) {
     const int m = floats[dtype].mantissa_bits, width = floats[dtype].exponent_bits + m;
     const int magnitude = code % (1 << width), exponent = magnitude >> m,
               fraction = magnitude % (1 << m);
@@ -35,6 +35,18 @@ static double decode_small_float(softdot_dtype dtype, int code) {
     return sign * (fraction + (1 << m)) * power_of_two(exponent - bias_of(dtype) - m);
 }
 
+/* Working every element out would take a fifth of the tests' time. */
+static double values_of_halves[2][65536], values_of_bytes[SOFTDOT_INT8][256];
+
+__attribute__((constructor)) static void tabulate(void) {
+    for (int code = 0; code < 65536; code++)
+        for (softdot_dtype dtype = SOFTDOT_F16; dtype <= SOFTDOT_BF16; dtype++)
+            values_of_halves[dtype - SOFTDOT_F16][code] = work_out(dtype, code);
+    for (int code = 0; code < 256; code++)
+        for (softdot_dtype dtype = SOFTDOT_E4M3; dtype <= SOFTDOT_E2M1; dtype++)
+            values_of_bytes[dtype][code] = work_out(dtype, code);
+}
+
 double oracle_decode(softdot_dtype dtype, uint64_t code) {
     const union {
         uint64_t code;
@@ -44,14 +56,16 @@ double oracle_decode(softdot_dtype dtype, uint64_t code) {
     switch (dtype) {
     case SOFTDOT_F64: return as.f64;
     case SOFTDOT_F32: return as.f32;
+    case SOFTDOT_F16:
+    case SOFTDOT_BF16: return values_of_halves[dtype - SOFTDOT_F16][code];
     case SOFTDOT_INT8: return ((double)code - (code < 128 ? 0 : 256)) / 64;
     case SOFTDOT_E8M0: return code == 255 ? NAN : power_of_two((int)code - 127);
-    case SOFTDOT_E3M2_UNPACKED: return decode_small_float(SOFTDOT_E3M2, (int)code % 64);
-    case SOFTDOT_E2M3_UNPACKED: return decode_small_float(SOFTDOT_E2M3, (int)code % 64);
+    case SOFTDOT_E3M2_UNPACKED: return values_of_bytes[SOFTDOT_E3M2][code % 64];
+    case SOFTDOT_E2M3_UNPACKED: return values_of_bytes[SOFTDOT_E2M3][code % 64];
     case SOFTDOT_E2M1_UNPACKED:
     case SOFTDOT_E2M1_GGUF:
-    case SOFTDOT_NVFP4: return decode_small_float(SOFTDOT_E2M1, (int)code % 16);
-    default: return decode_small_float(dtype, (int)code);
+    case SOFTDOT_NVFP4: return values_of_bytes[SOFTDOT_E2M1][code % 16];
+    default: return values_of_bytes[dtype][code];
     }
 }
 

@@ -109,14 +109,16 @@ array dequantized(operand *q, softdot_dtype dtype, layout l) {
         note_kernel(plan.kernel);
     CHECK_OK(softdot_dequantize(target, &from, &to, NULL, NULL));
     download(&x);
+    double *values = operand_values(q);
     for (int64_t i = 0; i < x.count; i++) {
         const double actual = get_value(&x, i);
-        const double exact = oracle_round(dtype, oracle_round(SOFTDOT_F32, operand_value(q, i)));
+        const double exact = oracle_round(dtype, oracle_round(SOFTDOT_F32, values[i]));
         if (!CHECK(isnan(exact) ? isnan(actual)
                                 : actual == exact && !signbit(actual) == !signbit(exact),
                    "element %" PRId64 " is %a, not %a", i, actual, exact))
             break;
     }
+    free(values);
     return x;
 }
 

@@ -141,13 +141,19 @@ double tensor_scale_of(const operand *o, int64_t index) {
     return o->tensor_scale.count ? get_value(&o->tensor_scale, tensor_scale_index(o, index)) : 1;
 }
 
-double operand_value(const operand *o, int64_t index) {
+double *operand_values(const operand *o) {
     const softdot_tensor *t = &o->elements.view;
-    const double element = get_value(&o->elements, index);
-    if (!o->scaled && t->dtype != SOFTDOT_E2M1_GGUF)
-        return element;
-    const int64_t k = t->shape[t->rank - 1];
-    const int byte = get_scale(o, index / k * columns_of(o) + index % k / sd_block_size(t->dtype));
-    return element * oracle_decode(o->scales.view.dtype, (uint64_t)byte) *
-           tensor_scale_of(o, index);
+    const int64_t k = t->shape[t->rank - 1], size = sd_block_size(t->dtype);
+    const bool scaled = o->scaled || t->dtype == SOFTDOT_E2M1_GGUF;
+    double *values = allocate(sizeof(double) * (size_t)o->elements.count);
+    for (int64_t row = 0, block = 0; row < o->elements.count; row += k) {
+        const double tensor_scale = tensor_scale_of(o, row);
+        for (int64_t first = row; first < row + k; first += size, block++) {
+            const double scale =
+                scaled ? oracle_decode(o->scales.view.dtype, (uint64_t)get_scale(o, block)) : 1;
+            for (int64_t i = first; i < sd_min(first + size, row + k); i++)
+                values[i] = get_value(&o->elements, i) * scale * tensor_scale;
+        }
+    }
+    return values;
 }

@@ -45,7 +45,7 @@ double tensor_scale_of(const operand *o, int64_t index);
 softdot_operand host_operand(const operand *o);
 softdot_operand upload_operand(operand *o);
 
-/* Element `index` times its scales. */
-double operand_value(const operand *o, int64_t index);
+/* Each element times its scales; the caller frees them. */
+double *operand_values(const operand *o);
 
 #endif

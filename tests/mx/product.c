@@ -47,23 +47,24 @@ static int64_t matrix_for(const softdot_tensor *operand_view, const softdot_tens
     return index;
 }
 
-static double *values_of(const operand *o) {
-    double *values = allocate(sizeof(double) * (size_t)o->elements.count);
+/* Sets `tiny` if a value is so small that it, or a product, may be below 2^-126. */
+static double *values_of(const operand *o, bool *tiny) {
+    double *values = operand_values(o);
     for (int64_t i = 0; i < o->elements.count; i++) {
-        const double value = operand_value(o, i);
-        values[i] = fabs(value) >= 0x1p128 ? value * INFINITY : value;
+        *tiny |= values[i] != 0 && fabs(values[i]) < 0x1p-63;
+        values[i] *= fabs(values[i]) >= 0x1p128 ? INFINITY : 1;
     }
     return values;
 }
 
 /* Values and products below 2^-126 may count as zero, which widens the bound by their terms. */
-static double dot(const double *a, const double *b, int64_t k, double *bound) {
+static double dot(const double *a, const double *b, int64_t k, bool tiny, double *bound) {
     double sum = 0, magnitude = 0, optional = 0;
     for (int64_t i = 0; i < k; i++) {
         const double term = a[i] * b[i];
         sum += term;
         magnitude += fabs(term);
-        if (fabs(a[i]) < 0x1p-126 || fabs(b[i]) < 0x1p-126 || fabs(term) < 0x1p-126)
+        if (tiny && (fabs(a[i]) < 0x1p-126 || fabs(b[i]) < 0x1p-126 || fabs(term) < 0x1p-126))
             optional += fabs(term);
     }
     *bound = (double)(k + 8) * 0x1p-24 * magnitude + optional;
@@ -75,7 +76,8 @@ static bool repeats_on_cpu(const product *p) {
 }
 
 static void compare(const product *p) {
-    double *a = values_of(&p->a), *b = values_of(&p->b), error = 0, norm = 0, gap = 0;
+    bool tiny = false;
+    double *a = values_of(&p->a, &tiny), *b = values_of(&p->b, &tiny), error = 0, norm = 0, gap = 0;
     const softdot_dtype dtype = p->c.view.dtype;
     const int64_t step = p->c.count * p->k / CHECKED_PRODUCTS + 1;
     bool right = true;
@@ -87,7 +89,7 @@ static void compare(const product *p) {
             b + matrix_for(&p->b.elements.view, &p->c.view, row / p->m) * p->n * p->k;
         for (int64_t j = row % step; j < p->n && right; j += step) {
             double bound;
-            const double exact = dot(left, matrix + j * p->k, p->k, &bound);
+            const double exact = dot(left, matrix + j * p->k, p->k, tiny, &bound);
             const double actual = get_value(&p->c, row * p->n + j);
             bound = p->fast ? INFINITY : bound;
             const double other = repeats_on_cpu(p) ? get_value(&p->cpu, row * p->n + j) : actual;

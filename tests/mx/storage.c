@@ -21,7 +21,7 @@ static int64_t depth_for(softdot_dtype dtype, int64_t k) {
 static void known_bytes(void) {
     float x[32] = {[0] = 12, [1] = 1, [16] = -3, [31] = 4}, t = 0;
     const softdot_tensor row = softdot_matrix(x, SOFTDOT_F32, 1, 32);
-    uint8_t bytes[32], scales[2];
+    uint8_t bytes[32], scales[2] = {0};
     softdot_operand q = softdot_operand_matrix(bytes, NULL, SOFTDOT_E2M1_GGUF, 1, 32);
     CHECK_OK(softdot_quantize(target, &row, &q, NULL, NULL));
     CHECK(memcmp(bytes, (uint8_t[17]){128, 0xB7, 0x01, [16] = 0x40}, 17) == 0, "GGUF's block");
@@ -57,7 +57,7 @@ static void every_code_under_every_scale(void) {
         const int64_t k = sd_is_unpacked(dtype) ? 256 : 32;
         operand q = make_operand(dtype, SHAPE(256, k), DENSE, true, INPUT);
         for (int64_t i = 0; i < q.elements.count; i++)
-            set_code(&q.elements, i, (uint64_t)(i + i / 16) % (1U << sd_dtype_bits(dtype)));
+            set_code(&q.elements, i, (uint64_t)(i + i / 16) % (sd_is_unpacked(dtype) ? 256 : 16));
         for (int64_t b = 0; b < block_count(&q); b++)
             set_scale(&q, b, (int)(b * 256 / block_count(&q)));
         if (t >= STORAGE_TYPES) {
@@ -109,7 +109,9 @@ static void nvfp4_at_every_magnitude(void) {
             set_value(&q.tensor_scale, i, kept[i % COUNT(kept)]);
         quantize_into(&x, &q, false, keep);
         check_dequantize(&q, SOFTDOT_F32, DENSE);
-        CHECK(keep || operand_value(&q, x.count - 1) <= FLT_MAX, "the largest float overflows");
+        double *values = operand_values(&q);
+        CHECK(keep || values[x.count - 1] <= FLT_MAX, "the largest float overflows");
+        free(values);
         free_operand(&q);
     }
     free_array(&x);
