@@ -62,14 +62,13 @@ SD_INLINE void decode_mx(softdot_dtype dtype, const char *block, uint8_t scale, 
 #ifdef SD_HAVE_DECODE_E2M1_BLOCK
     if (sd_dtype_bits(dtype) == 4) {
         const bool gguf = dtype == SOFTDOT_E2M1_GGUF;
-        const uint8_t(*table)[16] = (const uint8_t(*)[16])sd_by_scale.e2m1[scale];
 #ifdef SD_E2M1_SCRAMBLE
         if (scrambled) {
-            vf_decode_e2m1_scrambled(block + gguf, table, out);
+            vf_decode_e2m1_scrambled(block + gguf, scale, out);
             return;
         }
 #endif
-        vf_decode_e2m1_block(block + gguf, gguf, table, out);
+        vf_decode_e2m1_block(block + gguf, gguf, scale, out);
         return;
     }
 #endif

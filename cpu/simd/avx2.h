@@ -5,10 +5,10 @@
 #include <immintrin.h>
 
 #include "backends/formats.h"
+#include "cpu/scaled_dot/tables.h"
 
 #define VL INT64_C(8)
 #define DOT_ROWS INT64_C(6)
-#define WAYS 4
 
 typedef __m256 vf;
 typedef __m256i vi;
@@ -170,14 +170,15 @@ SD_INLINE vf vf_decode_e2m1(vi codes) {
     return vi_float(vi_or(vf_bits(magnitude), vi_and(vi_shl(codes, 28), vi_set(SD_F32_SIGN))));
 }
 
-/* Looks 32 codes up in one of sd_by_scale.e2m1. Byte p of lane l becomes element 4l + p % 8 / 2 of
+/* Looks 32 codes up in sd_by_scale.e2m1. Byte p of lane l becomes element 4l + p % 8 / 2 of
  * vector p / 8 * 2 + p % 2. */
-SD_INLINE void look_up_e2m1(vi nibbles, const uint8_t (*table)[16], vf *out) {
+SD_INLINE void look_up_e2m1(vi nibbles, uint8_t scale, vf *out) {
     const vi codes = vi_and(nibbles, vi_set(0x0F0F0F0F));
     vi halves[2];
     for (int i = 0; i < 2; i++)
         halves[i] = _mm256_shuffle_epi8(
-            _mm256_broadcastsi128_si256(_mm_load_si128((const void *)table[i])), codes);
+            _mm256_broadcastsi128_si256(_mm_load_si128((const void *)sd_by_scale.e2m1[scale][i])),
+            codes);
     const vi pairs[2] = {_mm256_unpacklo_epi8(halves[0], halves[1]),
                          _mm256_unpackhi_epi8(halves[0], halves[1])};
     for (int64_t i = 0; i < 2; i++) {
@@ -189,8 +190,7 @@ SD_INLINE void look_up_e2m1(vi nibbles, const uint8_t (*table)[16], vf *out) {
 /* Odd elements lie in high nibbles, and the multiplication moves the even ones there too. In GGUF
  * the second half of the block lies there. */
 #define SD_HAVE_DECODE_E2M1_BLOCK
-SD_INLINE void vf_decode_e2m1_block(const void *from, bool gguf, const uint8_t (*table)[16],
-                                    vf *out) {
+SD_INLINE void vf_decode_e2m1_block(const void *from, bool gguf, uint8_t scale, vf *out) {
     const vi picks = gguf ? _mm256_setr_epi8(0, 8, 1, 9, 2, 10, 3, 11, 0, 8, 1, 9, 2, 10, 3, 11, 4,
                                              12, 5, 13, 6, 14, 7, 15, 4, 12, 5, 13, 6, 14, 7, 15)
                           : _mm256_setr_epi8(0, 4, 0, 4, 1, 5, 1, 5, 8, 12, 8, 12, 9, 13, 9, 13, 2,
@@ -198,15 +198,15 @@ SD_INLINE void vf_decode_e2m1_block(const void *from, bool gguf, const uint8_t (
     const vi bytes = _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128(from)), picks);
     look_up_e2m1(gguf ? _mm256_srlv_epi64(bytes, _mm256_setr_epi64x(0, 4, 0, 4))
                       : _mm256_srli_epi16(_mm256_mullo_epi16(bytes, vi_set(0x00010010)), 4),
-                 table, out);
+                 scale, out);
 }
 
 /* The same for less work, with nibble SD_E2M1_SCRAMBLE(i) of the block in place i. The first half
  * of the places holds the first half of the nibbles. */
 #define SD_E2M1_SCRAMBLE(i) ((i) / 16 * 16 + (i) % 4 * 4 + (i) % 16 / 4)
-SD_INLINE void vf_decode_e2m1_scrambled(const void *from, const uint8_t (*table)[16], vf *out) {
+SD_INLINE void vf_decode_e2m1_scrambled(const void *from, uint8_t scale, vf *out) {
     const vi bytes = _mm256_broadcastsi128_si256(_mm_loadu_si128(from));
-    look_up_e2m1(_mm256_srlv_epi64(bytes, _mm256_setr_epi64x(0, 0, 4, 4)), table, out);
+    look_up_e2m1(_mm256_srlv_epi64(bytes, _mm256_setr_epi64x(0, 0, 4, 4)), scale, out);
 }
 
 SD_INLINE vf vf_decode_bytes(softdot_dtype dtype, const uint8_t *from) {

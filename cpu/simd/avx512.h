@@ -5,10 +5,10 @@
 #include <immintrin.h>
 
 #include "backends/formats.h"
+#include "cpu/scaled_dot/tables.h"
 
 #define VL INT64_C(16)
 #define DOT_ROWS INT64_C(12)
-#define WAYS 8
 
 typedef __m512 vf;
 typedef __m512i vi;
@@ -43,6 +43,12 @@ SD_INLINE vi vi_shr(vi a, int count) {
     return _mm512_srli_epi32(a, (unsigned)count);
 }
 
+/* v * 2^n for a whole n, or zero from n = -127 down, whatever v is. */
+#define SD_HAVE_TIMES_POWER
+SD_INLINE vf vf_times_power(vf v, vf n) {
+    return _mm512_maskz_scalef_ps(_mm512_cmp_ps_mask(n, vf_set(-127), _CMP_NLE_UQ), v, n);
+}
+
 SD_INLINE vf widen(softdot_dtype dtype, __m256i halves) {
     return dtype == SOFTDOT_F16 ? _mm512_cvtph_ps(halves)
                                 : vi_float(vi_shl(_mm512_cvtepu16_epi32(halves), 16));
@@ -68,6 +74,21 @@ SD_INLINE void vf_store_as(softdot_dtype dtype, void *to, vf v, bool stream) {
     else
         stream ? _mm256_stream_si256(to, narrow(dtype, v))
                : _mm256_storeu_si256(to, narrow(dtype, v));
+}
+
+/* avx2.h explains the rounding. */
+#define SD_HAVE_STORE_BF16_PAIR
+SD_INLINE void vf_store_bf16_pair(void *to, vf a, vf b, bool stream) {
+    const vi sort =
+        _mm512_broadcast_i32x4(_mm_setr_epi8(2, 3, 6, 7, 10, 11, 14, 15, 0, 1, 4, 5, 8, 9, 12, 13));
+    const vi first = _mm512_shuffle_epi8(vi_add(vf_bits(a), vi_set(0x8000)), sort);
+    const vi second = _mm512_shuffle_epi8(vi_add(vf_bits(b), vi_set(0x8000)), sort);
+    const vi highs = _mm512_setr_epi64(0, 2, 4, 6, 8, 10, 12, 14);
+    const vi lows = _mm512_setr_epi64(1, 3, 5, 7, 9, 11, 13, 15);
+    const vi tie =
+        _mm512_subs_epu16(_mm512_set1_epi16(1), _mm512_permutex2var_epi64(first, lows, second));
+    const vi codes = _mm512_andnot_si512(tie, _mm512_permutex2var_epi64(first, highs, second));
+    stream ? _mm512_stream_si512(to, codes) : _mm512_storeu_si512(to, codes);
 }
 
 SD_INLINE __mmask16 first_lanes(int64_t count) {
@@ -117,9 +138,40 @@ SD_INLINE vi vi_load_packed(int bits, const uint8_t *from) {
     return _mm512_srlv_epi32(_mm512_shuffle_epi8(bytes, picks), _mm512_setr4_epi32(0, 6, 12, 18));
 }
 
+SD_INLINE vf e2m1_values(void) {
+    return _mm512_setr_ps(0.0F, 0.5F, 1, 1.5F, 2, 3, 4, 6, -0.0F, -0.5F, -1, -1.5F, -2, -3, -4, -6);
+}
+
 SD_INLINE vf vf_decode_e2m1(vi codes) {
-    return _mm512_permutexvar_ps(codes, _mm512_setr_ps(0.0F, 0.5F, 1, 1.5F, 2, 3, 4, 6, -0.0F,
-                                                       -0.5F, -1, -1.5F, -2, -3, -4, -6));
+    return _mm512_permutexvar_ps(codes, e2m1_values());
+}
+
+/* The scale multiplies the table, once for both vectors. */
+SD_INLINE void look_up_e2m1(vi first, vi second, uint8_t scale, vf *out) {
+    const vf table = vf_mul(e2m1_values(), vf_set(sd_by_scale.value[scale]));
+    out[0] = _mm512_permutexvar_ps(first, table);
+    out[1] = _mm512_permutexvar_ps(second, table);
+}
+
+#define SD_HAVE_DECODE_E2M1_BLOCK
+SD_INLINE void vf_decode_e2m1_block(const void *from, bool gguf, uint8_t scale, vf *out) {
+    if (gguf)
+        look_up_e2m1(vi_load_bytes(from), vi_shr(vi_load_bytes(from), 4), scale, out);
+    else
+        look_up_e2m1(vi_load_packed(4, from), vi_load_packed(4, (const uint8_t *)from + 8), scale,
+                     out);
+}
+
+/* A broadcast of eight bytes is part of the load, which leaves one shift for each vector. */
+#define SD_E2M1_SCRAMBLE(i) ((i) / 16 * 16 + (i) % 2 * 8 + (i) % 16 / 2)
+SD_INLINE void vf_decode_e2m1_scrambled(const void *from, uint8_t scale, vf *out) {
+    const vi shifts = _mm512_setr_epi32(0, 0, 4, 4, 8, 8, 12, 12, 16, 16, 20, 20, 24, 24, 28, 28);
+    vi codes[2];
+    for (int64_t i = 0; i < 2; i++) {
+        const __m128i half = _mm_loadl_epi64((const void *)((const char *)from + 8 * i));
+        codes[i] = _mm512_srlv_epi32(_mm512_broadcastq_epi64(half), shifts);
+    }
+    look_up_e2m1(codes[0], codes[1], scale, out);
 }
 
 SD_INLINE vf vf_decode_bytes(softdot_dtype dtype, const uint8_t *from) {

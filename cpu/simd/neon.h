@@ -5,10 +5,10 @@
 #include <arm_neon.h>
 
 #include "backends/formats.h"
+#include "cpu/scaled_dot/tables.h"
 
 #define VL INT64_C(4)
 #define DOT_ROWS INT64_C(12)
-#define WAYS 4
 
 typedef float32x4_t vf;
 typedef uint32x4_t vi;
@@ -133,16 +133,15 @@ SD_INLINE vf vf_decode_e2m1(vi codes) {
     return vi_float(vbslq_u32(vi_set(SD_F32_SIGN), vi_shl(codes, 28), magnitude));
 }
 
-/* `table` is one of sd_by_scale.e2m1. */
 #define SD_HAVE_DECODE_E2M1_BLOCK
-SD_INLINE void vf_decode_e2m1_block(const void *from, bool gguf, const uint8_t (*table)[16],
-                                    vf *out) {
+SD_INLINE void vf_decode_e2m1_block(const void *from, bool gguf, uint8_t scale, vf *out) {
+    const uint8_t *low = sd_by_scale.e2m1[scale][0], *high = sd_by_scale.e2m1[scale][1];
     const uint8x16_t bytes = vld1q_u8(from);
     const uint8x16x2_t nibbles = {{vandq_u8(bytes, vdupq_n_u8(15)), vshrq_n_u8(bytes, 4)}};
     const uint8x16x2_t codes = gguf ? nibbles : vzipq_u8(nibbles.val[0], nibbles.val[1]);
     for (int64_t half = 0; half < 2; half++) {
-        const uint8x16x2_t values = vzipq_u8(vqtbl1q_u8(vld1q_u8(table[0]), codes.val[half]),
-                                             vqtbl1q_u8(vld1q_u8(table[1]), codes.val[half]));
+        const uint8x16x2_t values = vzipq_u8(vqtbl1q_u8(vld1q_u8(low), codes.val[half]),
+                                             vqtbl1q_u8(vld1q_u8(high), codes.val[half]));
         for (int64_t i = 0; i < 2; i++) {
             const uint16x8_t eight = vreinterpretq_u16_u8(values.val[i]);
             out[4 * half + 2 * i] = widen(SOFTDOT_BF16, vget_low_u16(eight));

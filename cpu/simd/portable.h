@@ -9,7 +9,6 @@
 
 #define VL INT64_C(4)
 #define DOT_ROWS INT64_C(4) /* of the microkernel's tile, which is two vectors wide */
-#define WAYS 4              /* vectors whose exp the registers hold at once: 4 or 8 */
 
 typedef float vf __attribute__((vector_size(16)));
 typedef uint32_t vi __attribute__((vector_size(16)));

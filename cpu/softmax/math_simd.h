@@ -6,6 +6,7 @@
 
 #include "cpu/simd/vector.h"
 
+#define WAYS 4            /* vectors whose exp is computed side by side */
 #define TERMS 8           /* vectors that are added as a tree before they join a long sum */
 #define STEP (TERMS * VL) /* elements in one turn of a row's main loop */
 
@@ -62,8 +63,10 @@ SD_INLINE void exp_of(const exp_constants *c, int count, vf *t) {
     const float fit[] = {0x1.5bba12p-10F, 0x1.3cea88p-7F, 0x1.c6b752p-5F,
                          0x1.ebf9bcp-3F,  0x1.62e42ap-1F, 1};
     vf biased[WAYS], p[WAYS];
+#ifndef SD_HAVE_TIMES_POWER
     EACH (j, count)
         t[j] = vf_max(c->lowest, t[j]);
+#endif
     EACH (j, count)
         biased[j] = vf_fma(t[j], c->gain2, magic);
     EACH (j, count)
@@ -74,7 +77,11 @@ SD_INLINE void exp_of(const exp_constants *c, int count, vf *t) {
         EACH (j, count)
             p[j] = vf_fma(p[j], t[j], vf_set(fit[i + 1]));
     EACH (j, count)
+#ifdef SD_HAVE_TIMES_POWER
+        t[j] = vf_times_power(p[j], vf_sub(biased[j], magic));
+#else
         t[j] = vf_mul(p[j], vi_float(vi_shl(vf_bits(biased[j]), 23)));
+#endif
 }
 
 /* What `hold` subtracts. A part that is all -inf has max -inf, and -inf - -inf is NaN: any finite

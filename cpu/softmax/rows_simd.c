@@ -20,8 +20,17 @@ static float row_max(softdot_dtype dtype, const char *x, int64_t count) {
 SD_INLINE vf scan_ways(softdot_dtype in, const char *x, int64_t i, vf max) {
     const int64_t bytes = sd_unit_bytes(in);
     prefetch_bytes(x + i * bytes + PREFETCH_BYTES, WAYS * VL * bytes);
-    EACH (j, WAYS)
-        max = vf_max(max, load_at(in, x, i + j * VL));
+    if (in != SOFTDOT_BF16) {
+        EACH (j, WAYS)
+            max = vf_max(max, load_at(in, x, i + j * VL));
+        return max;
+    }
+    /* The order is free, so both halves of a word are widened where they lie. */
+    EACH (j, WAYS / 2) {
+        const vi pairs = vf_bits(load_at(SOFTDOT_F32, x + i * bytes, j * VL));
+        max = vf_max(max, vi_float(vi_shl(pairs, 16)));
+        max = vf_max(max, vi_float(vi_and(pairs, vi_set(0xFFFF0000))));
+    }
     return max;
 }
 
