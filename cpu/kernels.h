@@ -173,10 +173,11 @@ typedef struct sd_cpu_kernels {
     void (*decode_rows)(const sd_window *window, float *out, int64_t pitch);
     /* Decodes to panels of [SD_DOT_DEPTH][dot_columns]. Rows past the window are zero. */
     void (*decode_panels)(const sd_window *window, float *out);
-    /* c[dot_rows][dot_columns] (+)= a[dot_rows][SD_DOT_PITCH] times one panel. */
+    /* c[dot_rows][dot_columns] (+)= a[dot_rows][SD_DOT_PITCH] times one panel. With `half`,
+     * only the first half of the columns. */
     int64_t dot_rows, dot_columns;
     void (*dot_tile)(const float *a, const float *panel, int64_t depth, float *c, int64_t c_pitch,
-                     bool add);
+                     bool add, bool half);
     /* Puts a decoded row of A in the order in which stream_along decodes this type of B. */
     void (*stream_order)(softdot_dtype b_type, float *a, int64_t depth);
     /* Gives such a row B's tensor scale. False if that is not the same as giving it to B, because

@@ -41,7 +41,8 @@ static void multiply_slice(const sd_cpu_job *job, const sd_tile *t, int64_t k, f
                 decode_strips(kernels, sd_subwindow(&left, i, rows, 0, depth), strips);
             for (int64_t j = 0; j < columns; j += kernels->dot_columns)
                 kernels->dot_tile(strips + (kept ? i * SD_DOT_PITCH : 0), panels + j * SD_DOT_DEPTH,
-                                  depth, t->sums + i * t->pitch + first + j, t->pitch, k > 0);
+                                  depth, t->sums + i * t->pitch + first + j, t->pitch, k > 0,
+                                  columns - j <= kernels->lanes);
         }
     }
 }
@@ -93,10 +94,9 @@ void sd_plan_packed(const sd_cpu *cpu, const sd_dot_problem *p, sd_cpu_plan *pla
     const sd_cpu_kernels *kernels = &cpu->kernels;
     const int64_t in_l2 = cpu->topology->l2_bytes / 2 / (SD_DOT_DEPTH * (int64_t)sizeof(float));
     /* As the left operand B needs no transposition, which costs as much as about 6 rows of A. But
-     * A is then padded to whole panels. */
-    plan->swapped =
-        p->m <= FEW_ROWS && p->n > 4 * FEW_ROWS && !sd_rows_are_adjacent(&p->b) &&
-        sd_round_up(p->m, kernels->dot_columns) < sd_round_up(p->m, kernels->dot_rows) + 6;
+     * A is then padded to whole vectors. */
+    plan->swapped = p->m <= FEW_ROWS && p->n > 4 * FEW_ROWS && !sd_rows_are_adjacent(&p->b) &&
+                    sd_round_up(p->m, kernels->lanes) < sd_round_up(p->m, kernels->dot_rows) + 6;
     plan->kernel = plan->swapped ? "dot_packed_swapped" : "dot_packed";
     plan->run = run_packed;
     choose_tiles(kernels, p, plan);
