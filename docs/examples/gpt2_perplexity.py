@@ -2,6 +2,9 @@
 
 Each format is compared with PyTorch on the same dequantised weights, and the program fails if the
 two differ by more than 0.1%. It needs torch and transformers, and runs on the CPU.
+
+The output layer is quantised too, and GPT-2's suffers badly in four bits. That is why NVFP4's
+perplexity is in the thousands; with torchao's quantiser it is the same.
 """
 
 import argparse

@@ -46,7 +46,7 @@ def test_json_of_the_first_release_opens(tmp_path):
 
 
 def test_a_long_series_is_plotted(tmp_path):
-    run = json.loads((ROOT / "docs/figures/cpu.json").read_text())
+    run = json.loads((ROOT / "docs/figures/cpu-avx2.json").read_text())
     run["results"] = [run["results"][0] | {"shape": [8192, 2**p]} for p in range(8, 14)]
     (tmp_path / "run.json").write_text(json.dumps(run))
     assert peers("--report", tmp_path / "page.md", tmp_path / "run.json").returncode == 0
