@@ -101,6 +101,13 @@ def versions(backend: str) -> dict[str, str]:
     return found | {name: installed[name] for name in PACKAGES[backend] if name in installed}
 
 
+def command() -> str:
+    """The command line without --out: figures get published, and a folder is one machine's."""
+    parser = argparse.ArgumentParser(add_help=False)
+    parser.add_argument("--out")
+    return shlex.join(["python", "-m", "bench.peers", *parser.parse_known_args()[1]])
+
+
 def benchmark(args: argparse.Namespace) -> None:
     gpu = args.backend == "cuda"
     device, threads = _native.describe(0 if gpu else -1)
@@ -117,7 +124,7 @@ def benchmark(args: argparse.Namespace) -> None:
         "backend": args.backend,
         "device": device,
         "versions": versions(args.backend),
-        "command": shlex.join(["python", "-m", "bench.peers", *sys.argv[1:]]),
+        "command": command(),
         "results": [],
     }
     if gpu:

@@ -24,7 +24,11 @@ def test_a_run_writes_json(tmp_path):
         tmp_path,
     )
     assert done.returncode == 0, done.stderr
-    (row,) = json.loads((tmp_path / "cpu.json").read_text())["results"]
+    run = json.loads((tmp_path / "cpu.json").read_text())
+    assert run["command"] == (
+        "python -m bench.peers outer --backend=cpu '--match=4096x10 ' --peers=PyTorch --repeats=1"
+    )
+    (row,) = run["results"]
     assert set(row["seconds"]) == {"softdot", "copy", "PyTorch"}
     assert row["shape"] == [4096, 10]
 
