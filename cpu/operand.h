@@ -41,13 +41,14 @@ void sd_stage_output(sd_window *w, sd_staging *staging);
 /* The same, with the scales copied. */
 void sd_stage_input(sd_window *w, bool swizzled, sd_staging *staging);
 
-static inline sd_window sd_window_to_read(const sd_operand *o, int64_t row, int64_t rows, int64_t k,
-                                          int64_t depth, sd_staging *staging) {
+/* Fills `w` in place. Copying a returned window loads across the stores of its fields, and such a
+ * load waits until every earlier streaming store has left for memory. */
+static inline void sd_open_window(sd_window *w, const sd_operand *o, int64_t row, int64_t rows,
+                                  int64_t k, int64_t depth, sd_staging *staging) {
     const sd_matrix *m = &o->matrix;
-    sd_window w = sd_window_of(o, row, rows, k, depth);
+    *w = sd_window_of(o, row, rows, k, depth);
     if (o->swizzled || (m->scales && m->scale_stride != 1 && !sd_rows_are_adjacent(m)))
-        sd_stage_input(&w, o->swizzled, staging);
-    return w;
+        sd_stage_input(w, o->swizzled, staging);
 }
 
 /* Swizzles the staged scales of a window of one row into it, and zeroes the padding after them and,

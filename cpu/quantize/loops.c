@@ -51,7 +51,8 @@ static void dequantize_task(const void *argument, int thread, int64_t begin, int
     piece at = any_piece(&job->problem->convert);
     for (int64_t item = begin; item < end; item++) {
         find_piece(job->problem, item, &at);
-        const sd_window from = sd_window_to_read(&at.q, at.row, 1, at.k, at.count, &staging);
+        sd_window from;
+        sd_open_window(&from, &at.q, at.row, 1, at.k, at.count, &staging);
         job->kernels->decode_rows(&from, values, PIECE);
         job->kernels->store(p->plain_type, at.plain, p->plain_stride, values, at.count,
                             job->plan.stream);

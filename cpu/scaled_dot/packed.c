@@ -26,9 +26,10 @@ static void multiply_slice(const sd_cpu_job *job, const sd_tile *t, int64_t k, f
     const int64_t depth = sd_min(SD_DOT_DEPTH, job->problem->dot.k - k);
     const bool kept = keeps_strips(&t->left.matrix, &job->plan);
     sd_staging staging[2];
-    const sd_window left = sd_window_to_read(&t->left, t->row, t->rows, k, depth, &staging[0]);
-    const sd_window right =
-        sd_window_to_read(&t->right, t->column, t->columns, k, depth, &staging[1]);
+    sd_window left;
+    sd_open_window(&left, &t->left, t->row, t->rows, k, depth, &staging[0]);
+    sd_window right;
+    sd_open_window(&right, &t->right, t->column, t->columns, k, depth, &staging[1]);
     if (kept)
         decode_strips(kernels, left, strips);
     for (int64_t first = 0; first < t->columns; first += job->plan.packed_columns) {

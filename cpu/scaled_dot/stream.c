@@ -38,7 +38,8 @@ static void decode_left(const sd_cpu_job *job, const sd_tile *t, int64_t k, int6
         return;
     memcpy(left->sources, sources, sizeof sources);
     sd_staging staging;
-    const sd_window w = sd_window_to_read(&t->left, 0, t->rows, k, depth, &staging);
+    sd_window w;
+    sd_open_window(&w, &t->left, 0, t->rows, k, depth, &staging);
     kernels->decode_rows(&w, left->rows, pitch);
     bool lost = false;
     for (int64_t i = 0; i < t->rows && t->right.tensor_scale; i++)
@@ -91,9 +92,9 @@ static void stream_slab(const sd_cpu_job *job, const sd_tile *t, int64_t k, int6
     sd_staging staging;
     for (int64_t j = 0; j < t->columns; j += group)
         for (int64_t first = 0; first < depth; first += slice) {
-            const sd_window w =
-                sd_window_to_read(&t->right, t->column + j, sd_min(group, t->columns - j),
-                                  k + first, sd_min(slice, depth - first), &staging);
+            sd_window w;
+            sd_open_window(&w, &t->right, t->column + j, sd_min(group, t->columns - j), k + first,
+                           sd_min(slice, depth - first), &staging);
             (((const decoded *)t->rest)->buffered ? stream_buffered : stream_window)(job, t, &w, j,
                                                                                      first);
         }
