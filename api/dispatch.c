@@ -87,10 +87,6 @@ softdot_status sd_dispatch(const sd_call *call, const sd_problem *problem) {
     sd_plan plan = {.kernel = "none"};
     if (!empty) {
         SD_TRY(pick_device(call, &device));
-        if ((problem->extras || problem->storage) && !device->backend->takes_extras)
-            return sd_fail(SOFTDOT_ERROR_UNAVAILABLE,
-                           "%s runs on the CPU only, but the data is on %s", call->extra,
-                           sd_place_name((sd_place){device->backend, device->index}));
         device->backend->plan(device, problem, &plan);
     }
     /* The caller's workspace may have any alignment, so it must have room to spare. */

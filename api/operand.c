@@ -124,13 +124,7 @@ sd_matrix sd_matrix_of(const sd_checked_operand *operand) {
         .unit_stride = single ? sd_unit_bytes(elements->dtype) : elements->stride[last],
         .scale_row_stride = last > 0 ? scales->stride[last - 1] : 0,
         .scale_stride = scales->shape[last] == 1 ? 1 : scales->stride[last],
+        .swizzled = operand->swizzled,
+        .tensor_scale = (float *)operand->tensor_scale->data,
     };
-}
-
-const char *sd_note_storage(const sd_checked_operand *operand, int index, sd_storage *storage) {
-    storage->swizzled[index] = operand->swizzled;
-    storage->tensor_scale[index] = operand->tensor_scale->data;
-    if (sd_is_other_storage(operand->elements->dtype))
-        return sd_dtype_name(operand->elements->dtype);
-    return operand->swizzled ? "an operand with swizzled scales" : NULL;
 }

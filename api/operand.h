@@ -24,8 +24,4 @@ softdot_status sd_check_operand(const softdot_operand *operand, sd_operand_names
 /* The last two axes. A row of one unit counts as contiguous. */
 sd_matrix sd_matrix_of(const sd_checked_operand *operand);
 
-/* Fills in the operand's place in `storage`. Names the reason why its problem needs that, or
- * returns NULL. */
-const char *sd_note_storage(const sd_checked_operand *operand, int index, sd_storage *storage);
-
 #endif

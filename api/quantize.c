@@ -5,15 +5,9 @@
 #include "api/operand.h"
 #include "backends/loops.h"
 
-/* Returns the reason why the problem has `storage`, or NULL. */
-static const char *reduce(const sd_view *plain, const sd_checked_operand *q, sd_problem *problem,
-                          sd_storage *storage) {
-    const char *reason = sd_note_storage(q, 0, storage);
-    sd_loops *twin = reason ? &storage->loops : NULL;
-    sd_convert_problem *p = &problem->convert;
+static void reduce(const sd_view *plain, const sd_checked_operand *q, sd_convert_problem *p) {
     const int last = plain->rank - 1;
-    problem->storage = reason ? storage : NULL;
-    storage->rows = last > 0 ? plain->shape[last - 1] : 1;
+    p->matrix_rows = last > 0 ? plain->shape[last - 1] : 1;
     p->plain = plain->data;
     p->plain_type = plain->dtype;
     p->k = plain->shape[last];
@@ -23,12 +17,12 @@ static const char *reduce(const sd_view *plain, const sd_checked_operand *q, sd_
         const bool counted = q->swizzled && d == last - 1;
         const int64_t stride[SD_MAX_VIEWS] = {[SD_PLAIN] = plain->stride[d],
                                               [SD_ELEMENTS] = q->elements->stride[d],
-                                              [SD_SCALES] = counted ? 0 : q->scales->stride[d]};
-        const int64_t twin_stride[SD_MAX_VIEWS] = {q->tensor_scale->stride[d], [SD_ROW] = counted};
-        sd_add_twin_loop(&p->rows, twin, plain->shape[d], stride, twin_stride);
+                                              [SD_SCALES] = counted ? 0 : q->scales->stride[d],
+                                              [SD_TENSOR_SCALE] = q->tensor_scale->stride[d],
+                                              [SD_ROW] = counted};
+        sd_add_loop(&p->rows, plain->shape[d], stride);
     }
-    sd_finish_twin_loops(&p->rows, twin);
-    return reason;
+    sd_finish_loops(&p->rows);
 }
 
 static softdot_status check_options(const softdot_quantize_options *o,
@@ -63,17 +57,18 @@ softdot_status softdot_quantize(const softdot_context *ctx, const softdot_tensor
     SD_TRY(check_options(&o, &to));
 
     sd_problem problem = {SD_QUANTIZE, .convert = {.rceil = o.rounding == SOFTDOT_ROUNDING_RCEIL}};
-    sd_storage storage = {0};
-    const char *reason = reduce(plain, &to, &problem, &storage);
+    reduce(plain, &to, &problem.convert);
+    sd_loops measured;
     const bool measures = to.tensor_scale->count && !o.keep_tensor_scale;
     if (measures) {
+        measured = (sd_loops){0};
         for (int d = 0; d < plain->rank; d++)
-            sd_add_loop(&storage.measured, to.tensor_scale->shape[d],
+            sd_add_loop(&measured, to.tensor_scale->shape[d],
                         (int64_t[SD_MAX_VIEWS]){to.tensor_scale->stride[d]});
-        sd_finish_loops(&storage.measured);
+        sd_finish_loops(&measured);
+        problem.convert.measured = &measured;
     }
-    const sd_call call = {__func__,       ctx, exec, views, .outputs = 2 + measures, .count = 4,
-                          .extra = reason};
+    const sd_call call = {__func__, ctx, exec, views, .outputs = 2 + measures, .count = 4};
     return sd_dispatch(&call, &problem);
 }
 
@@ -92,8 +87,7 @@ softdot_status softdot_dequantize(const softdot_context *ctx, const softdot_oper
                           "SOFTDOT_DEQUANTIZE_OPTIONS_INIT"));
 
     sd_problem problem = {SD_DEQUANTIZE, .convert = {0}};
-    sd_storage storage = {0};
-    const char *reason = reduce(plain, &from, &problem, &storage);
-    const sd_call call = {__func__, ctx, exec, views, .outputs = 1, .count = 4, .extra = reason};
+    reduce(plain, &from, &problem.convert);
+    const sd_call call = {__func__, ctx, exec, views, .outputs = 1, .count = 4};
     return sd_dispatch(&call, &problem);
 }

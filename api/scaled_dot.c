@@ -7,8 +7,6 @@
 
 #define OPERAND_TYPES (SD_QUANTIZED_TYPES | SD_FLOAT_TYPES)
 
-enum { A_TENSOR_SCALE = SD_DOT_VIEWS, B_TENSOR_SCALE, VIEWS };
-
 /* Axes are counted from the end here, as broadcasting aligns them: 1 is the last. */
 static int64_t extent_at(const sd_view *view, int back) {
     return back <= view->rank ? view->shape[view->rank - back] : 1;
@@ -44,15 +42,12 @@ static softdot_status check_shapes(const sd_view *a, const sd_view *b, const sd_
 
 /* A batch of activations against shared weights is one taller product, in which the weights are
  * read once. */
-static void fold_batch_into_rows(sd_dot_problem *p, sd_storage *storage) {
+static void fold_batch_into_rows(sd_dot_problem *p) {
     sd_loops *batch = &p->batch;
     const int last = batch->rank - 1;
     int64_t *stride = batch->stride[last];
-    if (batch->extent[last] == 1 || stride[SD_B] != 0 || stride[SD_B_SCALES] != 0)
-        return;
-    sd_loops *twin = storage ? &storage->loops : NULL;
-    if (storage &&
-        (storage->swizzled[0] || twin->stride[last][0] != 0 || twin->stride[last][1] != 0))
+    if (batch->extent[last] == 1 || p->a.swizzled || stride[SD_A_TENSOR_SCALE] != 0 ||
+        stride[SD_B] != 0 || stride[SD_B_SCALES] != 0 || stride[SD_B_TENSOR_SCALE] != 0)
         return;
     if (p->m == 1) {
         p->c_row_stride = stride[SD_C];
@@ -65,15 +60,11 @@ static void fold_batch_into_rows(sd_dot_problem *p, sd_storage *storage) {
     p->m *= batch->extent[last];
     memset(stride, 0, sizeof batch->stride[last]);
     batch->rank--;
-    if (twin)
-        twin->rank--;
-    sd_finish_twin_loops(batch, twin);
+    sd_finish_loops(batch);
 }
 
-/* `storage` is NULL unless the problem has any. */
-static void reduce(const sd_view *views, sd_dot_problem *p, sd_storage *storage) {
+static void reduce(const sd_view *views, sd_dot_problem *p) {
     const sd_view *c = &views[SD_C];
-    sd_loops *twin = storage ? &storage->loops : NULL;
     p->m = extent_at(c, 2);
     p->n = extent_at(c, 1);
     p->k = extent_at(&views[SD_A], 1);
@@ -85,12 +76,10 @@ static void reduce(const sd_view *views, sd_dot_problem *p, sd_storage *storage)
         int64_t stride[SD_MAX_VIEWS];
         for (int v = 0; v < SD_DOT_VIEWS; v++)
             stride[v] = stride_at(&views[v], back);
-        const int64_t twin_stride[SD_MAX_VIEWS] = {stride_at(&views[A_TENSOR_SCALE], back),
-                                                   stride_at(&views[B_TENSOR_SCALE], back)};
-        sd_add_twin_loop(&p->batch, twin, extent_at(c, back), stride, twin_stride);
+        sd_add_loop(&p->batch, extent_at(c, back), stride);
     }
-    sd_finish_twin_loops(&p->batch, twin);
-    fold_batch_into_rows(p, storage);
+    sd_finish_loops(&p->batch);
+    fold_batch_into_rows(p);
 }
 
 softdot_status softdot_scaled_dot(const softdot_context *ctx, const softdot_operand *a,
@@ -98,9 +87,10 @@ softdot_status softdot_scaled_dot(const softdot_context *ctx, const softdot_oper
                                   const softdot_scaled_dot_options *options,
                                   const softdot_exec *exec) {
     sd_enter(__func__);
-    sd_view views[VIEWS];
-    sd_checked_operand left = {&views[SD_A], &views[SD_A_SCALES], &views[A_TENSOR_SCALE], false};
-    sd_checked_operand right = {&views[SD_B], &views[SD_B_SCALES], &views[B_TENSOR_SCALE], false};
+    sd_view views[SD_DOT_VIEWS];
+    sd_checked_operand left = {&views[SD_A], &views[SD_A_SCALES], &views[SD_A_TENSOR_SCALE], false};
+    sd_checked_operand right = {&views[SD_B], &views[SD_B_SCALES], &views[SD_B_TENSOR_SCALE],
+                                false};
     SD_TRY(sd_check_operand(a, SD_OPERAND_NAMES("a"), OPERAND_TYPES, &left));
     SD_TRY(sd_check_operand(b, SD_OPERAND_NAMES("b"), OPERAND_TYPES, &right));
     SD_TRY(sd_check_view(c, "c", SD_FLOAT_TYPES, &views[SD_C]));
@@ -114,16 +104,9 @@ softdot_status softdot_scaled_dot(const softdot_context *ctx, const softdot_oper
                        ", but must be SOFTDOT_PRECISION_EXACT or SOFTDOT_PRECISION_FAST",
                        o.precision);
 
-    sd_storage storage = {0};
-    const char *of_a = sd_note_storage(&left, 0, &storage),
-               *of_b = sd_note_storage(&right, 1, &storage);
-    const char *reason = of_a ? of_a : of_b;
-    sd_problem problem = {SD_SCALED_DOT,
-                          .dot = {sd_matrix_of(&left), sd_matrix_of(&right),
-                                  .fast = o.precision == SOFTDOT_PRECISION_FAST},
-                          .storage = reason ? &storage : NULL};
-    reduce(views, &problem.dot, reason ? &storage : NULL);
-    const sd_call call = {__func__,       ctx, exec, views, .outputs = 1, .count = VIEWS,
-                          .extra = reason};
+    sd_problem problem = {SD_SCALED_DOT, .dot = {sd_matrix_of(&left), sd_matrix_of(&right),
+                                                 .fast = o.precision == SOFTDOT_PRECISION_FAST}};
+    reduce(views, &problem.dot);
+    const sd_call call = {__func__, ctx, exec, views, .outputs = 1, .count = SD_DOT_VIEWS};
     return sd_dispatch(&call, &problem);
 }

@@ -128,15 +128,8 @@ static softdot_status read_bias_and_mask(const softdot_softmax_options *o, views
     return SOFTDOT_OK;
 }
 
-/* NULL for a plain softmax. */
-static const char *first_extra(sd_stage stage, const softdot_softmax_options *o) {
-    return stage != SD_WHOLE ? "this call"
-           : o->bias         ? "options.bias"
-           : o->mask         ? "options.mask"
-           : o->causal       ? "options.causal"
-           : o->empty_rows   ? "options.empty_rows"
-           : o->reproducible ? "options.reproducible"
-                             : NULL;
+static bool has_extras(sd_stage stage, const softdot_softmax_options *o) {
+    return stage != SD_WHOLE || o->bias || o->mask || o->causal || o->empty_rows || o->reproducible;
 }
 
 static sd_softmax_extras extras_of(const views *v, sd_stage stage,
@@ -199,16 +192,15 @@ static softdot_status run(const char *function, const softdot_context *ctx, cons
     }
     SD_TRY(read_bias_and_mask(&o, &v));
     call.count = v.count;
-    call.extra = first_extra(a->stage, &o);
 
     sd_problem problem = {
         SD_SOFTMAX, .softmax = {.backward = a->backward, .log = o.log != 0, .scale = o.scale}};
     sd_softmax_extras extras;
-    if (call.extra) {
+    if (has_extras(a->stage, &o)) {
         extras = extras_of(&v, a->stage, &o);
         problem.extras = &extras;
     }
-    reduce(&v, o.axis, &problem.softmax, call.extra ? &extras : NULL);
+    reduce(&v, o.axis, &problem.softmax, problem.extras ? &extras : NULL);
     if ((o.reproducible || a->stage != SD_WHOLE) && sd_scale_is_extreme(o.scale))
         return sd_fail(SOFTDOT_ERROR_ARGUMENT, "options.scale is %g, but %s needs 2^-60 to 2^60",
                        o.scale, o.reproducible ? "options.reproducible" : "this call");

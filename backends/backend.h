@@ -28,7 +28,7 @@ typedef struct sd_device {
 typedef struct sd_plan {
     const char *kernel;
     size_t workspace_bytes;
-    int64_t detail[24]; /* the backend's own plan, copied in and out */
+    int64_t detail[32]; /* the backend's own plan, copied in and out */
 } sd_plan;
 
 /* A function that fails has called sd_fail. */
@@ -47,7 +47,6 @@ typedef struct sd_backend {
                            void *stream);
     softdot_status (*synchronize)(sd_device *device, void *stream);
 
-    bool takes_extras; /* if not, it gets no problem that has `extras` or `storage` */
     /* Every problem has a plan. Planning touches no data. */
     void (*plan)(const sd_device *device, const sd_problem *problem, sd_plan *plan);
     /* `workspace` holds the plan's bytes, or is NULL for the backend to allocate them. */

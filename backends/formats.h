@@ -66,13 +66,11 @@ SD_INLINE int sd_dtype_bits(softdot_dtype dtype) {
     case SOFTDOT_E3M2:
     case SOFTDOT_E2M3: return 6;
     case SOFTDOT_E2M1: return 4;
-#ifndef __CUDA_ARCH__ /* no GPU kernel meets the types of storage.h */
     case SOFTDOT_E3M2_UNPACKED:
     case SOFTDOT_E2M3_UNPACKED:
     case SOFTDOT_E2M1_UNPACKED: return 8;
     case SOFTDOT_E2M1_GGUF:
     case SOFTDOT_NVFP4: return 4;
-#endif
     default: return 0;
     }
 }
@@ -84,10 +82,8 @@ SD_INLINE int sd_unit_bytes(softdot_dtype dtype) {
 
 /* The units that `count` elements take, from the start of a row or block. */
 SD_INLINE int64_t sd_units(softdot_dtype dtype, int64_t count) {
-#ifndef __CUDA_ARCH__
     if (dtype == SOFTDOT_E2M1_GGUF)
         return SOFTDOT_MX_SCALES(count) * (1 + SOFTDOT_MX_BLOCK / 2);
-#endif
     const int bits = sd_dtype_bits(dtype);
     return bits >= 8 ? count : (count * bits + 7) / 8;
 }

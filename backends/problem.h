@@ -5,7 +5,7 @@
 
 #include "backends/storage.h"
 
-#define SD_MAX_VIEWS 5
+#define SD_MAX_VIEWS 7
 
 /* The axes that an operation merely repeats over, with each view's strides. Axes of length 1 are
  * gone and neighbours are merged where every view allows; the last axis moves least through the
@@ -122,6 +122,11 @@ typedef struct sd_softmax_extras {
     int64_t slices; /* the length of the statistics */
 } sd_softmax_extras;
 
+/* The scale that is left for the exp: a bias is added to values that are already scaled. */
+SD_INLINE double sd_remaining_scale(const sd_softmax_problem *p, const sd_softmax_extras *e) {
+    return e->data[SD_BIAS] ? 1 : p->scale;
+}
+
 /* The longest reproducible line: the parts of its fixed-point sum are exact in a double. */
 #define SD_REPRODUCIBLE_LENGTH (INT64_C(1) << 30)
 
@@ -134,19 +139,44 @@ typedef struct sd_matrix {
     softdot_dtype type;
     int64_t row_stride, unit_stride; /* a unit is an element, or a byte of a packed type */
     int64_t scale_row_stride, scale_stride;
+    bool swizzled;       /* scale_row_stride then leads to the next band */
+    float *tensor_scale; /* NULL for 1 */
 } sd_matrix;
 
-SD_INLINE sd_matrix sd_matrix_at(const sd_matrix *m, int64_t offset, int64_t scale_offset) {
+/* An operand's views are neighbours, in this order: elements, scales, tensor scale. */
+#define SD_OPERAND_VIEWS 3
+
+SD_INLINE sd_matrix sd_matrix_at(const sd_matrix *m, const int64_t *offset) {
     sd_matrix moved = *m;
-    moved.data += offset;
+    moved.data += offset[0];
     if (moved.scales)
-        moved.scales += scale_offset;
+        moved.scales += offset[1];
+    if (moved.tensor_scale)
+        moved.tensor_scale = (float *)((char *)moved.tensor_scale + offset[2]);
     return moved;
 }
 
-enum { SD_PLAIN, SD_ELEMENTS, SD_SCALES, SD_CONVERT_VIEWS };
+/* Whether it is anything but plain MX or floats. */
+SD_INLINE bool sd_is_stored(const sd_matrix *m) {
+    return m->swizzled || sd_is_other_storage(m->type);
+}
 
-/* Quantise or dequantise. Rows are the steps of `rows`, so the row strides in `q` are unused. */
+/* From `scales` to the first of a row's, and from there to one of its others. */
+SD_INLINE int64_t sd_scale_row_offset(const sd_matrix *m, int64_t row) {
+    return m->swizzled ? row / SD_BAND_ROWS * m->scale_row_stride +
+                             sd_swizzle((uint64_t)row, 0) * m->scale_stride
+                       : row * m->scale_row_stride;
+}
+
+SD_INLINE int64_t sd_scale_column_offset(const sd_matrix *m, int64_t column) {
+    return (m->swizzled ? sd_swizzle(0, (uint64_t)column) : column) * m->scale_stride;
+}
+
+/* SD_ROW has no memory. If the scales are swizzled, its offset is the row's index in its matrix,
+ * and that of SD_SCALES leads to the start of that matrix. */
+enum { SD_PLAIN, SD_ELEMENTS, SD_SCALES, SD_TENSOR_SCALE, SD_ROW, SD_CONVERT_VIEWS };
+
+/* Quantise or dequantise. Rows are the steps of `rows`, so q.row_stride is unused. */
 typedef struct sd_convert_problem {
     char *plain;
     softdot_dtype plain_type;
@@ -155,9 +185,20 @@ typedef struct sd_convert_problem {
     int64_t k;
     sd_loops rows;
     bool rceil;
+    int64_t matrix_rows;
+    const sd_loops *measured; /* over the tensor scales that quantising writes, or NULL */
 } sd_convert_problem;
 
-enum { SD_C, SD_A, SD_A_SCALES, SD_B, SD_B_SCALES, SD_DOT_VIEWS };
+enum {
+    SD_C,
+    SD_A,
+    SD_A_SCALES,
+    SD_A_TENSOR_SCALE,
+    SD_B,
+    SD_B_SCALES,
+    SD_B_TENSOR_SCALE,
+    SD_DOT_VIEWS
+};
 
 typedef struct sd_dot_problem {
     sd_matrix a, b;
@@ -169,21 +210,6 @@ typedef struct sd_dot_problem {
     bool fast;
 } sd_dot_problem;
 
-/* The views of sd_storage.loops: each operand's tensor scale, and a conversion's SD_ROW. That one
- * has no memory: if the scales are swizzled, its offset is the row's index in its matrix. */
-enum { SD_ROW = 2, SD_STORAGE_VIEWS };
-
-/* What a conversion or product has beyond its problem, if an operand is not stored as plain MX.
- * Index 0 is q or a, and 1 is b. Where scales are swizzled, the matrix's scale_row_stride leads to
- * the next band, and a conversion's SD_SCALES offset to the start of the row's matrix. */
-typedef struct sd_storage {
-    bool swizzled[2];
-    char *tensor_scale[2]; /* NULL for 1 */
-    sd_loops loops;        /* with the extents of the problem's `rows` or `batch` */
-    int64_t rows;          /* of each matrix of a conversion */
-    sd_loops measured;     /* over the tensor scales that quantising writes; the count may be 0 */
-} sd_storage;
-
 typedef enum sd_operation { SD_SOFTMAX, SD_QUANTIZE, SD_DEQUANTIZE, SD_SCALED_DOT } sd_operation;
 
 typedef struct sd_problem {
@@ -194,7 +220,6 @@ typedef struct sd_problem {
         sd_dot_problem dot;
     };
     const sd_softmax_extras *extras; /* NULL if there are none */
-    const sd_storage *storage;       /* NULL if all operands are plain MX or floats */
 } sd_problem;
 
 #endif

@@ -2,7 +2,7 @@ softdot_add_objects(softdot_cpu
     backend.c kernels.c operand.c quota.c threads.c topology.c
     quantize/loops.c
     scaled_dot/packed.c scaled_dot/stream.c scaled_dot/tables.c scaled_dot/tile.c
-    softmax/f64.c softmax/panel.c softmax/plan.c softmax/rows.c softmax/slices.c softmax/tile.c
+    softmax/f64.c softmax/panel.c softmax/plan.c softmax/rows.c softmax/tile.c
     softmax/tile_plan.c softmax/tile_tasks.c)
 if(softdot_has_OPENMP)
     target_link_libraries(softdot_cpu PRIVATE OpenMP::OpenMP_C)

@@ -105,7 +105,6 @@ const sd_backend sd_cpu_backend = {
     .free = cpu_free,
     .copy = cpu_copy,
     .synchronize = cpu_synchronize,
-    .takes_extras = true,
     .plan = cpu_plan,
     .run = cpu_run,
 };

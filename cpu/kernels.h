@@ -4,6 +4,7 @@
 #define SOFTDOT_CPU_KERNELS_H
 
 #include "backends/backend.h"
+#include "backends/exp_log.h"
 
 #define SD_CACHE_LINE INT64_C(64)
 #define SD_WIDEST_VECTOR INT64_C(16) /* floats; float buffers are padded to a multiple of it */
@@ -13,7 +14,6 @@
 #define SD_SHORT_ROW 256   /* the longest row that short_rows takes */
 #define SD_PANEL_WIDTH 256 /* the most lines in a panel */
 #define SD_LINE_BLOCK 4096 /* the most elements of a line that lies along a panel */
-#define SD_LIMBS 3         /* the most parts of a fixed-point sum */
 
 typedef struct sd_softmax_math {
     softdot_dtype in_type, out_type;

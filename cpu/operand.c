@@ -12,18 +12,19 @@ void sd_stage_output(sd_window *w, sd_staging *staging) {
     m->scales = staging->scales;
     m->scale_row_stride = sd_round_up(sd_scale_count(m->type, w->depth), SD_TILE_COLUMNS);
     m->scale_stride = 1;
+    m->swizzled = false;
     w->matrix = m;
     w->row = w->k = 0;
 }
 
-void sd_stage_input(sd_window *w, bool swizzled, sd_staging *staging) {
+void sd_stage_input(sd_window *w, sd_staging *staging) {
     const sd_matrix m = *w->matrix;
     const int64_t row = w->row, first = sd_scale_count(m.type, w->k),
                   count = sd_scale_count(m.type, w->depth);
     sd_stage_output(w, staging);
     for (int64_t r = 0; r < w->rows; r++) {
         uint8_t *to = staging->scales + r * staging->matrix.scale_row_stride;
-        if (!swizzled) {
+        if (!m.swizzled) {
             for (int64_t c = 0; c < count; c++)
                 to[c] = m.scales[(row + r) * m.scale_row_stride + (first + c) * m.scale_stride];
         } else if (m.scale_stride == 1 && first % SD_TILE_COLUMNS == 0) {

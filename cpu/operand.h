@@ -8,47 +8,31 @@
 /* The most scales of a window, with each row padded to SD_TILE_COLUMNS. */
 #define SD_WINDOW_SCALES 12288
 
-/* One matrix of a batch. */
-typedef struct sd_operand {
-    sd_matrix matrix;
-    bool swizzled;
-    const float *tensor_scale; /* NULL for 1 */
-} sd_operand;
-
 /* Where a window's copy of its scales lives. */
 typedef struct sd_staging {
     sd_matrix matrix;
     uint8_t scales[SD_WINDOW_SCALES];
 } sd_staging;
 
-/* Completes operand `index` of a problem with storage, from the offsets in that one's loops. */
-static inline void sd_add_storage(sd_operand *o, const sd_storage *storage, int index,
-                                  const int64_t *offset) {
-    o->swizzled = storage->swizzled[index];
-    if (storage->tensor_scale[index])
-        o->tensor_scale = (const float *)(storage->tensor_scale[index] + offset[index]);
-}
-
 /* A window on the operand as it lies. */
-static inline sd_window sd_window_of(const sd_operand *o, int64_t row, int64_t rows, int64_t k,
+static inline sd_window sd_window_of(const sd_matrix *m, int64_t row, int64_t rows, int64_t k,
                                      int64_t depth) {
-    return (sd_window){&o->matrix, row, rows, k, depth, o->tensor_scale ? *o->tensor_scale : 1};
+    return (sd_window){m, row, rows, k, depth, m->tensor_scale ? *m->tensor_scale : 1};
 }
 
 /* Moves a window to `staging`, whose scales are then unset. */
 void sd_stage_output(sd_window *w, sd_staging *staging);
 
 /* The same, with the scales copied. */
-void sd_stage_input(sd_window *w, bool swizzled, sd_staging *staging);
+void sd_stage_input(sd_window *w, sd_staging *staging);
 
 /* Fills `w` in place. Copying a returned window loads across the stores of its fields, and such a
  * load waits until every earlier streaming store has left for memory. */
-static inline void sd_open_window(sd_window *w, const sd_operand *o, int64_t row, int64_t rows,
+static inline void sd_open_window(sd_window *w, const sd_matrix *m, int64_t row, int64_t rows,
                                   int64_t k, int64_t depth, sd_staging *staging) {
-    const sd_matrix *m = &o->matrix;
-    *w = sd_window_of(o, row, rows, k, depth);
-    if (o->swizzled || (m->scales && m->scale_stride != 1 && !sd_rows_are_adjacent(m)))
-        sd_stage_input(w, o->swizzled, staging);
+    *w = sd_window_of(m, row, rows, k, depth);
+    if (m->swizzled || (m->scales && m->scale_stride != 1 && !sd_rows_are_adjacent(m)))
+        sd_stage_input(w, staging);
 }
 
 /* Swizzles the staged scales of a window of one row into it, and zeroes the padding after them and,

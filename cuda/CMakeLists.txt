@@ -1,6 +1,7 @@
 # The planner is plain C, so that every build can test it.
 softdot_add_objects(softdot_cuda_plan
-    plan.c scaled_dot/plan.c softmax/geometry.c softmax/plan.c softmax/plan_columns.c)
+    plan.c scaled_dot/geometry.c scaled_dot/plan.c scaled_dot/stream_geometry.c
+    softmax/geometry.c softmax/plan.c softmax/plan_columns.c softmax/plan_extras.c)
 if(NOT softdot_has_CUDA)
     return()
 endif()
@@ -9,9 +10,12 @@ softdot_add_objects(softdot_cuda
     backend.c driver.c launch.c
     quantize/convert.cu quantize/packed.cu
     scaled_dot/across.cu scaled_dot/blas.c scaled_dot/fold.cu scaled_dot/launch.c
-    scaled_dot/sm80_mma.cu scaled_dot/sm90_small.cu scaled_dot/sm90_wgmma.cu scaled_dot/tokens.cu
-    softmax/columns.cu softmax/f64.cu softmax/flat.cu softmax/launch.c softmax/merge.cu
+    scaled_dot/sm80_mma.cu scaled_dot/sm80_stream.cu
+    scaled_dot/sm90_small.cu scaled_dot/sm90_wgmma.cu scaled_dot/tokens.cu
+    softmax/columns.cu softmax/extras.cu softmax/f64.cu softmax/flat.cu
+    softmax/launch.c softmax/launch_extras.c softmax/merge.cu
     softmax/ragged.cu softmax/rows.cu softmax/staged.cu softmax/strided.cu softmax/strips.cu)
+set_source_files_properties(softmax/extras.cu PROPERTIES COMPILE_OPTIONS --fmad=false)
 target_include_directories(softdot_cuda SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})
 
 # Machine code for Ampere, Ada and Hopper, and PTX for whatever comes later. The flags are written

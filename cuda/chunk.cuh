@@ -2,65 +2,10 @@
 #ifndef SOFTDOT_CUDA_CHUNK_CUH
 #define SOFTDOT_CUDA_CHUNK_CUH
 
-#include <type_traits>
-
-#include "cuda/kernels.cuh"
 #include "cuda/pack.cuh"
+#include "cuda/types.cuh"
 
 namespace sd {
-
-template <softdot_dtype Type>
-using type_constant = std::integral_constant<softdot_dtype, Type>;
-
-template <softdot_dtype Type>
-constexpr int bits_of = Type == SOFTDOT_F32                            ? 32
-                        : Type == SOFTDOT_F16 || Type == SOFTDOT_BF16  ? 16
-                        : Type == SOFTDOT_E3M2 || Type == SOFTDOT_E2M3 ? 6
-                        : Type == SOFTDOT_E2M1                         ? 4
-                                                                       : 8;
-
-/* These call `body` with the type as a constant. */
-template <class Body>
-SD_DEVICE void with_mx_type(softdot_dtype type, Body body) {
-    switch (type) {
-    case SOFTDOT_E4M3: body(type_constant<SOFTDOT_E4M3>{}); break;
-    case SOFTDOT_E5M2: body(type_constant<SOFTDOT_E5M2>{}); break;
-    case SOFTDOT_E3M2: body(type_constant<SOFTDOT_E3M2>{}); break;
-    case SOFTDOT_E2M3: body(type_constant<SOFTDOT_E2M3>{}); break;
-    case SOFTDOT_E2M1: body(type_constant<SOFTDOT_E2M1>{}); break;
-    default: body(type_constant<SOFTDOT_INT8>{}); break;
-    }
-}
-
-template <class Body>
-SD_DEVICE void with_float_type(softdot_dtype type, Body body) {
-    switch (type) {
-    case SOFTDOT_F32: body(type_constant<SOFTDOT_F32>{}); break;
-    case SOFTDOT_F16: body(type_constant<SOFTDOT_F16>{}); break;
-    default: body(type_constant<SOFTDOT_BF16>{}); break;
-    }
-}
-
-template <class Body>
-SD_DEVICE void with_operand_type(softdot_dtype type, Body body) {
-    if (sd_is_mx(type))
-        with_mx_type(type, body);
-    else
-        with_float_type(type, body);
-}
-
-/* On the host: the kernel that `pick` gives for the type. */
-template <class Pick>
-const void *pick_mx_type(softdot_dtype type, Pick pick) {
-    switch (type) {
-    case SOFTDOT_E4M3: return pick(type_constant<SOFTDOT_E4M3>{});
-    case SOFTDOT_E5M2: return pick(type_constant<SOFTDOT_E5M2>{});
-    case SOFTDOT_E3M2: return pick(type_constant<SOFTDOT_E3M2>{});
-    case SOFTDOT_E2M3: return pick(type_constant<SOFTDOT_E2M3>{});
-    case SOFTDOT_E2M1: return pick(type_constant<SOFTDOT_E2M1>{});
-    default: return pick(type_constant<SOFTDOT_INT8>{});
-    }
-}
 
 /* `Words` may exceed what a type needs, so that one variable serves whichever type comes. */
 template <int Words>
@@ -100,13 +45,10 @@ struct chunk {
             word[(w + 1) % Words] |= value >> (32 - shift) % 32;
     }
 
-    /* Element i, before its scale. */
+    /* Element i of a float type. */
     template <softdot_dtype Type>
     SD_DEVICE float value(int i) const {
-        if constexpr (bits_of<Type> >= 16)
-            return pack<Type, 1>{{field<bits_of<Type>>(i)}}[0];
-        else
-            return sd_decode(Type, field<bits_of<Type>>(i));
+        return pack<Type, 1>{{field<bits_of<Type>>(i)}}[0];
     }
 
     /* A whole chunk of a packed view. */

@@ -1,60 +1,13 @@
-/* Hopper's transaction barriers, bulk copies and warpgroup products. */
+/* Hopper's clusters and warpgroup products. */
 #ifndef SOFTDOT_CUDA_HOPPER_CUH
 #define SOFTDOT_CUDA_HOPPER_CUH
 
-#include "cuda/ptx.cuh"
+#include "cuda/barrier.cuh"
 
 #if __CUDA_ARCH__ >= 900
 namespace sd {
 
 constexpr int warpgroup_threads = 128;
-
-struct phase_barrier {
-    uint64_t state;
-
-    /* The thread then calls show_to_tensor_cores, which also serves the copy engine. */
-    SD_DEVICE void init(int arrivals) {
-        asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(this)),
-                     "r"(arrivals)
-                     : "memory");
-    }
-
-    SD_DEVICE void arrive() {
-        asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this))
-                     : "memory");
-    }
-
-    /* Arrives, and holds the phase open until copies of this many bytes have landed. */
-    SD_DEVICE void expect(int bytes) {
-        asm volatile(
-            "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)),
-            "r"(bytes)
-            : "memory");
-    }
-
-    SD_DEVICE void copy(void *shared, const void *global, int bytes) {
-        asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes "
-                     "[%1], [%2], %3, [%0];" ::"r"(shared_address(this)),
-                     "r"(shared_address(shared)), "l"(global), "r"(bytes)
-                     : "memory");
-    }
-
-    /* What lies outside the tensor arrives as zeros. */
-    SD_DEVICE void copy_box(void *shared, const void *map, int x, int y, int z) {
-        asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes "
-                     "[%1], [%2, {%3, %4, %5}], [%0];" ::"r"(shared_address(this)),
-                     "r"(shared_address(shared)), "l"(map), "r"(x), "r"(y), "r"(z)
-                     : "memory");
-    }
-
-    SD_DEVICE void wait(int parity) {
-        asm volatile("{ .reg .pred done;\n"
-                     "again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
-                     "@!done bra again; }" ::"r"(shared_address(this)),
-                     "r"(parity)
-                     : "memory");
-    }
-};
 
 SD_DEVICE void sync_cluster() {
     asm volatile("barrier.cluster.arrive.aligned;\nbarrier.cluster.wait.aligned;" ::: "memory");
@@ -81,15 +34,6 @@ SD_DEVICE uint64_t describe_columns(const void *shared, int columns) {
     constexpr uint64_t between_eight_columns = 128 / 16;
     return (shared_address(shared) & 0x3FFFF) >> 4 | static_cast<uint64_t>(columns) << 16 |
            between_eight_columns << 32;
-}
-
-/* Named barriers, for a block whose warps run different code. */
-SD_DEVICE void arrive_at(int barrier, int threads) {
-    asm volatile("barrier.arrive %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
-}
-
-SD_DEVICE void wait_at(int barrier, int threads) {
-    asm volatile("barrier.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
 }
 
 /* Must lie on the way from ordinary stores to shared memory to the products that read them. */
@@ -139,9 +83,7 @@ SD_DEVICE void pin(float (&sum)[Count]) {
 /* Starts c[64][2 * Count] += a[64][16] * b^T, with a in the warpgroup's registers. */
 template <int Count>
 SD_DEVICE void start_product(float (&c)[Count], const uint32_t (&a)[4], uint64_t b) {
-    if constexpr (Count == 8)
-        SD_WGMMA(16, SD_NAMES_8, "{%8, %9, %10, %11}, %12", SD_SUMS_8(0));
-    else if constexpr (Count == 16)
+    if constexpr (Count == 16)
         SD_WGMMA(32, SD_NAMES_16, "{%16, %17, %18, %19}, %20", SD_SUMS_8(0), SD_SUMS_8(8));
     else if constexpr (Count == 32)
         SD_WGMMA(64, SD_NAMES_32, "{%32, %33, %34, %35}, %36", SD_SUMS_32(0));

@@ -57,18 +57,32 @@ static cudaError_t launch_packed(const sd_launch *l, const sd_problem *problem) 
         l, sd_packed_kernel(problem->operation == SD_QUANTIZE, p->plain_type, p->q.type), &args);
 }
 
+static cudaError_t measure_tensor_scales(const sd_launch *l, const sd_convert_args *args) {
+    sd_measured_args scales = {(char *)args->p.q.tensor_scale, *args->p.measured, false};
+    sd_launch each = *l, few = *l;
+    few.blocks[0] = sd_min(args->blocks, INT64_C(8) * l->gpu->multiprocessors);
+    each.blocks[0] = sd_ceil_div(scales.loops.count, l->threads);
+    cudaError_t error = sd_start(&each, sd_measured_kernel(), &scales);
+    if (error == cudaSuccess)
+        error = sd_start(&few, sd_amax_kernel(), args);
+    scales.finish = true;
+    return error == cudaSuccess ? sd_start(&each, sd_measured_kernel(), &scales) : error;
+}
+
 cudaError_t sd_launch_convert(const sd_launch *l, const sd_problem *problem,
-                              const sd_cuda_plan *plan) {
+                              const sd_cuda_plan *plan, bool for_product) {
     if (plan->kernel == SD_CUDA_QUANTIZE_PACKED || plan->kernel == SD_CUDA_DEQUANTIZE_PACKED)
         return launch_packed(l, problem);
     const sd_convert_problem *p = &problem->convert;
     const sd_matrix plain = {
         .data = p->plain, .type = p->plain_type, .unit_stride = p->plain_stride};
     const sd_convert_args args = {sd_is_packed(&plain, &p->rows, SD_PLAIN),
-                                  sd_is_packed(&p->q, &p->rows, SD_ELEMENTS), *p};
-    return sd_start(
-        l, problem->operation == SD_QUANTIZE ? sd_quantize_kernel() : sd_dequantize_kernel(),
-        &args);
+                                  sd_is_packed(&p->q, &p->rows, SD_ELEMENTS), for_product,
+                                  plan->blocks, *p};
+    if (problem->operation == SD_DEQUANTIZE)
+        return sd_start(l, sd_dequantize_kernel(), &args);
+    const cudaError_t error = p->measured ? measure_tensor_scales(l, &args) : cudaSuccess;
+    return error == cudaSuccess ? sd_start(l, sd_quantize_kernel(), &args) : error;
 }
 
 cudaError_t sd_cuda_launch(const sd_gpu *gpu, const sd_problem *problem, const sd_cuda_plan *plan,
@@ -76,9 +90,11 @@ cudaError_t sd_cuda_launch(const sd_gpu *gpu, const sd_problem *problem, const s
     if (plan->blocks > INT32_MAX)
         return cudaErrorInvalidConfiguration;
     const sd_launch l = sd_launch_of(gpu, stream, plan);
+    if (problem->extras || plan->kernel == SD_CUDA_F64)
+        return sd_launch_extras(l, problem, plan, workspace);
     if (problem->operation == SD_SOFTMAX)
         return sd_launch_softmax(l, &problem->softmax, plan, workspace);
     if (problem->operation == SD_SCALED_DOT)
         return sd_launch_dot(l, &problem->dot, plan, workspace);
-    return sd_launch_convert(&l, problem, plan);
+    return sd_launch_convert(&l, problem, plan, false);
 }

@@ -30,9 +30,11 @@ cudaError_t sd_start(const sd_launch *l, const void *kernel, const void *args);
 sd_divisor sd_divisor_of(int64_t divisor);
 
 cudaError_t sd_launch_convert(const sd_launch *l, const sd_problem *problem,
-                              const sd_cuda_plan *plan);
+                              const sd_cuda_plan *plan, bool for_product);
 cudaError_t sd_launch_softmax(sd_launch l, const sd_softmax_problem *p, const sd_cuda_plan *plan,
                               void *workspace);
+cudaError_t sd_launch_extras(sd_launch l, const sd_problem *problem, const sd_cuda_plan *plan,
+                             void *workspace);
 cudaError_t sd_launch_dot(sd_launch l, const sd_dot_problem *given, const sd_cuda_plan *plan,
                           void *workspace);
 

@@ -54,6 +54,14 @@ const sd_cuda_variant sd_cuda_variants[] = {
     {"softmax_strided_cluster_r16", SD_CUDA_STRIDED, SD_SCOPE_CLUSTER, 16},
     {"softmax_strided_cluster_r32", SD_CUDA_STRIDED, SD_SCOPE_CLUSTER, 32},
     {"softmax_strided_split_r16", SD_CUDA_STRIDED, SD_SCOPE_SPLIT, 16},
+    {"extras_packed_warp", SD_CUDA_EXTRAS_PACKED, .scope = SD_SCOPE_WARP},
+    {"extras_packed_block", SD_CUDA_EXTRAS_PACKED, .scope = SD_SCOPE_BLOCK},
+    {"extras_packed_cluster", SD_CUDA_EXTRAS_PACKED, .scope = SD_SCOPE_CLUSTER},
+    {"extras_packed_split", SD_CUDA_EXTRAS_PACKED, .scope = SD_SCOPE_SPLIT},
+    {"extras_single_warp", SD_CUDA_EXTRAS_SINGLE, .scope = SD_SCOPE_WARP},
+    {"extras_single_block", SD_CUDA_EXTRAS_SINGLE, .scope = SD_SCOPE_BLOCK},
+    {"extras_single_cluster", SD_CUDA_EXTRAS_SINGLE, .scope = SD_SCOPE_CLUSTER},
+    {"extras_single_split", SD_CUDA_EXTRAS_SINGLE, .scope = SD_SCOPE_SPLIT},
     {"softmax_f64", .kernel = SD_CUDA_F64},
     {"quantize", .kernel = SD_CUDA_QUANTIZE},
     {"dequantize", .kernel = SD_CUDA_DEQUANTIZE},
@@ -63,8 +71,11 @@ const sd_cuda_variant sd_cuda_variants[] = {
     {"dot_mma_64x64", .kernel = SD_CUDA_DOT_SMALL},
     {"dot_mma_128x64", .kernel = SD_CUDA_DOT_LARGE},
     {"dot_mma_planes", .kernel = SD_CUDA_DOT_PLANES},
+    {"dot_mma_stored", .kernel = SD_CUDA_DOT_STORED},
+    {"dot_stream_8", SD_CUDA_DOT_STREAM, .registers = 8},
+    {"dot_stream_16", SD_CUDA_DOT_STREAM, .registers = 16},
+    {"dot_stream_32", SD_CUDA_DOT_STREAM, .registers = 32},
     {"dot_wgmma_small", .kernel = SD_CUDA_DOT_BOTH},
-    {"dot_wgmma_16x128", SD_CUDA_DOT_FUSED, .registers = 16},
     {"dot_wgmma_32x128", SD_CUDA_DOT_FUSED, .registers = 32},
     {"dot_wgmma_64x128", SD_CUDA_DOT_FUSED, .registers = 64},
     {"dot_wgmma_128x128", SD_CUDA_DOT_FUSED, .registers = 128},
@@ -83,8 +94,8 @@ const sd_cuda_variant *sd_cuda_variant_of(const sd_cuda_plan *plan) {
 
 static bool suits_packed(const sd_convert_problem *p) {
     const int bits = sd_dtype_bits(p->q.type);
-    return sd_is_mx(p->q.type) && p->rows.rank == 1 && p->k % SOFTDOT_MX_BLOCK == 0 &&
-           p->rows.count * p->k / SD_CHUNK < INT32_MAX &&
+    return sd_is_mx(p->q.type) && !p->q.swizzled && p->rows.rank == 1 &&
+           p->k % SOFTDOT_MX_BLOCK == 0 && p->rows.count * p->k / SD_CHUNK < INT32_MAX &&
            p->plain_stride == sd_unit_bytes(p->plain_type) && p->q.unit_stride == 1 &&
            (p->q.scale_stride == 1 || p->k == SOFTDOT_MX_BLOCK) &&
            sd_loops_aligned(&p->rows, SD_PLAIN, p->plain, 16) &&
@@ -107,7 +118,7 @@ static void plan_convert(const sd_problem *problem, sd_cuda_plan *plan) {
 void sd_cuda_make_plan(const sd_gpu *gpu, const sd_problem *problem, sd_cuda_plan *plan) {
     *plan = (sd_cuda_plan){.segments = 1};
     switch (problem->operation) {
-    case SD_SOFTMAX: sd_cuda_plan_softmax(gpu, &problem->softmax, plan); break;
+    case SD_SOFTMAX: sd_cuda_plan_softmax(gpu, problem, plan); break;
     case SD_QUANTIZE:
     case SD_DEQUANTIZE: plan_convert(problem, plan); break;
     case SD_SCALED_DOT: sd_cuda_plan_dot(gpu, &problem->dot, plan); break;

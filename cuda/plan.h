@@ -24,13 +24,15 @@ typedef struct sd_gpu {
 } sd_gpu;
 
 typedef enum sd_cuda_kernel {
-    SD_CUDA_ROWS,    /* contiguous lines that are aligned and evenly spaced, in registers */
-    SD_CUDA_RAGGED,  /* the same kernel for any contiguous lines */
-    SD_CUDA_FLAT,    /* short lines of a dense tensor, through shared memory */
-    SD_CUDA_STRIPS,  /* short neighbouring lines at any alignment, through shared memory */
-    SD_CUDA_STAGED,  /* long ones */
-    SD_CUDA_COLUMNS, /* neighbouring lines, four to a thread */
-    SD_CUDA_STRIDED, /* the same kernel with one line to a thread, for any strides */
+    SD_CUDA_ROWS,          /* contiguous lines that are aligned and evenly spaced, in registers */
+    SD_CUDA_RAGGED,        /* the same kernel for any contiguous lines */
+    SD_CUDA_FLAT,          /* short lines of a dense tensor, through shared memory */
+    SD_CUDA_STRIPS,        /* short neighbouring lines at any alignment, through shared memory */
+    SD_CUDA_STAGED,        /* long ones */
+    SD_CUDA_COLUMNS,       /* neighbouring lines, four to a thread */
+    SD_CUDA_STRIDED,       /* the same kernel with one line to a thread, for any strides */
+    SD_CUDA_EXTRAS_PACKED, /* contiguous lines with extras, in 16-byte packs */
+    SD_CUDA_EXTRAS_SINGLE, /* the same kernel for any strides */
     SD_CUDA_F64,
     SD_CUDA_QUANTIZE,
     SD_CUDA_DEQUANTIZE,
@@ -40,6 +42,8 @@ typedef enum sd_cuda_kernel {
     SD_CUDA_DOT_SMALL,
     SD_CUDA_DOT_LARGE,
     SD_CUDA_DOT_PLANES, /* f16 or f32 operands, each as a sum of bf16 planes */
+    SD_CUDA_DOT_STORED, /* the same for any storage */
+    SD_CUDA_DOT_STREAM, /* mma.sync, for few tokens; `registers` and `segments` as below */
     SD_CUDA_DOT_BOTH,   /* wgmma, decoding both operands to shared memory */
     SD_CUDA_DOT_FUSED,  /* wgmma; `registers` counts a block's columns, and `segments` splits K */
     SD_CUDA_DOT_PANELS, /* bf16 panels, and cuBLASLt */
@@ -66,6 +70,13 @@ typedef struct sd_window {
     int running_at, table_at; /* bytes into shared memory */
 } sd_window;
 
+/* How the streaming kernel reads scales. */
+typedef enum sd_scale_access {
+    SD_SCALES_IN_LINES,
+    SD_SCALES_IN_FOURS, /* four of a row are an aligned word */
+    SD_SCALES_SINGLY
+} sd_scale_access;
+
 typedef struct sd_cuda_plan {
     sd_cuda_kernel kernel;
     sd_cuda_scope scope;
@@ -83,17 +94,21 @@ typedef struct sd_cuda_plan {
     int depth;     /* tiles: the elements of each line that a block holds at a time */
     int64_t reach; /* tiles: the length that segments cover, with any slack for alignment */
     int packs;     /* staged kernel: that a thread holds of each input */
+    int values;    /* with extras: the same, in elements */
     sd_window window;
     int owned;     /* a cluster's block merges this many lines for all; 0 if each merges all */
-    int inner;     /* flat kernel: lines that interleave */
+    int inner;     /* flat kernel, and with extras: lines that interleave */
     bool premerge; /* split: a launch between the two merges each line's segments */
 
     /* Scaled dot with a workspace: the most that goes through it at a time. */
     struct {
         int64_t batch, m, n;
     } piece;
-    int stages;   /* of the fused kernel */
-    bool swapped; /* A and B have changed places */
+    int stages;         /* of the fused and streaming kernels */
+    int groups, slices; /* streaming kernel: warps along the rows, and along K */
+    sd_scale_access scale_access;
+    bool staged_c; /* cuBLASLt writes to the workspace, and a copy follows */
+    bool swapped;  /* A and B have changed places */
 } sd_cuda_plan;
 
 SD_INLINE int sd_window_lines(const sd_cuda_plan *plan) {
@@ -118,6 +133,10 @@ sd_staging sd_staging_of(const sd_softmax_problem *p, const sd_cuda_plan *plan);
 
 #define SD_SPLIT_REGISTERS 16
 
+/* The two sizes of the kernels with extras. */
+#define SD_FEW_VALUES 8
+#define SD_MANY_VALUES(backward) ((backward) ? 16 : 32)
+
 /* The most threads with which a softmax kernel is compiled to run. */
 #define SD_THREAD_LIMIT(backward, registers) ((backward) && (registers) > 16 ? 512 : 1024)
 
@@ -135,6 +154,11 @@ sd_staging sd_staging_of(const sd_softmax_problem *p, const sd_cuda_plan *plan);
 #define SD_FUSED_DEPTH 128
 #define SD_MOST_STAGES 8
 #define SD_SWIZZLE_BYTES 1024 /* that a stage is aligned to */
+
+/* The most that a block of the streaming kernel has. */
+#define SD_STREAM_WARPS 16
+#define SD_STREAM_STAGES 6
+#define SD_STREAM_SCALES 64 /* of a row, that it copies at a time */
 
 #define SD_SMALL_THREADS 640
 #define SD_SMALL_SIDE 64
@@ -156,8 +180,7 @@ SD_INLINE bool sd_rows_aligned(const void *data, int64_t row_stride, const sd_lo
 #define SD_PACKED_CHUNKS 4 /* that a thread of the packed conversions takes */
 
 void sd_cuda_make_plan(const sd_gpu *gpu, const sd_problem *problem, sd_cuda_plan *plan);
-void sd_cuda_plan_softmax(const sd_gpu *gpu, const sd_softmax_problem *p, sd_cuda_plan *plan);
-
+void sd_cuda_plan_softmax(const sd_gpu *gpu, const sd_problem *problem, sd_cuda_plan *plan);
 void sd_cuda_plan_dot(const sd_gpu *gpu, const sd_dot_problem *p, sd_cuda_plan *plan);
 
 /* Everything that a plan can ask for. The list ends with an entry whose name is NULL. */

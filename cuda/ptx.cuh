@@ -54,6 +54,20 @@ SD_DEVICE uint32_t four_e4m3([[maybe_unused]] float a, [[maybe_unused]] float b,
     return codes;
 }
 
+/* __byte_perm, in which adding 8 to an index repeats that byte's top bit eight times. */
+SD_DEVICE uint32_t permute_with_signs(uint32_t a, uint32_t b, uint32_t selector) {
+    uint32_t result;
+    asm("prmt.b32 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(selector));
+    return result;
+}
+
+/* fmaxf in which a NaN wins, and comes out positive. */
+SD_DEVICE float max_or_nan(float a, float b) {
+    float larger;
+    asm("max.NaN.f32 %0, %1, %2;" : "=f"(larger) : "f"(a), "f"(b));
+    return larger;
+}
+
 /* __syncthreads for a block whose warps run different code. */
 SD_DEVICE void meet_block() {
     asm volatile("barrier.sync 1;" ::: "memory");
@@ -83,6 +97,28 @@ SD_DEVICE uint32_t load_byte_ahead(const uint8_t *global) {
 SD_DEVICE void copy_4_async(void *shared, const void *global) {
     asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(shared)),
                  "l"(global)
+                 : "memory");
+}
+
+/* How L2 is to treat what a copy reads. What is read once replaces its like, and so neither evicts
+ * other data nor waits for that to be written back. */
+SD_DEVICE uint64_t cache_policy(bool read_once) {
+    uint64_t first, normal;
+    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(first));
+    asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(normal));
+    return read_once ? first : normal;
+}
+
+SD_DEVICE void copy_16_async(uint32_t shared, const void *global, uint64_t policy) {
+    asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(shared),
+                 "l"(global), "l"(policy)
+                 : "memory");
+}
+
+/* Reads only `bytes`, and makes up the 16 with zeros. */
+SD_DEVICE void copy_16_async(uint32_t shared, const void *global, uint64_t policy, int bytes) {
+    asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %3, %2;" ::"r"(shared),
+                 "l"(global), "l"(policy), "r"(bytes)
                  : "memory");
 }
 
@@ -129,6 +165,20 @@ struct mailbox {
                                   "r"(shared_address(&barrier)), "r"(rank), "f"(value.x),
                                   "f"(value.y)
                                   : "memory"));
+    }
+
+    /* The same for what counts as two values. */
+    SD_DEVICE void send([[maybe_unused]] float4 *shared, [[maybe_unused]] int rank,
+                        [[maybe_unused]] float4 value) {
+        SD_ON_HOPPER(
+            asm volatile("{ .reg .u32 to, barrier;\n"
+                         "mapa.shared::cluster.u32 to, %0, %2;\n"
+                         "mapa.shared::cluster.u32 barrier, %1, %2;\n"
+                         "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 "
+                         "[to], {%3, %4, %5, %6}, [barrier]; }" ::"r"(shared_address(shared)),
+                         "r"(shared_address(&barrier)), "r"(rank), "f"(value.x), "f"(value.y),
+                         "f"(value.z), "f"(value.w)
+                         : "memory"));
     }
 
     SD_DEVICE void wait_for_all() {

@@ -16,10 +16,13 @@ if(softdot_has_OPENMP)
     target_link_libraries(softdot-tests PRIVATE OpenMP::OpenMP_C)
 endif()
 if(softdot_has_CUDA)
-    target_sources(softdot-tests PRIVATE cuda/dot_kernels.c cuda/softmax_kernels.c cuda/streams.c)
+    target_sources(softdot-tests PRIVATE
+        cuda/allocations.c cuda/dot_kernels.c cuda/extras_kernels.c cuda/softmax_kernels.c
+        cuda/streams.c cuda/workload.c)
     # With these the tests can force a plan, and make an allocation fail.
     target_link_options(softdot-tests PRIVATE
-        LINKER:--wrap=sd_cuda_plan_dot,--wrap=cudaMallocFromPoolAsync)
+        LINKER:--wrap=sd_cuda_plan_dot,--wrap=cudaMallocFromPoolAsync,--wrap=cudaFreeAsync
+        LINKER:--wrap=cudaMemPoolCreate,--wrap=cudaMemPoolDestroy)
     target_compile_definitions(softdot-tests PRIVATE SD_HAVE_CUDA)
     target_include_directories(softdot-tests SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})
 endif()
@@ -37,20 +40,20 @@ function(softdot_add_groups name)
     endforeach()
 endfunction()
 
-set(operations softmax_values softmax_shapes softmax_thresholds quantize scaled_dot properties)
-set(cpu_only softmax_masks softmax_slices softmax_reproducible storage)
+set(extras softmax_masks softmax_slices softmax_reproducible storage storage_products)
+set(operations softmax_values softmax_shapes softmax_thresholds quantize scaled_dot properties ${extras})
 
 set(levels portable avx2 avx512)
 if(TARGET softdot_cpu_neon)
     set(levels portable neon)
 endif()
 foreach(level ${levels})
-    softdot_add_groups(${level} TARGET ${level} GROUPS ${operations} ${cpu_only} threads LABELS cpu)
+    softdot_add_groups(${level} TARGET ${level} GROUPS ${operations} threads LABELS cpu)
     softdot_add_groups(${level} TARGET ${level} GROUPS softmax_long_sums LABELS cpu large)
 endforeach()
 if(softdot_has_HWLOC) # Small shapes then take the paths of tensors that outgrow the caches.
     softdot_add_groups(small_cache TARGET cpu
-        GROUPS softmax_values softmax_shapes ${cpu_only} quantize threads
+        GROUPS softmax_values softmax_shapes ${extras} quantize threads
         LABELS cpu ENVIRONMENT "HWLOC_SYNTHETIC=l3:1(size=65536) l2:2(size=16384) core:1 pu:1")
 endif()
 softdot_add_groups(cpu TARGET cpu GROUPS allocations errors contexts topology planner LABELS cpu)
@@ -60,12 +63,13 @@ endif()
 softdot_add_groups(cpu TARGET cpu GROUPS softmax_large LABELS cpu large)
 
 if(softdot_has_CUDA)
-    list(APPEND operations softmax_kernels dot_kernels)
-    softdot_add_groups(cuda TARGET cuda GROUPS ${operations} errors contexts streams LABELS gpu)
-    softdot_add_groups(cuda TARGET cuda GROUPS softmax_large LABELS gpu large)
+    list(APPEND operations softmax_kernels extras_kernels dot_kernels)
+    softdot_add_groups(cuda TARGET cuda GROUPS ${operations} errors contexts streams
+                       gpu_allocations LABELS gpu)
+    softdot_add_groups(cuda TARGET cuda GROUPS softmax_large softmax_long_sums LABELS gpu large)
     softdot_add_groups(sm80 TARGET cuda GROUPS ${operations} streams LABELS gpu
                        ENVIRONMENT SOFTDOT_MAX_ARCH=sm80)
-    softdot_add_groups(no_cublas TARGET cuda GROUPS scaled_dot dot_kernels LABELS gpu
+    softdot_add_groups(no_cublas TARGET cuda GROUPS scaled_dot storage_products dot_kernels LABELS gpu
                        ENVIRONMENT SOFTDOT_CUBLAS=0)
     softdot_add_groups(ptx TARGET cuda GROUPS ${operations} LABELS gpu
                        ENVIRONMENT CUDA_FORCE_PTX_JIT=1)
@@ -84,6 +88,8 @@ if(softdot_has_CUDA)
     endfunction()
     if(SOFTDOT_SANITIZER)
         softdot_add_sanitized(softmax_kernels each_kernel_once)
+        softdot_add_sanitized(extras_kernels each_kernel_once)
+        softdot_add_sanitized(storage conversions_in_every_layout)
         softdot_add_sanitized(dot_kernels each_kernel_once)
     endif()
 endif()

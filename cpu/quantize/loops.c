@@ -9,15 +9,15 @@
 
 typedef struct piece {
     char *plain;
-    sd_operand q;
+    sd_matrix q;
     int64_t row; /* 0 unless the scales are swizzled, which alone need it */
     int64_t k, count;
 } piece;
 
 /* What all pieces share. The loops lead to each row's elements. */
 static piece any_piece(const sd_convert_problem *p) {
-    piece at = {.q = {.matrix = p->q}};
-    at.q.matrix.row_stride = 0;
+    piece at = {.q = p->q};
+    at.q.row_stride = 0;
     return at;
 }
 
@@ -28,18 +28,16 @@ static int64_t piece_count(const sd_convert_problem *p) {
 SD_INLINE void find_piece(const sd_problem *problem, int64_t item, piece *at) {
     const sd_convert_problem *p = &problem->convert;
     const int64_t pieces = sd_ceil_div(p->k, PIECE), step = item / pieces;
-    int64_t offset[SD_CONVERT_VIEWS], stored[SD_STORAGE_VIEWS] = {0};
+    int64_t offset[SD_CONVERT_VIEWS];
     sd_loop_offsets(&p->rows, step, SD_CONVERT_VIEWS, offset);
     at->k = item % pieces * PIECE;
     at->count = sd_min(PIECE, p->k - at->k);
     at->plain = p->plain + offset[SD_PLAIN] + at->k * p->plain_stride;
-    at->q.matrix.data = p->q.data + offset[SD_ELEMENTS];
-    at->q.matrix.scales = p->q.scales ? p->q.scales + offset[SD_SCALES] : NULL;
-    if (problem->storage) {
-        sd_loop_offsets(&problem->storage->loops, step, SD_STORAGE_VIEWS, stored);
-        sd_add_storage(&at->q, problem->storage, 0, stored);
-    }
-    at->row = stored[SD_ROW];
+    at->q.data = p->q.data + offset[SD_ELEMENTS];
+    at->q.scales = p->q.scales ? p->q.scales + offset[SD_SCALES] : NULL;
+    if (p->q.tensor_scale)
+        at->q.tensor_scale = (float *)((char *)p->q.tensor_scale + offset[SD_TENSOR_SCALE]);
+    at->row = offset[SD_ROW];
 }
 
 static void dequantize_task(const void *argument, int thread, int64_t begin, int64_t end) {
@@ -79,17 +77,17 @@ static void quantize_task(const void *argument, int thread, int64_t begin, int64
         sd_window staged = to;
         sd_stage_output(&staged, &staging);
         job->kernels->quantize(&job->problem->convert, at.plain, &staged);
-        sd_write_swizzled(&to, at.row == job->problem->storage->rows - 1, &staging);
+        sd_write_swizzled(&to, at.row == job->problem->convert.matrix_rows - 1, &staging);
     }
 }
 
 /* ---- Tensor scales. Each holds the bits of the largest magnitude so far, until all are in. ----
  */
 
-static float *measured_at(const sd_storage *storage, int64_t index) {
+static float *measured_at(const sd_convert_problem *p, int64_t index) {
     int64_t offset;
-    sd_loop_offsets(&storage->measured, index, 1, &offset);
-    return (float *)(storage->tensor_scale[0] + offset);
+    sd_loop_offsets(p->measured, index, 1, &offset);
+    return (float *)((char *)p->q.tensor_scale + offset);
 }
 
 static void measure_task(const void *argument, int thread, int64_t begin, int64_t end) {
@@ -116,13 +114,13 @@ static void tensor_scale_task(const void *argument, int thread, int64_t begin, i
 }
 
 static void run_quantize(const sd_cpu_job *job) {
-    const sd_storage *storage = job->problem->storage;
-    const int64_t pieces = piece_count(&job->problem->convert);
-    if (storage && storage->measured.count) {
-        for (int64_t i = 0; i < storage->measured.count; i++)
-            *measured_at(storage, i) = 0;
+    const sd_convert_problem *p = &job->problem->convert;
+    const int64_t pieces = piece_count(p);
+    if (p->measured) {
+        for (int64_t i = 0; i < p->measured->count; i++)
+            *measured_at(p, i) = 0;
         sd_parallel(job->plan.threads, pieces, measure_task, job);
-        sd_parallel(1, storage->measured.count, tensor_scale_task, storage);
+        sd_parallel(1, p->measured->count, tensor_scale_task, p);
     }
     sd_parallel(job->plan.threads, pieces, quantize_task, job);
 }

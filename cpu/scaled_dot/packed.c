@@ -24,7 +24,7 @@ static void multiply_slice(const sd_cpu_job *job, const sd_tile *t, int64_t k, f
                            float *strips) {
     const sd_cpu_kernels *kernels = job->kernels;
     const int64_t depth = sd_min(SD_DOT_DEPTH, job->problem->dot.k - k);
-    const bool kept = keeps_strips(&t->left.matrix, &job->plan);
+    const bool kept = keeps_strips(&t->left, &job->plan);
     sd_staging staging[2];
     sd_window left;
     sd_open_window(&left, &t->left, t->row, t->rows, k, depth, &staging[0]);

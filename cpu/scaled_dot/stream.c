@@ -29,9 +29,9 @@ static int64_t pitch_of(const sd_dot_problem *p) {
  */
 static void decode_left(const sd_cpu_job *job, const sd_tile *t, int64_t k, int64_t depth) {
     const sd_cpu_kernels *kernels = job->kernels;
-    const sd_matrix *right = &t->right.matrix;
+    const sd_matrix *right = &t->right;
     const int64_t pitch = pitch_of(&job->problem->dot);
-    const void *sources[] = {t->left.matrix.data, t->left.matrix.scales, t->left.tensor_scale,
+    const void *sources[] = {t->left.data, t->left.scales, t->left.tensor_scale,
                              t->right.tensor_scale};
     decoded *left = t->rest;
     if (depth == job->problem->dot.k && memcmp(left->sources, sources, sizeof sources) == 0)
@@ -71,8 +71,8 @@ static void stream_window(const sd_cpu_job *job, const sd_tile *t, const sd_wind
 static void stream_buffered(const sd_cpu_job *job, const sd_tile *t, const sd_window *w,
                             int64_t column, int64_t k) {
     _Alignas(SD_CACHE_LINE) float values[2][BUFFERED_DEPTH];
-    const sd_matrix floats = {
-        (char *)values, NULL, SOFTDOT_F32, sizeof values[0], sizeof(float), 0, 0};
+    const sd_matrix floats = {(char *)values, NULL, SOFTDOT_F32, sizeof values[0],
+                              .unit_stride = sizeof(float)};
     for (int64_t r = 0; r < w->rows; r += 2)
         for (int64_t first = 0; first < w->depth; first += BUFFERED_DEPTH) {
             const sd_window part = sd_subwindow(w, r, sd_min(2, w->rows - r), first,
@@ -84,7 +84,7 @@ static void stream_buffered(const sd_cpu_job *job, const sd_tile *t, const sd_wi
 }
 
 static void stream_slab(const sd_cpu_job *job, const sd_tile *t, int64_t k, int64_t depth) {
-    const bool across = sd_rows_are_adjacent(&t->right.matrix);
+    const bool across = sd_rows_are_adjacent(&t->right);
     const int64_t slices = sd_ceil_div(depth * sd_min(t->rows, SD_STREAM_ROWS), L1_FLOATS);
     const int64_t group = across ? t->columns : GROUP;
     const int64_t slice =

@@ -20,17 +20,10 @@ sd_tile sd_tile_at(const sd_cpu_job *job, int thread, int64_t index) {
     const int64_t step = index / across / down;
     int64_t offset[SD_DOT_VIEWS];
     sd_loop_offsets(&p->batch, step, SD_DOT_VIEWS, offset);
-    sd_operand operands[] = {{.matrix = p->a}, {.matrix = p->b}};
+    sd_matrix operands[] = {p->a, p->b};
     if (p->k > 0) { /* or else their pointers are NULL */
-        operands[0].matrix = sd_matrix_at(&p->a, offset[SD_A], offset[SD_A_SCALES]);
-        operands[1].matrix = sd_matrix_at(&p->b, offset[SD_B], offset[SD_B_SCALES]);
-    }
-    const sd_storage *storage = job->problem->storage;
-    if (storage) {
-        int64_t stored[SD_STORAGE_VIEWS];
-        sd_loop_offsets(&storage->loops, step, SD_STORAGE_VIEWS, stored);
-        sd_add_storage(&operands[0], storage, 0, stored);
-        sd_add_storage(&operands[1], storage, 1, stored);
+        operands[0] = sd_matrix_at(&p->a, offset + SD_A);
+        operands[1] = sd_matrix_at(&p->b, offset + SD_B);
     }
     sd_tile t = {.left = operands[plan->swapped],
                  .right = operands[!plan->swapped],

@@ -13,7 +13,7 @@
 /* A tile's rows are those of the left operand, and its columns those of the right. They are A and
  * B, unless the plan swaps them. */
 typedef struct sd_tile {
-    sd_operand left, right;
+    sd_matrix left, right;
     char *c;
     int64_t row, rows, column, columns;
     float *sums; /* at the start of the thread's scratch */

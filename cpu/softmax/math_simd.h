@@ -4,6 +4,7 @@
 
 #include <float.h>
 
+#include "backends/exp_log.h"
 #include "cpu/simd/vector.h"
 
 #define WAYS 4            /* vectors whose exp is computed side by side */
@@ -56,12 +57,8 @@ SD_INLINE exp_constants exp_constants_of(sd_softmax_factors f, bool log) {
 /* Replaces t by 2^(t * gain2), for t up to 127 / gain2. NaN stays NaN, and -inf gives exactly 0.
  * One vector alone is a long chain of latencies, so each step is taken for up to WAYS of them. */
 SD_INLINE void exp_of(const exp_constants *c, int count, vf *t) {
-    /* Adding 1.5 * 2^23 rounds to an integer n; the extra 127 leaves 2^n's exponent field in the
-     * low bits. */
-    const vf magic = vf_set(0x1.8p23F + 127);
-    /* The minimax fit to 2^r on [-1/2, 1/2] with p(0) = 1: relative error 1.82 * 2^-24. */
-    const float fit[] = {0x1.5bba12p-10F, 0x1.3cea88p-7F, 0x1.c6b752p-5F,
-                         0x1.ebf9bcp-3F,  0x1.62e42ap-1F, 1};
+    const vf magic = vf_set(SD_EXP_MAGIC);
+    const float fit[] = {SD_EXP_FIT};
     vf biased[WAYS], p[WAYS];
 #ifndef SD_HAVE_TIMES_POWER
     EACH (j, count)

@@ -7,8 +7,6 @@
 
 #include "cpu/kernels.h"
 
-#define SD_LN2 0x1.62e42fefa39efp-1
-
 /* One line's share of sd_partials. */
 typedef struct sd_partial {
     float max;
@@ -16,18 +14,6 @@ typedef struct sd_partial {
 } sd_partial;
 
 #define SD_NO_PARTIAL ((sd_partial){-INFINITY, 0})
-
-SD_INLINE uint64_t sd_double_bits(double value) {
-    uint64_t bits;
-    memcpy(&bits, &value, sizeof bits);
-    return bits;
-}
-
-SD_INLINE double sd_double(uint64_t bits) {
-    double value;
-    memcpy(&value, &bits, sizeof value);
-    return value;
-}
 
 /* exp(gap) for gap <= 0, within 3e-10; exactly 1 at 0, and 0 below -709. The method is exp_of's. */
 SD_INLINE double sd_weight(double gap) {
@@ -37,18 +23,6 @@ SD_INLINE double sd_weight(double gap) {
         (1. / 24 + r * (1. / 120)) + r2 * ((1. / 720 + r * (1. / 5040)) + r2 * (1. / 40320));
     const double taylor = (1 + r) + r2 * ((1. / 2 + r * (1. / 6)) + r2 * high);
     return taylor * sd_double(sd_double_bits(biased) << 52);
-}
-
-/* log(sum) for a sum of at least 1/2, within 3e-11; -inf at 0, and NaN for NaN. */
-SD_INLINE double sd_log_sum(double sum) {
-    /* sum = 2^n * m with m within a factor of sqrt(2) of 1, and log(m) = 2 * atanh(s). */
-    const uint64_t one = sd_double_bits(1), bits = sd_double_bits(sum);
-    const uint64_t field = (bits + (one - sd_double_bits(0x1.6a09e667f3bcdp-1))) >> 52;
-    const double n = sd_double(field | sd_double_bits(0x1p52)) - (0x1p52 + 1023);
-    const double m = sd_double(bits - (field << 52) + one), s = (m - 1) / (m + 1), s2 = s * s;
-    const double series =
-        2 + s2 * (2. / 3 + s2 * (2. / 5 + s2 * (2. / 7 + s2 * (2. / 9 + s2 * (2. / 11)))));
-    return sum > 0 ? n * SD_LN2 + s * series : sum - INFINITY;
 }
 
 /* scale * (low - high), and 0 if both are -inf. */

@@ -11,18 +11,11 @@ static bool suits_rows(const sd_softmax_problem *p, int64_t lanes) {
     return p->length >= (many ? 5 * lanes / 2 : lanes);
 }
 
-/* A limb has 23 bits, and the terms' rounding errors together stay within 2^-23. */
-static int limbs_of(const sd_problem *problem) {
-    if (!sd_extras_of(problem)->reproducible)
-        return 1;
-    return problem->softmax.length <= 1 << 24 ? 2 : SD_LIMBS;
-}
-
 void sd_cpu_plan_softmax(const sd_cpu *cpu, const sd_problem *problem, sd_cpu_plan *plan) {
     const sd_softmax_problem *p = &problem->softmax;
     const int64_t elements = p->lines.count * p->length;
     plan->threads = sd_threads_for(cpu, (double)elements, GRAIN);
-    plan->limbs = limbs_of(problem);
+    plan->limbs = sd_extras_of(problem)->reproducible ? sd_limbs_for(p->length) : 1;
     plan->along = sd_softmax_adjacent(p, p->step) && suits_rows(p, cpu->kernels.lanes);
 
     /* An ordinary store reads its line first. That is wasted on an output which will not stay in

@@ -9,9 +9,8 @@
 
 #define MOST_TERMS INT64_C(248) /* that a 32-bit lane can add up */
 
-/* The first rounds an exp, which is in [0, 1], and each other what the one before left over. */
-static const float rounders[SD_LIMBS] = {1, 0x1.8p-23F, 0x1.8p-46F};
-static const double units[SD_LIMBS] = {0x1p-23, 0x1p-46, 0x1p-69};
+static const float rounders[SD_LIMBS] = {SD_LIMB_ROUNDERS};
+static const double units[SD_LIMBS] = {SD_LIMB_UNITS};
 
 /* Sums of rounded values' bits, and the union of the exps' bits. */
 typedef struct tally {

@@ -4,6 +4,7 @@
 
 #include <math.h>
 
+#include "backends/slices.h"
 #include "cpu/device.h"
 
 /* Each fills in the rest of a plan whose `threads`, `stream`, `limbs` and `along` are set. */
@@ -18,14 +19,9 @@ static inline const sd_softmax_extras *sd_extras_of(const sd_problem *problem) {
     return problem->extras ? problem->extras : &sd_no_extras;
 }
 
-/* The scale that is left for the exp: a bias is added to values that are already scaled. */
-static inline double sd_remaining_scale(const sd_problem *problem) {
-    return sd_extras_of(problem)->data[SD_BIAS] ? 1 : problem->softmax.scale;
-}
-
 static inline sd_softmax_math sd_math_of(const sd_cpu_job *job) {
     const sd_softmax_problem *p = &job->problem->softmax;
-    const double scale = sd_remaining_scale(job->problem);
+    const double scale = sd_remaining_scale(p, sd_extras_of(job->problem));
     return (sd_softmax_math){p->in_type,
                              p->out_type,
                              p->backward,
@@ -34,15 +30,6 @@ static inline sd_softmax_math sd_math_of(const sd_cpu_job *job) {
                              scale,
                              sd_softmax_factors_of(scale),
                              job->plan.limbs};
-}
-
-typedef struct sd_kahan {
-    double total, excess;
-} sd_kahan;
-
-static inline void sd_kahan_add(sd_kahan *sum, double term) {
-    const double corrected = term - sum->excess, total = sum->total + corrected;
-    *sum = (sd_kahan){total, (total - sum->total) - corrected};
 }
 
 /* The scratch in which `threads` threads may keep values between two phases: what their caches hold

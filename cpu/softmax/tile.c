@@ -1,8 +1,6 @@
 /* Finds a tile's panels, and takes them through each phase. */
 #include "cpu/softmax/tile.h"
 
-#include "cpu/softmax/slices.h"
-
 void sd_tile_open(sd_tile *t, const sd_cpu_job *job, float *spare) {
     const sd_softmax_problem *p = &job->problem->softmax;
     const sd_softmax_extras *e = sd_extras_of(job->problem);
@@ -140,10 +138,10 @@ static void exchange_stats(const sd_tile *t, sd_partials whole) {
         const int64_t offset[SD_EXTRA_VIEWS] = {[SD_MAXIMA] = extra_offset(t, SD_MAXIMA, line),
                                                 [SD_SUMS] = extra_offset(t, SD_SUMS, line)};
         if (t->e->stage == SD_MEASURE) {
-            sd_write_stats(t->problem, offset, (sd_totals){whole.max[line], whole.sum[line]});
+            sd_write_stats(t->p, t->e, offset, (sd_totals){whole.max[line], whole.sum[line]});
             continue;
         }
-        const sd_totals totals = sd_read_stats(t->problem, offset);
+        const sd_totals totals = sd_read_stats(t->p, t->e, offset);
         whole.max[line] = (float)totals.max;
         whole.sum[line] = totals.sum;
     }

@@ -10,8 +10,7 @@ __global__ void __launch_bounds__(256) decode_across(const __grid_constant__ sd_
     const runs_alongside overlap;
     constexpr int bits = bits_of<Type>;
     __shared__ __align__(16) uint16_t factors[2][256];
-    const sd_matrix m =
-        sd_matrix_at(&a.from, blockIdx.z * a.batch_stride[0], blockIdx.z * a.batch_stride[1]);
+    const sd_matrix m = matrix_in_batch(a.from, a.batch_stride, blockIdx.z);
     const int thread = static_cast<int>(threadIdx.x), warp = thread / SD_WARP,
               own = thread % SD_WARP * 8;
     const int64_t tile = static_cast<int64_t>(blockIdx.x) * 256, index = blockIdx.y * 8 + warp;
@@ -41,8 +40,10 @@ __global__ void __launch_bounds__(256) decode_across(const __grid_constant__ sd_
     for (int i = 0; i < 2; i++) {
         const int64_t block = blockIdx.y * 2 + i;
         const bool exists = tile + thread < a.rows && block * SOFTDOT_MX_BLOCK < a.k;
-        factors[i][thread] = static_cast<uint16_t>(scale_pair(
-            exists ? m.scales[(tile + thread) * m.scale_row_stride + block * m.scale_stride] : 0));
+        factors[i][thread] = static_cast<uint16_t>(
+            scale_pair(exists ? m.scales[sd_scale_row_offset(&m, tile + thread) +
+                                         sd_scale_column_offset(&m, block)]
+                              : 0));
     }
     __syncthreads();
 
@@ -53,11 +54,11 @@ __global__ void __launch_bounds__(256) decode_across(const __grid_constant__ sd_
 #pragma unroll
     for (int j = 0; j < SD_CHUNK; j++) {
 #pragma unroll
-        for (int i = 0; i < 4; i++) {
-            const uint32_t top =
-                __byte_perm(codes_at_top<bits>(unit[i / 2], j), 0, i % 2 ? 0x3424 : 0x1404);
-            value.word[i] = multiply_pairs(decode_top<Type>(top), factor.word[i]);
-        }
+        for (int i = 0; i < 4; i++)
+            value.word[i] =
+                multiply_pairs(decode_codes<Type>(code_across<Type>(unit[i / 2], j, i % 2 * 2),
+                                                  code_across<Type>(unit[i / 2], j, i % 2 * 2 + 1)),
+                               factor.word[i]);
         /* The panel's rows are padded to whole packs. */
         if (j < count && rows > 0)
             value.store(to + j * a.to_pitch);

@@ -139,7 +139,8 @@ static bool describe(call *c, const sd_dot_problem *p, const sd_blas_operand *a,
 }
 
 bool sd_blas_multiply(const sd_dot_problem *p, const sd_blas_operand *a, const sd_blas_operand *b,
-                      void *workspace, size_t workspace_bytes, cudaStream_t stream) {
+                      const float *alpha, void *workspace, size_t workspace_bytes,
+                      cudaStream_t stream) {
     /* Its first calls allocate and load code, which a graph capture forbids in other modes. */
     enum cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
     cudaThreadExchangeStreamCaptureMode(&mode);
@@ -148,13 +149,15 @@ bool sd_blas_multiply(const sd_dot_problem *p, const sd_blas_operand *a, const s
     call c = {.product = NULL};
     cublasLtMatmulHeuristicResult_t chosen;
     int count = 0;
-    const bool queued =
-        handle && describe(&c, p, a, b, workspace_bytes) &&
-        !lt.MatmulAlgoGetHeuristic(handle, c.product, c.b, c.a, c.c, c.c, c.preference, 1, &chosen,
-                                   &count) &&
-        count == 1 &&
-        !lt.Matmul(handle, c.product, &one, b->data, c.b, a->data, c.a, &zero, p->c, c.c, p->c, c.c,
-                   &chosen.algo, workspace, workspace_bytes, stream);
+    const bool queued = handle && describe(&c, p, a, b, workspace_bytes) &&
+                        (!alpha || !SET(MatmulDesc, c.product, CUBLASLT_MATMUL_DESC_POINTER_MODE,
+                                        int32_t, CUBLASLT_POINTER_MODE_DEVICE)) &&
+                        !lt.MatmulAlgoGetHeuristic(handle, c.product, c.b, c.a, c.c, c.c,
+                                                   c.preference, 1, &chosen, &count) &&
+                        count == 1 &&
+                        !lt.Matmul(handle, c.product, alpha ? alpha : &one, b->data, c.b, a->data,
+                                   c.a, alpha ? alpha + 1 : &zero, p->c, c.c, p->c, c.c,
+                                   &chosen.algo, workspace, workspace_bytes, stream);
     if (c.preference)
         lt.MatmulPreferenceDestroy(c.preference);
     const cublasLtMatrixLayout_t layouts[] = {c.a, c.b, c.c};
@@ -174,8 +177,9 @@ sd_library sd_blas_load(void) {
 }
 
 bool sd_blas_multiply(const sd_dot_problem *p, const sd_blas_operand *a, const sd_blas_operand *b,
-                      void *workspace, size_t workspace_bytes, cudaStream_t stream) {
-    (void)p, (void)a, (void)b, (void)workspace, (void)workspace_bytes, (void)stream;
+                      const float *alpha, void *workspace, size_t workspace_bytes,
+                      cudaStream_t stream) {
+    (void)p, (void)a, (void)b, (void)alpha, (void)workspace, (void)workspace_bytes, (void)stream;
     return false;
 }
 

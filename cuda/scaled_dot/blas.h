@@ -17,8 +17,10 @@ typedef struct sd_blas_operand {
 sd_library sd_blas_load(void);
 
 /* Queues p's product of these operands on the current device. p has one batch loop, and rows of C
- * that are contiguous. If cuBLASLt declines, nothing is queued and the result is false. */
+ * that are contiguous. `alpha` is NULL, or on the device a factor and then a zero. If cuBLASLt
+ * declines, nothing is queued and the result is false. */
 bool sd_blas_multiply(const sd_dot_problem *p, const sd_blas_operand *a, const sd_blas_operand *b,
-                      void *workspace, size_t workspace_bytes, cudaStream_t stream);
+                      const float *alpha, void *workspace, size_t workspace_bytes,
+                      cudaStream_t stream);
 
 #endif

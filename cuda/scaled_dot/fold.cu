@@ -15,8 +15,9 @@ __global__ void __launch_bounds__(256) fold_scales(const __grid_constant__ sd_pa
     const int64_t row = static_cast<int64_t>(blockIdx.x) * 8 + threadIdx.x / SD_WARP;
     if (row >= a.rows)
         return;
-    const sd_matrix m =
-        sd_matrix_at(&a.from, row * a.from.row_stride, row * a.from.scale_row_stride);
+    const int64_t offset[SD_OPERAND_VIEWS] = {row * a.from.row_stride,
+                                              row * a.from.scale_row_stride};
+    const sd_matrix m = sd_matrix_at(&a.from, offset);
     const int chunks = static_cast<int>(a.k / SD_CHUNK);
     int largest = 0;
 #pragma unroll 4

@@ -111,8 +111,8 @@ struct warp_tile {
     }
 
     template <softdot_dtype Type>
-    SD_DEVICE void store(const sd_dot_args &args, char *c, int64_t first_row,
-                         int64_t first_column) const {
+    SD_DEVICE void store(const sd_dot_args &args, char *c, int64_t first_row, int64_t first_column,
+                         float factor) const {
         const sd_dot_problem &p = args.p;
         const int lane = static_cast<int>(threadIdx.x) % SD_WARP;
 #pragma unroll
@@ -122,7 +122,8 @@ struct warp_tile {
             const int64_t column = first_column + 8 * j + lane % 4 * 2;
             if (row >= p.m || column >= p.n)
                 continue;
-            const float left = sum[i][j][2 * lower], right = sum[i][j][2 * lower + 1];
+            const float left = sum[i][j][2 * lower] * factor,
+                        right = sum[i][j][2 * lower + 1] * factor;
             char *to = c + row * p.c_row_stride + column * p.c_column_stride;
             if (args.c_paired && column + 1 < p.n) {
                 pack<Type, 2>::of({left, right}).store(to);
@@ -137,7 +138,7 @@ struct warp_tile {
 
 template <int M, int N, int Warps, bool Planes>
 SD_DEVICE void multiply_operands(const sd_dot_args &args, const stages &tiles, char *c, int64_t row,
-                                 int64_t column) {
+                                 int64_t column, float factor) {
     constexpr int warps_down = M >= 32 ? M / 32 : 1, warps_across = Warps / warps_down;
     const sd_dot_problem &p = args.p;
     const int warp = static_cast<int>(threadIdx.x) / SD_WARP;
@@ -158,12 +159,12 @@ SD_DEVICE void multiply_operands(const sd_dot_args &args, const stages &tiles, c
     }
     recent.move_to(total);
     with_float_type(p.c_type, [&](auto type) {
-        total.template store<decltype(type)::value>(args, c, row + a_row, column + b_row);
+        total.template store<decltype(type)::value>(args, c, row + a_row, column + b_row, factor);
     });
 }
 
 /* Shared memory holds [stage][plane][M + N rows]. Warps multiply, then load A, then load B. */
-template <int M, int N, int Warps, int AWarps, int BWarps, int Planes>
+template <int M, int N, int Warps, int AWarps, int BWarps, int Planes, bool Stored = false>
 __global__ void __launch_bounds__((Warps + AWarps + BWarps) * SD_WARP)
     dot_mma(const __grid_constant__ sd_dot_args args) {
     extern __shared__ uint4 shared[];
@@ -179,16 +180,27 @@ __global__ void __launch_bounds__((Warps + AWarps + BWarps) * SD_WARP)
     const int64_t row = static_cast<int64_t>(group_first + tile % group_size % group_rows) * M;
     const int64_t column = static_cast<int64_t>(tile % group_size / group_rows) * N;
     int64_t offset[SD_DOT_VIEWS];
-    sd_loop_offsets(&p.batch, blockIdx.x / (down * across), SD_DOT_VIEWS, offset);
+    sd_loop_offsets(&p.batch, args.first_batch + blockIdx.x / (down * across), SD_DOT_VIEWS,
+                    offset);
 
     const stages a_tiles = {shared, plane_slots, Planes * plane_slots};
     const stages b_tiles = {shared + M * tile_chunks, plane_slots, Planes * plane_slots};
     const int a_thread = static_cast<int>(threadIdx.x) - Warps * SD_WARP,
               b_thread = a_thread - AWarps * SD_WARP;
     if (a_thread < 0)
-        multiply_operands<M, N, Warps, (Planes > 1)>(args, a_tiles, p.c + offset[SD_C], row,
-                                                     column);
-    else if (b_thread < 0)
+        multiply_operands<M, N, Warps, (Planes > 1)>(
+            args, a_tiles, p.c + offset[SD_C], row, column,
+            Stored && p.k > 0 ? tensor_factors(p.a.tensor_scale, offset[SD_A_TENSOR_SCALE]).rest *
+                                    tensor_factors(p.b.tensor_scale, offset[SD_B_TENSOR_SCALE]).rest
+                              : 1);
+    else if constexpr (Stored) {
+        static_assert(M == N && AWarps == BWarps);
+        const bool is_a = b_thread < 0;
+        load_stored<M, AWarps * SD_WARP>(
+            sd_matrix_at(is_a ? &p.a : &p.b, offset + (is_a ? SD_A : SD_B)), is_a ? row : column,
+            is_a ? p.m : p.n, p.k, is_a ? args.a_packed : args.b_packed, is_a ? a_thread : b_thread,
+            is_a ? a_tiles : b_tiles);
+    } else if (b_thread < 0)
         load_operand<M, AWarps * SD_WARP, (Planes > 1)>(p.a, offset + SD_A, row, p.m, p.k,
                                                         args.a_packed, a_thread, a_tiles);
     else
@@ -203,6 +215,8 @@ const void *sd_mma_kernel(sd_cuda_kernel kernel) {
     using sd::dot_mma;
     return reinterpret_cast<const void *>(kernel == SD_CUDA_DOT_THIN    ? dot_mma<SD_DOT_THIN>
                                           : kernel == SD_CUDA_DOT_SMALL ? dot_mma<SD_DOT_SMALL>
+                                          : kernel == SD_CUDA_DOT_STORED
+                                              ? dot_mma<SD_DOT_PLANES, true>
                                           : kernel == SD_CUDA_DOT_LARGE ? dot_mma<SD_DOT_LARGE>
                                                                         : dot_mma<SD_DOT_PLANES>);
 }

@@ -73,8 +73,8 @@ struct along_loader {
             own.set_scale(from.scale);
 #pragma unroll
             for (int c = 0; c < chunks_per_block; c++)
-                tile[slot + c * side] = in_natural_order<Type>(
-                    {own.pair(c, 0), own.pair(c, 1), own.pair(c, 2), own.pair(c, 3)});
+                tile[slot + c * side] = {own.pair(4 * c), own.pair(4 * c + 1), own.pair(4 * c + 2),
+                                         own.pair(4 * c + 3)};
         }
     }
 };
@@ -116,17 +116,11 @@ struct across_loader {
     }
 
     SD_DEVICE void put(const in_flight &from, uint4 *tile) const {
+        auto own = bit_cast<four_rows<Type, 1>>(from);
+        own.set_scales(from.scale);
 #pragma unroll
-        for (int r = 0; r < 4; r++) {
-            const auto pair = [&](int i) {
-                const uint32_t top =
-                    __byte_perm(codes_at_top<bits>(from.unit, 2 * i),
-                                codes_at_top<bits>(from.unit, 2 * i + 1), 0x4000 + r * 0x1010);
-                return multiply_pairs(decode_top<Type>(top & 0xFF00 * both_halves),
-                                      scale_pair(from.scale[r]));
-            };
-            tile[slot + r] = {pair(0), pair(1), pair(2), pair(3)};
-        }
+        for (int r = 0; r < 4; r++)
+            tile[slot + r] = {own.pair(r, 0), own.pair(r, 1), own.pair(r, 2), own.pair(r, 3)};
     }
 };
 
@@ -217,8 +211,7 @@ __global__ void __launch_bounds__(SD_SMALL_THREADS)
     const int first_row = static_cast<int>(operand ? blockIdx.x : blockIdx.y) * side,
               rows = a.rows[operand];
     const sd_matrix m =
-        sd_matrix_at(&a.operand[operand], blockIdx.z * a.batch_stride[SD_A + 2 * operand],
-                     blockIdx.z * a.batch_stride[SD_A_SCALES + 2 * operand]);
+        matrix_in_batch(a.operand[operand], a.batch_stride + (operand ? SD_B : SD_A), blockIdx.z);
     if (m.type == SOFTDOT_BF16) {
         load_steps(along_loader<SOFTDOT_BF16>(m, first_row, rows, thread), a.blocks, operand);
         return;

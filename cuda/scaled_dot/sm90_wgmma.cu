@@ -1,6 +1,6 @@
 /* Scaled dot on Hopper. The weights, an MX operand, are copied from where they lie and decoded in
  * the registers of the warps that multiply them. The tokens, the other operand, come from a bf16
- * panel (tokens.cu). With few tokens this streams the weights at the speed of memory.
+ * panel (tokens.cu).
  *
  * A block has 128 rows of weights, `Columns` columns of the panel, and a part of K. The parts form
  * a cluster, and are added in the order of their ranks. A step is four blocks of K, and a thread
@@ -8,6 +8,7 @@
  * tensor cores take K; the panel is written to match. */
 #include "cuda/hopper.cuh"
 #include "cuda/scaled_dot/block.cuh"
+#include "cuda/scaled_dot/output.cuh"
 
 namespace sd {
 namespace {
@@ -28,14 +29,9 @@ struct block_work {
 
     SD_DEVICE explicit block_work(const sd_fused_args &a) {
         unsigned rest = blockIdx.x;
-        const auto take = [&](const sd_divisor &d) {
-            const unsigned all = rest;
-            rest = divide(d, all);
-            return static_cast<int>(all - rest * d.divisor);
-        };
-        rank = take(a.splits);
-        token_tile = take(a.token_tiles);
-        first_row = take(a.row_tiles) * SD_FUSED_ROWS;
+        rank = take_digit(rest, a.splits);
+        token_tile = take_digit(rest, a.token_tiles);
+        first_row = take_digit(rest, a.row_tiles) * SD_FUSED_ROWS;
         batch = static_cast<int>(rest);
         first_step = static_cast<int>(divide(a.splits, rank * a.panel.steps));
         steps = static_cast<int>(divide(a.splits, (rank + 1) * a.panel.steps)) - first_step;
@@ -64,7 +60,7 @@ struct step_ring {
     SD_DEVICE void copy_weights(int step, int to) const {
         barrier(true, to).copy_box(base + to * bytes, &a.weight_map,
                                    (w.first_step + step) * row_bytes, w.first_row,
-                                   a.batch_stride[SD_B] ? w.batch : 0);
+                                   a.batch_stride[SD_B] ? w.batch : 0, cache_policy(a.read_once));
     }
 
     SD_DEVICE void copy_tokens(int step, int to) const {
@@ -187,7 +183,7 @@ SD_DEVICE void decode_half(uint32_t (&fragment)[Count][4], const mx_block<Type> 
 #pragma unroll
     for (int n = 0; n < 4 * Count; n++) {
         const int j = n / 4, e = n % 4;
-        fragment[j][e] = row[e % 2].pair(2 * half + j / 2, j % 2 * 2 + e / 2);
+        fragment[j][e] = row[e % 2].pair(8 * half + 2 * j + e / 2);
     }
 }
 
@@ -265,19 +261,6 @@ struct sum_tile {
         return sum;
     }
 
-    /* Four neighbours in C. An infinite weight makes NaN of an empty plane, but the first plane
-     * then has the whole answer. */
-    SD_DEVICE void over_planes(int row, int token, float (&value)[4]) const {
-#pragma unroll 1
-        for (int plane = a.panel.planes - 1; plane >= 0; plane--) {
-            const float4 v = over_ranks(at(row, plane * a.panel.tile_tokens + token));
-            const float own[] = {v.x, v.y, v.z, v.w};
-#pragma unroll
-            for (int j = 0; j < 4; j++)
-                value[j] = isfinite(own[j]) ? fmaf(value[j], 1 / plane_gain, own[j]) : own[j];
-        }
-    }
-
     template <softdot_dtype Type>
     SD_DEVICE void store(const block_work &w) const {
         const int first_token = w.token_tile * a.panel.tile_tokens;
@@ -285,26 +268,23 @@ struct sum_tile {
                   tokens = min(a.panel.tokens - first_token, a.panel.tile_tokens);
         const int across = (a.along_tokens ? Columns : SD_FUSED_ROWS) / 4;
         const int length = a.along_tokens ? tokens : rows, lines = a.along_tokens ? rows : tokens;
-        const int64_t step = a.along_tokens ? a.c_token_stride : a.c_row_stride;
-        char *c = a.c + w.batch * a.batch_stride[SD_C] + w.first_row * a.c_row_stride +
-                  first_token * a.c_token_stride;
+        const int64_t step = a.along_tokens ? a.c.token_stride : a.c.row_stride;
+        char *c = a.c.data + w.batch * a.batch_stride[SD_C] + w.first_row * a.c.row_stride +
+                  first_token * a.c.token_stride;
         const int item = w.rank * SD_FUSED_THREADS + static_cast<int>(threadIdx.x);
         const int first = item % across * 4;
+        const float rest =
+            tensor_factors(a.tensor_scale, w.batch * a.batch_stride[SD_A_TENSOR_SCALE]).rest;
 #pragma unroll 2
         for (int line = item / across; first < length && line < lines;
              line += static_cast<int>(a.splits.divisor) * SD_FUSED_THREADS / across) {
             const int row = a.along_tokens ? line : first, token = a.along_tokens ? first : line;
             float value[4] = {};
-            over_planes(row, token, value);
-            char *to = c + row * a.c_row_stride + token * a.c_token_stride;
-            if (a.c_packed && first + 4 <= length) {
-                pack<Type, 4>::of(value).store(to);
-                continue;
-            }
-#pragma unroll
-            for (int j = 0; j < 4; j++)
-                if (first + j < length)
-                    pack<Type, 1>::of({value[j]}).store(to + j * step);
+#pragma unroll 1
+            for (int plane = a.panel.planes - 1; plane >= 0; plane--)
+                add_plane(value, over_ranks(at(row, plane * a.panel.tile_tokens + token)));
+            store_four<Type>(c + row * a.c.row_stride + token * a.c.token_stride, step, a.c.packed,
+                             value, length - first, rest);
         }
     }
 };
@@ -326,7 +306,7 @@ __global__ void __launch_bounds__(SD_FUSED_THREADS, Columns <= 32 ? 2 : 1)
         sync_cluster();
     else
         __syncthreads();
-    with_float_type(a.c_type, [&](auto type) { tile.template store<decltype(type)::value>(w); });
+    with_float_type(a.c.type, [&](auto type) { tile.template store<decltype(type)::value>(w); });
     if (split) {
         __syncwarp();
         leave_cluster();
@@ -340,8 +320,7 @@ __global__ void __launch_bounds__(SD_FUSED_THREADS, Columns <= 32 ? 2 : 1)
 const void *sd_wgmma_kernel(softdot_dtype weights, int columns) {
     return sd::pick_mx_type(weights, [=](auto type) {
         constexpr softdot_dtype Type = decltype(type)::value;
-        return sd::address_of(columns == 16   ? sd::dot_wgmma<Type, 16>
-                              : columns == 32 ? sd::dot_wgmma<Type, 32>
+        return sd::address_of(columns == 32   ? sd::dot_wgmma<Type, 32>
                               : columns == 64 ? sd::dot_wgmma<Type, 64>
                                               : sd::dot_wgmma<Type, 128>);
     });

@@ -2,7 +2,7 @@
 #ifndef SOFTDOT_CUDA_SCALED_DOT_TILE_CUH
 #define SOFTDOT_CUDA_SCALED_DOT_TILE_CUH
 
-#include "cuda/decode.cuh"
+#include "cuda/row.cuh"
 
 namespace sd {
 
@@ -115,6 +115,26 @@ struct tile_loader {
         }
     }
 };
+
+/* For any storage, with nothing in flight between steps. */
+template <int Rows, int Threads>
+SD_DEVICE void load_stored(const sd_matrix &m, int64_t first_row, int64_t rows, int64_t k,
+                           bool packed, int thread, const stages &to) {
+    const int column = thread % tile_chunks;
+    for (int64_t step = 0; step * SD_DOT_TILE_DEPTH < k; step++) {
+        const int64_t index = step * tile_chunks + column;
+#pragma unroll 1
+        for (int r = thread / tile_chunks; r < Rows && first_row + r < rows;
+             r += Threads / tile_chunks) {
+            operand_row row(m, first_row + r);
+            row.m.data += (first_row + r) * m.row_stride;
+            row.for_each_plane(index, chunk_count(k, index), packed, [&](int plane, uint4 pairs) {
+                to.at(step)[tile_slot(r, column) + plane * to.plane_slots] = pairs;
+            });
+        }
+        meet_block();
+    }
+}
 
 /* The type is settled once, outside the loop, so formats add to the code instead of multiplying it.
  */

@@ -9,8 +9,7 @@ bool sd_rows_start_on(const sd_softmax_problem *p, int bytes) {
     return sd_loops_aligned(&p->lines, SD_OUT, p->data[SD_OUT], bytes);
 }
 
-/* Whether some row starts or ends off the 16-byte grid. */
-static bool rows_have_edges(const sd_softmax_problem *p) {
+bool sd_rows_have_edges(const sd_softmax_problem *p) {
     return !sd_rows_start_on(p, 16) || p->length * sd_softmax_bytes(p, SD_OUT) % 16 != 0;
 }
 
@@ -59,7 +58,7 @@ bool sd_rows_are_plain(const sd_softmax_problem *p) {
     uintptr_t bits = 0;
     for (int v = SD_IN; v < SD_SOFTMAX_VIEWS; v++)
         bits |= (uintptr_t)p->data[v] | (uintptr_t)p->lines.stride[0][v];
-    return p->lines.rank == 1 && p->lines.count <= INT32_MAX && !rows_have_edges(p) &&
+    return p->lines.rank == 1 && p->lines.count <= INT32_MAX && !sd_rows_have_edges(p) &&
            bits % (uintptr_t)pack_bytes == 0;
 }
 
@@ -78,7 +77,7 @@ sd_cuda_plan sd_rows_geometry(const sd_softmax_problem *p, sd_sizes sizes) {
     const int64_t lanes = sd_ceil_div(plan.span, per_thread);
     if (plan.segments == 1 && lanes <= SD_WARP) {
         /* Each element of an edge needs a lane. */
-        plan.lanes = sd_power_of_two_from(sd_max(lanes, rows_have_edges(p) ? width - 1 : 1));
+        plan.lanes = sd_power_of_two_from(sd_max(lanes, sd_rows_have_edges(p) ? width - 1 : 1));
         plan.threads = sizes.threads;
         plan.lines = plan.threads / plan.lanes;
         plan.blocks = sd_ceil_div(p->lines.count, plan.lines);
@@ -158,6 +157,16 @@ static int64_t row_start_bits(const sd_softmax_problem *p, int view, int other, 
         bits |= start[0] - weight * start[1];
     }
     return bits;
+}
+
+bool sd_rows_share_packs(const sd_softmax_problem *p) {
+    const int last = p->lines.rank - 1;
+    int64_t bits = 0;
+    for (int v = SD_IN; v < SD_SOFTMAX_VIEWS; v++)
+        bits |= row_start_bits(p, v, SD_OUT, false) |
+                (elements_of(p, v, p->lines.stride[last][v]) -
+                 elements_of(p, SD_OUT, p->lines.stride[last][SD_OUT]));
+    return sd_softmax_adjacent(p, p->step) && bits % elements_of(p, SD_OUT, 16) == 0;
 }
 
 bool sd_lines_are_neighbours(const sd_softmax_problem *p) {

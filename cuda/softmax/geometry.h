@@ -22,6 +22,12 @@ bool sd_rows_are_plain(const sd_softmax_problem *p);
 /* Whether every row of the output starts on a multiple of `bytes`. */
 bool sd_rows_start_on(const sd_softmax_problem *p, int bytes);
 
+/* Whether some row starts or ends off the 16-byte grid. */
+bool sd_rows_have_edges(const sd_softmax_problem *p);
+
+/* Whether the rows are contiguous, and the inputs' packs aligned wherever the output's are. */
+bool sd_rows_share_packs(const sd_softmax_problem *p);
+
 /* Whether the lines come in aligned, contiguous fours. */
 bool sd_lines_come_in_fours(const sd_softmax_problem *p);
 
@@ -62,6 +68,8 @@ sd_cuda_plan sd_flat_geometry(const sd_softmax_problem *p, int threads, int lane
 sd_cuda_plan sd_f64_geometry(const sd_softmax_problem *p, int lanes);
 
 sd_cuda_plan sd_plan_columns(const sd_gpu *gpu, const sd_softmax_problem *p);
+sd_cuda_plan sd_plan_extras(const sd_gpu *gpu, const sd_softmax_problem *p,
+                            const sd_softmax_extras *e);
 
 static inline int sd_power_of_two_from(int64_t least) {
     int power = 1;

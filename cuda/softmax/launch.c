@@ -10,8 +10,7 @@ static const void *softmax_kernel(const sd_softmax_args *args) {
     case SD_CUDA_STRIPS: return sd_strips_kernel(p);
     case SD_CUDA_STAGED: return sd_staged_kernel(p, args->phase);
     case SD_CUDA_COLUMNS: return sd_columns_kernel(p, plan);
-    case SD_CUDA_STRIDED: return sd_strided_kernel(p, plan);
-    default: return sd_f64_kernel();
+    default: return sd_strided_kernel(p, plan);
     }
 }
 
@@ -118,8 +117,7 @@ cudaError_t sd_launch_softmax(sd_launch l, const sd_softmax_problem *p, const sd
     set_indexing(&args);
     if (plan->kernel == SD_CUDA_STRIPS || plan->kernel == SD_CUDA_STAGED)
         set_staging(&args);
-    if (plan->kernel != SD_CUDA_F64)
-        args.factors = sd_softmax_factors_of(p->scale);
+    args.factors = sd_softmax_factors_of(p->scale);
     /* Neighbouring threads use neighbouring partials. */
     args.partials = takes_tiles(plan) ? (sd_partials){workspace, 1, p->lines.count, count}
                                       : (sd_partials){workspace, count, 1, count};

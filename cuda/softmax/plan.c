@@ -106,9 +106,12 @@ static sd_cuda_plan plan_f64(const sd_softmax_problem *p) {
                                                                   : 256);
 }
 
-void sd_cuda_plan_softmax(const sd_gpu *gpu, const sd_softmax_problem *p, sd_cuda_plan *plan) {
-    if (sd_softmax_needs_f64(p))
+void sd_cuda_plan_softmax(const sd_gpu *gpu, const sd_problem *problem, sd_cuda_plan *plan) {
+    const sd_softmax_problem *p = &problem->softmax;
+    if (sd_softmax_needs_f64(p) || p->length == 0)
         *plan = plan_f64(p);
+    else if (problem->extras)
+        *plan = sd_plan_extras(gpu, p, problem->extras);
     else if (suits_flat(p))
         *plan = plan_flat(p);
     else if (sd_softmax_adjacent(p, p->step))

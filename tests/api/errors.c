@@ -178,8 +178,6 @@ static void bad_masks(void) {
     options.causal = 0;
     options.reproducible = 1;
     REFUSED(softdot_softmax(target, &t, &t, &options, NULL), ARGUMENT, "takes at most 2^30");
-    if (golden)
-        REFUSED(WITH(.axis = 1, .causal = 1), UNAVAILABLE, "options.causal runs on the CPU only");
     finish();
 }
 
@@ -288,9 +286,6 @@ static void bad_storage(void) {
                                    keep = {sizeof keep, SOFTDOT_ROUNDING_FLOOR, 1};
     REFUSED(softdot_quantize(target, &x, &q, &rceil, NULL), ARGUMENT, "always round to nearest");
     REFUSED(softdot_quantize(target, &x, &q, &keep, NULL), ARGUMENT, "but q.tensor_scale is not");
-    if (golden)
-        REFUSED(softdot_quantize(target, &x, &q, NULL, NULL), UNAVAILABLE,
-                "nvfp4 runs on the CPU only");
     q.tensor_scale = matrix(3, SOFTDOT_F32, 4, 1);
     REFUSED(dot(q, q, x), ARGUMENT, "a.tensor_scale has shape [4, 1], but must be one number");
     q.tensor_scale = matrix(3, SOFTDOT_BF16, 1, 1);

@@ -22,7 +22,7 @@ static double special_logit(int64_t line, int64_t i, int64_t length) {
 
 static void softmax(void) {
     softmax_case c = random_softmax(random_size(random_below(50) ? 4000 : 100000));
-    if (!golden && random_below(2))
+    if (random_below(2))
         add_random_extras(&c);
     c.x = !c.backward && random_below(2) ? special_logit : NULL;
     check_softmax(c);
@@ -85,7 +85,7 @@ static void stored_conversion(bool quantizes) {
 static operand random_factor(int64_t batch, int64_t k) {
     const int64_t rows = llround(random_size(random_below(10) ? 40 : 300));
     const shape s = random_below(2) ? SHAPE(batch, rows, k) : SHAPE(rows, k);
-    const bool stored = !golden && random_below(3) == 0;
+    const bool stored = random_below(3) == 0;
     softdot_dtype dtype =
         stored ? random_storage_type(OPERAND_TYPES) : operand_types[random_below(OPERAND_TYPES)];
     dtype = dtype == SOFTDOT_E2M1_GGUF && k % 32 ? SOFTDOT_NVFP4 : dtype;
@@ -114,7 +114,7 @@ static void random_calls(void) {
         if (i % 8 < 4)
             softmax();
         else if (i % 8 < 6)
-            (!golden && random_below(3) == 0 ? stored_conversion : conversion)(i % 2);
+            (random_below(3) == 0 ? stored_conversion : conversion)(i % 2);
         else
             dot();
     }

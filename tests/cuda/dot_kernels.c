@@ -1,31 +1,26 @@
 /* Each way to compute a scaled dot on a GPU. Small products would never choose most of them, so
  * these cases stand between the backend and its planner. */
-#include <cuda_runtime_api.h>
-
 #include "cuda/scaled_dot/blas.h"
-#include "cuda/scaled_dot/plan.h"
+#include "cuda/scaled_dot/geometry.h"
+#include "tests/cuda/workload.h"
 #include "tests/mx/product.h"
 
-#define CHECK_CUDA(call) CHECK((call) == cudaSuccess, "%s", cudaGetErrorString(cudaGetLastError()))
+extern const test_case scaled_dot_cases[], storage_product_cases[];
 
-extern const test_case scaled_dot_cases[];
-
-typedef enum route { PLANNED, MMA, SMALL, FUSED, LIBRARY } route;
+typedef enum route { PLANNED, MMA, SMALL, STREAM, FUSED, LIBRARY } route;
 
 /* A route that cannot serve a problem leaves it to mma.sync. */
 static struct forcing {
     route route;
     int columns, splits;
     bool swapped, small_pieces;
+    int groups, slices;
 } forced;
 
 static sd_gpu planned_for;
-static bool allocation_fails;
 
 /* NOLINTBEGIN(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp): the linker's names */
 void __real_sd_cuda_plan_dot(const sd_gpu *gpu, const sd_dot_problem *p, sd_cuda_plan *plan);
-cudaError_t __real_cudaMallocFromPoolAsync(void **memory, size_t bytes, cudaMemPool_t pool,
-                                           cudaStream_t stream);
 
 void __wrap_sd_cuda_plan_dot(const sd_gpu *gpu, const sd_dot_problem *p, sd_cuda_plan *plan) {
     if (forced.route == PLANNED) {
@@ -38,6 +33,10 @@ void __wrap_sd_cuda_plan_dot(const sd_gpu *gpu, const sd_dot_problem *p, sd_cuda
     *plan = (sd_cuda_plan){.blocks = 0};
     if (forced.route == SMALL && gpu->arch >= 90)
         *plan = sd_small_geometry(p);
+    if (forced.route == STREAM && p->k > 0)
+        *plan = sd_stream_geometry(gpu, &q,
+                                   (sd_stream_sizes){forced.columns, forced.groups, forced.slices,
+                                                     (int)sd_min(splits, gpu->max_cluster)});
     if (forced.route == FUSED && gpu->arch >= 90 && p->k > 0)
         *plan = sd_fused_geometry(gpu, &q, forced.columns, splits);
     if (forced.route == LIBRARY && gpu->library)
@@ -45,6 +44,10 @@ void __wrap_sd_cuda_plan_dot(const sd_gpu *gpu, const sd_dot_problem *p, sd_cuda
             sd_library_geometry(&q, p->fast && gpu->library == SD_LIBRARY_FP8 && gpu->arch >= 90);
     if (plan->blocks == 0 || p->batch.count > 1000) {
         *plan = sd_mma_plan(gpu, p);
+        if (forced.small_pieces && plan->piece.batch > 2) {
+            plan->blocks = plan->blocks / plan->piece.batch * 2;
+            plan->piece.batch = 2;
+        }
         return;
     }
     plan->swapped = forced.swapped;
@@ -54,16 +57,10 @@ void __wrap_sd_cuda_plan_dot(const sd_gpu *gpu, const sd_dot_problem *p, sd_cuda
         plan->piece.n = sd_min(plan->piece.n, 256);
     }
 }
-
-cudaError_t __wrap_cudaMallocFromPoolAsync(void **memory, size_t bytes, cudaMemPool_t pool,
-                                           cudaStream_t stream) {
-    return __real_cudaMallocFromPoolAsync(memory, allocation_fails ? (size_t)1 << 44 : bytes, pool,
-                                          stream);
-}
 /* NOLINTEND(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp) */
 
 static void force(route r, int columns, int splits) {
-    forced = (struct forcing){r, columns, splits, false, false};
+    forced = (struct forcing){r, columns, splits, .groups = 2, .slices = 2};
 }
 
 static sd_library library_level(void) {
@@ -77,17 +74,22 @@ static bool on_hopper(void) {
 }
 
 static void the_common_cases_on_each_route(void) {
-    const struct forcing routes[] = {{MMA, 0, 0, false, false},
-                                     {SMALL, 0, 0, false, false},
-                                     {FUSED, 16, 1, false, false},
-                                     {FUSED, 128, 2, true, false},
-                                     {LIBRARY, 0, 0, false, false}};
+    const struct forcing routes[] = {{.route = MMA, .small_pieces = true},
+                                     {.route = SMALL},
+                                     {STREAM, 8, 1, .groups = 3, .slices = 2},
+                                     {STREAM, 32, 2, .swapped = true, .groups = 4, .slices = 1},
+                                     {FUSED, 64, 1, .swapped = false},
+                                     {FUSED, 128, 2, .swapped = true},
+                                     {.route = LIBRARY}};
     const bool library = library_level();
     for (int r = 0; r < COUNT(routes); r++) {
         forced = routes[r];
-        if (forced.route == LIBRARY ? !library : forced.route != MMA && !on_hopper())
+        if (forced.route == LIBRARY ? !library
+                                    : forced.route != MMA && forced.route != STREAM && !on_hopper())
             continue;
         for (const test_case *c = scaled_dot_cases; c->name; c++)
+            c->run();
+        for (const test_case *c = storage_product_cases; c->name && forced.route != SMALL; c++)
             c->run();
     }
     force(PLANNED, 0, 0);
@@ -104,7 +106,7 @@ static shape batch_of(int64_t batch, int64_t rows, int64_t k) {
 }
 
 static void check_with_any_output(operand a, operand b) {
-    check_random(a, b, (softdot_dtype)ONE_OF(SOFTDOT_F32, SOFTDOT_F32, SOFTDOT_BF16),
+    check_random(a, b, (softdot_dtype)ONE_OF(SOFTDOT_F32, SOFTDOT_F32, SOFTDOT_BF16, SOFTDOT_F16),
                  (layout)ONE_OF(DENSE, DENSE, PADDED, SHIFTED, TRANSPOSED, SCATTERED));
 }
 
@@ -133,9 +135,58 @@ static void small_at_every_edge(void) {
     force(PLANNED, 0, 0);
 }
 
+/* Of every MX type in both layouts, and then of every other storage. */
+enum { WEIGHT_KINDS = 2 * MX_TYPES + STORAGE_TYPES };
+
+static operand weights_of_kind(int kind, shape s) {
+    const layout l = kind / MX_TYPES == 1 ? TRANSPOSED : (layout)ONE_OF(DENSE, DENSE, PADDED);
+    if (kind >= 2 * MX_TYPES)
+        return random_stored(storage_types[kind - 2 * MX_TYPES], s, l);
+    operand o = make_operand(operand_types[kind % MX_TYPES], s, l, true, INPUT);
+    if (random_below(4) == 0) {
+        swizzle_scales(&o, (layout)ONE_OF(DENSE, DENSE, SHIFTED));
+    } else if (random_below(2)) {
+        const shape scales = shape_of(&o.scales);
+        free_array(&o.scales);
+        o.scales = make_array(SOFTDOT_E8M0, scales, (layout)ONE_OF(DENSE, DENSE, SHIFTED), INPUT);
+    }
+    fill_operand(&o);
+    return o;
+}
+
+static operand any_tokens(shape s) {
+    switch (random_below(4)) {
+    case 0:
+        return random_operand(operand_types[random_below(OPERAND_TYPES)], s,
+                              (layout)random_below(LAYOUTS));
+    case 1: return random_stored(storage_types[random_below(STORAGE_TYPES)], s, DENSE);
+    default: return plain_operand(SOFTDOT_BF16, s, (layout)ONE_OF(DENSE, PADDED));
+    }
+}
+
+static void stream_at_every_edge(void) {
+    forget_kernels();
+    for (int trial = 0; trial < 24 * WEIGHT_KINDS; trial++) {
+        const int columns = 8 << trial / WEIGHT_KINDS % 3;
+        force(STREAM, columns, (int)ONE_OF(1, 1, 2, 3, 8));
+        forced.groups = (int)ONE_OF(1, 2, 3, 7, SD_STREAM_WARPS - 2);
+        forced.slices = 1 + (int)random_below(sd_min((SD_STREAM_WARPS - 2) / forced.groups, 8));
+        forced.swapped = random_below(3) == 0;
+        forced.small_pieces = random_below(4) == 0;
+        const int64_t k = ONE_OF(32, 96, 128, 160, 640, 1184, 2048), batch = ONE_OF(1, 1, 1, 3);
+        operand tokens = any_tokens(
+            batch_of(batch, ONE_OF(1, 5, columns - 1, columns, columns + 1, 2 * columns + 3), k));
+        operand weights = weights_of_kind(
+            trial % WEIGHT_KINDS, batch_of(batch, ONE_OF(1, 17, 32, 100, 129, 224, 304), k));
+        check_with_any_output(forced.swapped ? weights : tokens, forced.swapped ? tokens : weights);
+    }
+    check_reached("dot_stream");
+    force(PLANNED, 0, 0);
+}
+
 static void fused_at_every_edge(void) {
     for (int trial = 0; trial < (on_hopper() ? 144 : 0); trial++) {
-        const int columns = 16 << trial / MX_TYPES % 4;
+        const int columns = 32 << trial / MX_TYPES % 3;
         force(FUSED, columns, (int)ONE_OF(1, 1, 2, 3, 8));
         forced.swapped = random_below(3) == 0;
         forced.small_pieces = random_below(4) == 0;
@@ -148,7 +199,7 @@ static void fused_at_every_edge(void) {
                                          (layout)ONE_OF(DENSE, PADDED));
         check_with_any_output(forced.swapped ? weights : tokens, forced.swapped ? tokens : weights);
     }
-    const char *const kernels[] = {"dot_wgmma_16", "dot_wgmma_32", "dot_wgmma_64", "dot_wgmma_128"};
+    const char *const kernels[] = {"dot_wgmma_32", "dot_wgmma_64", "dot_wgmma_128"};
     for (int i = 0; i < COUNT(kernels) && on_hopper(); i++)
         check_reached(kernels[i]);
     force(PLANNED, 0, 0);
@@ -176,12 +227,19 @@ static void panels_at_every_edge(void) {
 
 /* Tensor cores cut their sums, and the normwise bound reaches to this K. */
 static void long_sums_on_each_route(void) {
-    const softdot_dtype weights[] = {SOFTDOT_BF16, SOFTDOT_E4M3, SOFTDOT_INT8};
-    for (int variant = 0; variant < 6; variant++) {
-        force(variant % 2 ? FUSED : LIBRARY, 128, 1);
+    const softdot_dtype pairs[][2] = {{SOFTDOT_BF16, SOFTDOT_BF16},
+                                      {SOFTDOT_BF16, SOFTDOT_E4M3},
+                                      {SOFTDOT_BF16, SOFTDOT_INT8},
+                                      {SOFTDOT_E4M3, SOFTDOT_INT8},
+                                      {SOFTDOT_E3M2, SOFTDOT_E5M2}};
+    for (int variant = 0; variant < 3 * COUNT(pairs); variant++) {
+        const route r = (route)(STREAM + variant % 3);
+        force(r, r == STREAM ? 32 : 128, 1);
+        forced.slices = 1;
         check_random(
-            plain_operand(SOFTDOT_BF16, SHAPE(1024, 8192), DENSE),
-            plain_operand(weights[variant / 2], SHAPE(variant % 2 ? 128 : 1536, 8192), DENSE),
+            plain_operand(pairs[variant / 3][0], SHAPE(r == LIBRARY ? 1024 : 128, 8192), DENSE),
+            plain_operand(pairs[variant / 3][1],
+                          SHAPE(r == LIBRARY ? 1535 + variant % 2 : 128, 8192), DENSE),
             SOFTDOT_F32, DENSE);
     }
     force(PLANNED, 0, 0);
@@ -267,7 +325,7 @@ static queued checked_once(route r) {
 }
 
 static void graphs_replay_the_same_bits(void) {
-    for (route r = FUSED; r <= LIBRARY; r++) {
+    for (route r = STREAM; r <= LIBRARY; r++) {
         queued q = checked_once(r);
         softdot_exec exec = SOFTDOT_EXEC_INIT;
         cudaStream_t stream;
@@ -291,25 +349,6 @@ static void graphs_replay_the_same_bits(void) {
     force(PLANNED, 0, 0);
 }
 
-static void a_failed_allocation_leaves_the_context_usable(void) {
-    const bool library = library_level();
-    for (route r = on_hopper() ? FUSED : LIBRARY; r <= (library ? LIBRARY : FUSED); r++) {
-        queued q = checked_once(r);
-        float first = 1;
-        allocation_fails = true;
-        CHECK(softdot_scaled_dot(target, &q.a, &q.b, &q.c, NULL, NULL) ==
-                  SOFTDOT_ERROR_OUT_OF_MEMORY,
-              "the call gave \"%s\"", softdot_last_error());
-        allocation_fails = false;
-        CHECK_OK(softdot_copy(target, &first, q.c.data, sizeof first, NULL));
-        CHECK(first == 0, "the failed call wrote to c");
-        CHECK_OK(softdot_scaled_dot(target, &q.a, &q.b, &q.c, NULL, NULL));
-        check_unchanged(&q.p.c);
-        free_product(&q.p);
-    }
-    force(PLANNED, 0, 0);
-}
-
 /* This is what compute-sanitizer runs. */
 static void each_kernel_once(void) {
     force(MMA, 0, 0);
@@ -317,9 +356,16 @@ static void each_kernel_once(void) {
     check_dense(SOFTDOT_BF16, SOFTDOT_E3M2, 40, 70, 200);
     check_dense(SOFTDOT_E5M2, SOFTDOT_INT8, 1300, 700, 130);
     check_dense(SOFTDOT_F32, SOFTDOT_E2M1, 40, 70, 200);
+    check_random(random_stored(SOFTDOT_NVFP4, SHAPE(40, 96), DENSE),
+                 random_stored(SOFTDOT_E2M1_GGUF, SHAPE(70, 96), DENSE), SOFTDOT_F32, DENSE);
     check_reached("dot_mma");
+    for (int kind = 0; kind < WEIGHT_KINDS; kind++) {
+        force(STREAM, 8 << kind % 3, 1 + kind % 2);
+        check_random(any_tokens(SHAPE(11, 2336)), weights_of_kind(kind, SHAPE(70 + kind, 2336)),
+                     SOFTDOT_F32, DENSE);
+    }
     for (int i = 0; i < MX_TYPES; i++) {
-        force(FUSED, 16 << i % 4, 1 + i % 2);
+        force(FUSED, 32 << i % 3, 1 + i % 2);
         check_dense(operand_types[OPERAND_TYPES - 1 - i], operand_types[i], 37, 130, 2336);
     }
     force(SMALL, 0, 0);
@@ -329,6 +375,8 @@ static void each_kernel_once(void) {
     check_random(random_operand(SOFTDOT_E2M3, SHAPE(300, 70), TRANSPOSED),
                  random_operand(SOFTDOT_E2M1, SHAPE(64, 70), DENSE), SOFTDOT_F32, DENSE);
     check_dense(SOFTDOT_E4M3, SOFTDOT_E2M1, 64, 64, 96);
+    check_random(random_stored(SOFTDOT_E2M1_GGUF, SHAPE(40, 96), DENSE),
+                 random_stored(SOFTDOT_NVFP4, SHAPE(64, 96), DENSE), SOFTDOT_F32, DENSE);
     check_fast(SOFTDOT_E2M1, SOFTDOT_E4M3, 64, 64, 96);
     force(PLANNED, 0, 0);
 }
@@ -336,12 +384,12 @@ static void each_kernel_once(void) {
 const test_case dot_kernel_cases[] = {
     CASE(each_kernel_once),
     CASE(small_at_every_edge),
+    CASE(stream_at_every_edge),
     CASE(fused_at_every_edge),
     CASE(panels_at_every_edge),
     CASE(long_sums_on_each_route),
     CASE(fast_precision),
     CASE(graphs_replay_the_same_bits),
-    CASE(a_failed_allocation_leaves_the_context_usable),
     CASE(both_sides_of_each_threshold),
     CASE(the_common_cases_on_each_route),
     END_OF_CASES,

@@ -35,6 +35,12 @@ static sd_problem random_softmax(void) {
         if (inner > 1)
             p->lines.stride[p->lines.rank - 1][v] = bytes;
     }
+    static sd_softmax_extras extras;
+    extras = (sd_softmax_extras){
+        .stage = random_below(2) ? SD_WHOLE : (sd_stage)(SD_MEASURE + random_below(2))};
+    extras.reproducible = extras.stage == SD_WHOLE && !p->backward &&
+                          p->length <= SD_REPRODUCIBLE_LENGTH && random_below(2);
+    problem.extras = random_below(5) ? NULL : &extras;
     describe("softmax %d to %d, backward %d, %" PRId64 " x %" PRId64 " x %" PRId64 ", gap %" PRId64,
              p->in_type, p->out_type, p->backward, outer, p->length, inner, gap);
     return problem;
@@ -42,7 +48,7 @@ static sd_problem random_softmax(void) {
 
 static sd_matrix random_matrix(int64_t rows, int64_t k) {
     static const softdot_dtype types[] = {SOFTDOT_F32,  SOFTDOT_BF16, SOFTDOT_BF16, SOFTDOT_E4M3,
-                                          SOFTDOT_E2M3, SOFTDOT_E2M1, SOFTDOT_INT8};
+                                          SOFTDOT_E2M3, SOFTDOT_E2M1, SOFTDOT_INT8, SOFTDOT_NVFP4};
     const softdot_dtype type = types[random_below(COUNT(types))];
     const int64_t unit = sd_unit_bytes(type);
     const bool across = random_below(4) == 0;
@@ -51,8 +57,8 @@ static sd_matrix random_matrix(int64_t rows, int64_t k) {
                        type,
                        across ? unit : sd_units(type, k) * unit,
                        across ? rows * unit : unit,
-                       SOFTDOT_MX_SCALES(k),
-                       1};
+                       sd_scale_count(type, k),
+                       .scale_stride = 1};
 }
 
 static sd_problem random_other(void) {
@@ -80,7 +86,7 @@ static sd_problem random_other(void) {
                           m,
                           n,
                           k,
-                          {1, batch, {batch}, {{4 * m * n, 4 * m * k, m * k, 4 * n * k, n * k}}},
+                          {1, batch, {batch}, {{4 * m * n, 4 * m * k, m * k, 0, 4 * n * k, n * k}}},
                           random_below(2)};
     describe("dot %d x %d, %" PRId64 " x %" PRId64 " x %" PRId64 " x %" PRId64, p->a.type,
              p->b.type, batch, m, n, k);
@@ -104,6 +110,8 @@ static int64_t capacity(const sd_softmax_problem *p, const sd_cuda_plan *plan) {
               "a segment does not fit");
         return (plan->span * plan->segments - plan->skew) * width + width - 1;
     }
+    case SD_CUDA_EXTRAS_PACKED: return lanes * plan->values + 16 / sd_softmax_bytes(p, SD_OUT) - 1;
+    case SD_CUDA_EXTRAS_SINGLE: return lanes * plan->values;
     case SD_CUDA_F64: return p->length;
     case SD_CUDA_FLAT:
     case SD_CUDA_STRIPS: return lanes * plan->registers;
@@ -129,8 +137,10 @@ static int threads_needed(const sd_softmax_problem *p, const sd_cuda_plan *plan)
     }
 }
 
-static void check_softmax_plan(const sd_gpu *gpu, const sd_softmax_problem *p,
+static void check_softmax_plan(const sd_gpu *gpu, const sd_problem *problem,
                                const sd_cuda_plan *plan) {
+    const sd_softmax_problem *p = &problem->softmax;
+    const bool sliced = problem->extras && problem->extras->stage != SD_WHOLE;
     CHECK(plan->threads <= SD_THREAD_LIMIT(p->backward, plan->registers), "%d threads",
           plan->threads);
     CHECK(plan->scope != SD_SCOPE_CLUSTER || plan->segments <= gpu->max_cluster,
@@ -139,11 +149,12 @@ static void check_softmax_plan(const sd_gpu *gpu, const sd_softmax_problem *p,
           "some lines have no block");
     CHECK(capacity(p, plan) >= p->length, "a line does not fit");
     CHECK(threads_needed(p, plan) <= plan->threads, "some lanes have no thread");
-    CHECK(plan->scope != SD_SCOPE_SPLIT || plan->kernel == SD_CUDA_RAGGED || plan->shared_bytes > 0,
+    CHECK(plan->scope != SD_SCOPE_SPLIT || plan->kernel == SD_CUDA_RAGGED || sliced ||
+              plan->shared_bytes > 0,
           "no room to merge");
     const int64_t bytes = p->lines.count * p->length * sd_softmax_bytes(p, SD_IN);
-    CHECK(plan->workspace_bytes <= sd_max(bytes / 100, 4 << 20), "%" PRId64 " bytes of scratch",
-          plan->workspace_bytes);
+    CHECK(plan->workspace_bytes <= sd_max(bytes / 100, 4 << 20) + (sliced ? 8 * p->lines.count : 0),
+          "%" PRId64 " bytes of scratch", plan->workspace_bytes);
 }
 
 static void check_device(const sd_gpu *gpu) {
@@ -163,7 +174,7 @@ static void check_device(const sd_gpu *gpu) {
         CHECK(plan.shared_bytes + SD_STATIC_SHARED <= gpu->shared_bytes,
               "%d bytes of shared memory", plan.shared_bytes);
         if (problem.operation == SD_SOFTMAX)
-            check_softmax_plan(gpu, &problem.softmax, &plan);
+            check_softmax_plan(gpu, &problem, &plan);
         else
             CHECK(plan.workspace_bytes < 511 << 20, "%" PRId64 " bytes of workspace",
                   plan.workspace_bytes);

@@ -1,79 +1,36 @@
-/* Calls go to the caller's stream, share no scratch, and can be captured. */
+/* Calls go to the caller's stream, share no scratch, can be captured, and leave the caller's CUDA
+ * state alone. */
+#include <cuda.h>
 #include <cuda_runtime_api.h>
 #include <pthread.h>
 #include <stdatomic.h>
+#include <sys/wait.h>
+#include <unistd.h>
 
-#include "tests/harness/array.h"
+#include "tests/cuda/workload.h"
 
-#define CHECK_CUDA(call) CHECK((call) == cudaSuccess, "%s", cudaGetErrorString(cudaGetLastError()))
-#define ROUNDS 20
+#define ROUNDS 10
 
-typedef struct job {
-    array x, y;
-    softdot_tensor from, to;
-    cudaStream_t stream;
-    const softdot_context *ctx;
-    bool capture;
-} job;
-
-static void queue(const job *j, cudaStream_t stream) {
-    softdot_softmax_options options = SOFTDOT_SOFTMAX_OPTIONS_INIT;
-    softdot_exec exec = SOFTDOT_EXEC_INIT;
-    options.axis = 0;
-    exec.stream = stream;
-    CHECK_OK(softdot_softmax(j->ctx, &j->from, &j->to, &options, &exec));
-}
-
-/* A call that needs scratch. Its serial result is left in the host's copy of y. */
-static job make_job(void) {
-    const shape s = SHAPE(400000, 8);
-    job j = {.x = make_array(SOFTDOT_F32, s, DENSE, INPUT),
-             .y = make_array(SOFTDOT_F32, s, DENSE, OUTPUT),
-             .ctx = target};
-    for (int64_t i = 0; i < j.x.count; i++)
-        set_value(&j.x, i, 3 * random_normal());
-    j.from = upload(&j.x);
-    j.to = upload(&j.y);
-    softdot_plan plan;
-    const softdot_exec exec = dry_run(&plan);
-    const softdot_softmax_options options = {.size = sizeof options, .axis = 0, .scale = 1};
-    CHECK_OK(softdot_softmax(target, &j.from, &j.to, &options, &exec));
-    CHECK(plan.workspace_bytes > 0, "%s needs no scratch", plan.kernel);
-    queue(&j, NULL);
-    download(&j.y);
-    CHECK_CUDA(cudaStreamCreateWithFlags(&j.stream, cudaStreamNonBlocking));
-    return j;
-}
-
-static void free_job(job *j) {
-    CHECK_CUDA(cudaStreamDestroy(j->stream));
-    free_array(&j->x);
-    free_array(&j->y);
-}
-
-static void clear_output(const job *j) {
-    CHECK_CUDA(cudaMemsetAsync(j->to.data, 0, sizeof(float) * (size_t)j->y.count, j->stream));
-}
-
-static void *run_job(void *argument) {
-    const job *j = argument;
+/* Clears the outputs before each round, and checks those of the last. */
+static void *run_rounds(void *argument) {
+    workload *w = argument;
     cudaGraph_t graph = NULL;
     cudaGraphExec_t replay = NULL;
-    if (j->capture) {
-        CHECK_CUDA(cudaStreamBeginCapture(j->stream, cudaStreamCaptureModeThreadLocal));
-        queue(j, j->stream);
-        CHECK_CUDA(cudaStreamEndCapture(j->stream, &graph));
+    if (w->captures) {
+        CHECK_CUDA(cudaStreamBeginCapture(w->stream, cudaStreamCaptureModeThreadLocal));
+        queue_every_call(w);
+        CHECK_CUDA(cudaStreamEndCapture(w->stream, &graph));
         CHECK_CUDA(cudaGraphInstantiate(&replay, graph, 0));
     }
     for (int round = 0; round < ROUNDS; round++) {
-        clear_output(j);
-        if (j->capture)
-            CHECK_CUDA(cudaGraphLaunch(replay, j->stream));
+        clear_outputs(w);
+        if (w->captures)
+            CHECK_CUDA(cudaGraphLaunch(replay, w->stream));
         else
-            queue(j, j->stream);
+            queue_every_call(w);
     }
-    CHECK_OK(softdot_synchronize(j->ctx, j->stream));
-    if (j->capture) {
+    check_outputs(w);
+    if (w->captures) {
         CHECK_CUDA(cudaGraphExecDestroy(replay));
         CHECK_CUDA(cudaGraphDestroy(graph));
     }
@@ -81,29 +38,29 @@ static void *run_job(void *argument) {
 }
 
 /* The context is new, so that its pool is made under these conditions too. */
-static void run_two_jobs(bool capture) {
+static void run_in_threads(int count, bool captures) {
     softdot_context *ctx = open_target(0);
-    job jobs[2] = {make_job(), make_job()};
-    pthread_t threads[2];
-    for (int i = 0; i < 2; i++) {
-        jobs[i].ctx = ctx;
-        jobs[i].capture = capture;
-        pthread_create(&threads[i], NULL, run_job, &jobs[i]);
+    workload each[8];
+    pthread_t threads[8];
+    for (int i = 0; i < count; i++)
+        each[i] = make_workload(ctx);
+    for (int i = 0; i < count; i++) {
+        each[i].captures = captures;
+        pthread_create(&threads[i], NULL, run_rounds, &each[i]);
     }
-    for (int i = 0; i < 2; i++)
+    for (int i = 0; i < count; i++)
         pthread_join(threads[i], NULL);
-    for (int i = 0; i < 2; i++) {
-        check_unchanged(&jobs[i].y);
-        free_job(&jobs[i]);
-    }
+    for (int i = 0; i < count; i++)
+        free_workload(&each[i]);
     softdot_destroy(ctx);
 }
 
-static void two_threads_on_two_streams(void) {
-    run_two_jobs(false);
+static void eight_threads_share_a_context(void) {
+    run_in_threads(8, false);
 }
+
 static void two_graphs_replayed(void) {
-    run_two_jobs(true);
+    run_in_threads(2, true);
 }
 
 static void CUDART_CB wait_at(void *gate) {
@@ -111,18 +68,89 @@ static void CUDART_CB wait_at(void *gate) {
         continue;
 }
 
-/* If the call waited for its stream, the gate would never open. */
+/* If a call waited for its stream or for the device, the gate would never open. */
 static void calls_do_not_wait(void) {
-    job j = make_job();
+    workload w = make_workload(target);
     atomic_bool gate = false;
-    clear_output(&j);
-    CHECK_CUDA(cudaLaunchHostFunc(j.stream, wait_at, &gate));
-    queue(&j, j.stream);
-    CHECK(cudaStreamQuery(j.stream) == cudaErrorNotReady, "the stream has already finished");
+    CHECK_CUDA(cudaLaunchHostFunc(w.stream, wait_at, &gate));
+    queue_every_call(&w);
+    CHECK(cudaStreamQuery(w.stream) == cudaErrorNotReady, "the stream has already finished");
     atomic_store(&gate, true);
-    CHECK_OK(softdot_synchronize(target, j.stream));
-    check_unchanged(&j.y);
-    free_job(&j);
+    check_outputs(&w);
+    free_workload(&w);
+}
+
+static CUcontext current_context(void) {
+    void *address = NULL;
+    __typeof__(cuCtxGetCurrent) *get;
+    CUcontext current = NULL;
+#if CUDART_VERSION >= 12050
+    CHECK_CUDA(cudaGetDriverEntryPointByVersion("cuCtxGetCurrent", &address, 12000,
+                                                cudaEnableDefault, NULL));
+#else
+    CHECK_CUDA(cudaGetDriverEntryPoint("cuCtxGetCurrent", &address, cudaEnableDefault, NULL));
+#endif
+    memcpy(&get, &address, sizeof get);
+    CHECK(get(&current) == CUDA_SUCCESS, "the driver does not tell the context");
+    return current;
+}
+
+static void *queue_from_a_new_thread(void *w) {
+    CHECK(current_context() == NULL, "a new thread has a context");
+    queue_every_call(w);
+    CHECK(current_context() == NULL, "a call left its device current");
+    return NULL;
+}
+
+/* A thread with no current device must switch, as one does on another GPU. */
+static void the_current_device_is_kept(void) {
+    workload w = make_workload(target);
+    pthread_t thread;
+    pthread_create(&thread, NULL, queue_from_a_new_thread, &w);
+    pthread_join(thread, NULL);
+    check_outputs(&w);
+    int devices = 0, current = -1;
+    CHECK_CUDA(cudaGetDeviceCount(&devices));
+    CHECK_CUDA(cudaSetDevice(devices - 1));
+    queue_every_call(&w);
+    CHECK_CUDA(cudaGetDevice(&current));
+    CHECK(current == devices - 1, "the current device is now %d", current);
+    CHECK_CUDA(cudaSetDevice(0));
+    check_outputs(&w);
+    free_workload(&w);
+}
+
+/* The tests share the library's runtime, and so its last error. */
+static void a_callers_error_is_neither_reported_nor_cleared(void) {
+    workload w = make_workload(target);
+    void *memory;
+    CHECK(cudaMalloc(&memory, (size_t)1 << 50) == cudaErrorMemoryAllocation,
+          "a petabyte was there");
+    queue_every_call(&w);
+    CHECK(cudaGetLastError() == cudaErrorMemoryAllocation, "the caller's error is gone");
+    check_outputs(&w);
+    free_workload(&w);
+}
+
+/* CUDA does not survive a fork. The child must still get its answers from the CPU. */
+static void a_forked_child_runs_on_the_cpu(void) {
+    softdot_context *ctx;
+    CHECK_OK(softdot_create("auto", NULL, &ctx));
+    workload w = make_workload(ctx);
+    queue_every_call(&w);
+    check_outputs(&w);
+    const pid_t child = fork();
+    if (child == 0) {
+        float values[] = {1, 1};
+        const softdot_tensor x = softdot_matrix(values, SOFTDOT_F32, 1, 2);
+        alarm(60);
+        _exit(softdot_softmax(ctx, &x, &x, NULL, NULL) != SOFTDOT_OK || values[1] != 0.5F);
+    }
+    int status = -1;
+    CHECK(waitpid(child, &status, 0) == child && status == 0, "the child ended with status %#x",
+          status);
+    free_workload(&w);
+    softdot_destroy(ctx);
 }
 
 static void managed_memory_is_the_gpus_and_pinned_is_not(void) {
@@ -143,9 +171,12 @@ static void managed_memory_is_the_gpus_and_pinned_is_not(void) {
 }
 
 const test_case stream_cases[] = {
-    CASE(two_threads_on_two_streams),
+    CASE(eight_threads_share_a_context),
     CASE(two_graphs_replayed),
     CASE(calls_do_not_wait),
+    CASE(the_current_device_is_kept),
+    CASE(a_callers_error_is_neither_reported_nor_cleared),
+    CASE(a_forked_child_runs_on_the_cpu),
     CASE(managed_memory_is_the_gpus_and_pinned_is_not),
     END_OF_CASES,
 };

@@ -13,7 +13,8 @@ extern const test_case softmax_value_cases[], softmax_shape_cases[], softmax_thr
     softmax_long_sum_cases[], softmax_large_cases[], quantize_cases[], scaled_dot_cases[],
     error_cases[], context_cases[], thread_cases[], fork_cases[], topology_cases[], planner_cases[],
     stream_cases[], softmax_kernel_cases[], property_cases[], allocation_cases[],
-    dot_kernel_cases[], storage_cases[];
+    dot_kernel_cases[], extras_kernel_cases[], gpu_allocation_cases[], storage_cases[],
+    storage_product_cases[];
 
 static const struct {
     const char *name;
@@ -30,6 +31,7 @@ static const struct {
     {"quantize", quantize_cases},
     {"scaled_dot", scaled_dot_cases},
     {"storage", storage_cases},
+    {"storage_products", storage_product_cases},
     {"properties", property_cases},
     {"allocations", allocation_cases},
     {"errors", error_cases},
@@ -42,6 +44,8 @@ static const struct {
     {"streams", stream_cases},
     {"dot_kernels", dot_kernel_cases},
     {"softmax_kernels", softmax_kernel_cases},
+    {"extras_kernels", extras_kernel_cases},
+    {"gpu_allocations", gpu_allocation_cases},
 #endif
 };
 

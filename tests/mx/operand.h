@@ -7,7 +7,6 @@
 enum { MX_TYPES = 6, OPERAND_TYPES = 9 };
 extern const softdot_dtype operand_types[OPERAND_TYPES]; /* the MX types, then the floats */
 
-/* These run on the CPU only, as do swizzled scales. */
 enum { STORAGE_TYPES = 5 };
 extern const softdot_dtype storage_types[STORAGE_TYPES];
 

@@ -17,36 +17,48 @@ static int64_t depth_for(softdot_dtype dtype, int64_t k) {
     return dtype == SOFTDOT_E2M1_GGUF ? sd_round_up(k, 32) : k;
 }
 
+typedef struct known {
+    float x[32], t, wide[130][160];
+    uint8_t bytes[32], scales[2], elements[130][160], tiles[SOFTDOT_SWIZZLED_BYTES(130, 5)];
+} known;
+
+/* The views are of `there`, which is the target's copy of `here`. */
+static void quantize_known(known *here, known *there, softdot_tensor x, softdot_operand q) {
+    CHECK_OK(softdot_copy(target, there, here, sizeof *here, NULL));
+    CHECK_OK(softdot_quantize(target, &x, &q, NULL, NULL));
+    CHECK_OK(softdot_copy(target, here, there, sizeof *here, NULL));
+}
+
 /* Straight through the header's helpers, so that the layouts do not rest on the harness. */
 static void known_bytes(void) {
-    float x[32] = {[0] = 12, [1] = 1, [16] = -3, [31] = 4}, t = 0;
-    const softdot_tensor row = softdot_matrix(x, SOFTDOT_F32, 1, 32);
-    uint8_t bytes[32], scales[2] = {0};
-    softdot_operand q = softdot_operand_matrix(bytes, NULL, SOFTDOT_E2M1_GGUF, 1, 32);
-    CHECK_OK(softdot_quantize(target, &row, &q, NULL, NULL));
-    CHECK(memcmp(bytes, (uint8_t[17]){128, 0xB7, 0x01, [16] = 0x40}, 17) == 0, "GGUF's block");
-    q = softdot_operand_matrix(bytes, scales, SOFTDOT_E2M1_UNPACKED, 1, 32);
-    CHECK_OK(softdot_quantize(target, &row, &q, NULL, NULL));
-    CHECK(memcmp(bytes, (uint8_t[32]){7, 1, [16] = 0xB, [31] = 4}, 32) == 0, "unpacked codes");
+    static known k = {.x = {[0] = 12, [1] = 1, [16] = -3, [31] = 4}};
+    void *memory;
+    if (!CHECK_OK(softdot_alloc(target, sizeof k, &memory)))
+        return;
+    known *at = memory;
+    const softdot_tensor row = softdot_matrix(at->x, SOFTDOT_F32, 1, 32);
+    quantize_known(&k, at, row, softdot_operand_matrix(at->bytes, NULL, SOFTDOT_E2M1_GGUF, 1, 32));
+    CHECK(memcmp(k.bytes, (uint8_t[17]){128, 0xB7, 0x01, [16] = 0x40}, 17) == 0, "GGUF's block");
+    quantize_known(&k, at, row,
+                   softdot_operand_matrix(at->bytes, at->scales, SOFTDOT_E2M1_UNPACKED, 1, 32));
+    CHECK(memcmp(k.bytes, (uint8_t[32]){7, 1, [16] = 0xB, [31] = 4}, 32) == 0, "unpacked codes");
 
     /* The blocks' scales are 448 and 144, the nearest to 448 / 3. */
-    q = softdot_operand_matrix(bytes, scales, SOFTDOT_NVFP4, 1, 32);
-    q.tensor_scale = softdot_matrix(&t, SOFTDOT_F32, 1, 1);
-    CHECK_OK(softdot_quantize(target, &row, &q, NULL, NULL));
-    CHECK(t == 12.0F / 2688 && scales[0] == 0x7E && scales[1] == 0x71 &&
-              memcmp(bytes, (uint8_t[16]){0x17, [8] = 0x0E, [15] = 0x70}, 16) == 0,
+    softdot_operand q = softdot_operand_matrix(at->bytes, at->scales, SOFTDOT_NVFP4, 1, 32);
+    q.tensor_scale = softdot_matrix(&at->t, SOFTDOT_F32, 1, 1);
+    quantize_known(&k, at, row, q);
+    CHECK(k.t == 12.0F / 2688 && k.scales[0] == 0x7E && k.scales[1] == 0x71 &&
+              memcmp(k.bytes, (uint8_t[16]){0x17, [8] = 0x0E, [15] = 0x70}, 16) == 0,
           "NVFP4");
 
-    static float wide[130][160];
-    static uint8_t elements[130][160], tiles[SOFTDOT_SWIZZLED_BYTES(130, 5)], expected[2048];
-    wide[33][64] = 256, wide[129][128] = 512;
-    expected[16 + 4 + 2] = 127, expected[3 * 512 + 16] = 128;
-    memset(tiles, OUTPUT, sizeof tiles);
-    const softdot_tensor from = softdot_matrix(wide, SOFTDOT_F32, 130, 160);
-    q = softdot_operand_swizzled(elements, tiles, SOFTDOT_E4M3, 130, 160);
-    CHECK_OK(softdot_quantize(target, &from, &q, NULL, NULL));
-    CHECK(sizeof tiles == sizeof expected && memcmp(tiles, expected, sizeof tiles) == 0,
+    static const uint8_t expected[2048] = {[16 + 4 + 2] = 127, [3 * 512 + 16] = 128};
+    k.wide[33][64] = 256, k.wide[129][128] = 512;
+    memset(k.tiles, OUTPUT, sizeof k.tiles);
+    quantize_known(&k, at, softdot_matrix(at->wide, SOFTDOT_F32, 130, 160),
+                   softdot_operand_swizzled(at->elements, at->tiles, SOFTDOT_E4M3, 130, 160));
+    CHECK(sizeof k.tiles == sizeof expected && memcmp(k.tiles, expected, sizeof expected) == 0,
           "swizzled scales");
+    CHECK_OK(softdot_free(target, memory));
 }
 
 /* The last variants give NVFP4 tensor scales that overflow, underflow, and are no numbers. */
@@ -143,7 +155,8 @@ static void products_in_every_kernel(void) {
         const bool first = random_below(3);
         check_random(first ? thin : wide, first ? wide : thin, SOFTDOT_F32, DENSE);
     }
-    check_reached("dot");
+    if (!golden) /* a GPU's kernels are forced on these cases instead */
+        check_reached("dot");
 }
 
 /* The widest and deepest windows that the loop nests make. */
@@ -234,6 +247,10 @@ const test_case storage_cases[] = {
     CASE(conversions_in_every_layout),
     CASE(nvfp4_at_every_magnitude),
     CASE(nvfp4_measures_the_whole_tensor),
+    END_OF_CASES,
+};
+
+const test_case storage_product_cases[] = {
     CASE(products_in_every_kernel),
     CASE(products_with_large_windows),
     CASE(batches_keep_their_scales),

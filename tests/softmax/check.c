@@ -268,6 +268,13 @@ void check_softmax(softmax_case c) {
         if (!compare_line(&c, l, line, expected + line * l.length,
                           expected + in.x.count + line * l.length, out, golden ? &cpu : NULL))
             break;
+    for (int64_t i = 0; i < cpu.count && c.reproducible && !c.backward; i++) {
+        const uint64_t codes[] = {get_code(out, i), get_code(&cpu, i)};
+        if (!CHECK(memcmp(codes, codes + 1, sizeof *codes) == 0,
+                   "element %" PRId64 " has the bits %" PRIX64 ", but %" PRIX64 " on the CPU", i,
+                   codes[0], codes[1]))
+            break;
+    }
     for (int64_t line = 0; line < l.count && c.checksums; line++)
         c.checksums[line] = checksum_of(out, l, line);
     array *const arrays[] = {&in.x, &in.dy, &in.bias, &in.mask, &apart, &cpu};

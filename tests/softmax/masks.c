@@ -163,6 +163,8 @@ static void random_problems(void) {
 }
 
 static void every_kernel_was_reached(void) {
+    if (golden) /* tests/cuda/extras_kernels.c sees to a GPU's */
+        return;
     const softmax_case cases[] = {{SHAPE(3, 99), .axis = 1},
                                   {SHAPE(1, 70000), .axis = 1},
                                   {SHAPE(1, 1100000), .axis = 1},

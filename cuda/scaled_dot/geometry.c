@@ -1,0 +1,229 @@
+#include "cuda/scaled_dot/geometry.h"
+
+#define TOKEN_BYTES (24 * SD_MIB)   /* so that the panel stays in L2 */
+#define STAGED_BYTES (128 * SD_MIB) /* of C, out of those for panels */
+#define STAGED_COLUMNS 16384
+#define MOST_IN_GRID 65535 /* along its second and third axes */
+
+sd_dot_problem sd_dot_swapped(const sd_dot_problem *p) {
+    sd_dot_problem q = *p;
+    q.a = p->b, q.b = p->a, q.m = p->n, q.n = p->m;
+    q.c_row_stride = p->c_column_stride, q.c_column_stride = p->c_row_stride;
+    for (int d = 0; d < p->batch.rank; d++)
+        for (int v = 0; v < SD_OPERAND_VIEWS; v++) {
+            q.batch.stride[d][SD_A + v] = p->batch.stride[d][SD_B + v];
+            q.batch.stride[d][SD_B + v] = p->batch.stride[d][SD_A + v];
+        }
+    return q;
+}
+
+/* Whether an MX operand's rows are contiguous and aligned whole blocks, with contiguous scales. */
+static bool is_streamable(const sd_dot_problem *p, int view) {
+    const sd_matrix *m = sd_operand_of(p, view);
+    return sd_is_mx(m->type) && !m->swizzled && p->k % SOFTDOT_MX_BLOCK == 0 &&
+           m->unit_stride == 1 && (m->scale_stride == 1 || p->k == SOFTDOT_MX_BLOCK) &&
+           p->k < 8 * SD_MIB &&
+           sd_rows_aligned(m->data, m->row_stride, &p->batch, view,
+                           sd_dtype_bits(m->type) == 6 ? 8 : 16);
+}
+
+bool sd_is_plain_bf16(const sd_dot_problem *p, int view) {
+    const sd_matrix *m = sd_operand_of(p, view);
+    return m->type == SOFTDOT_BF16 && !m->scales && m->unit_stride == 2 &&
+           sd_rows_aligned(m->data, m->row_stride, &p->batch, view, 16);
+}
+
+void sd_cut_into_pieces(const sd_dot_problem *p, int64_t tile_rows, bool needs_panel,
+                        sd_cuda_plan *plan) {
+    const int64_t tokens = sd_tile_tokens(p, plan);
+    const int64_t tile_bytes =
+        needs_panel ? 2 * sd_round_up(p->k, SD_FUSED_DEPTH) * plan->registers : 0;
+    const int64_t most_tiles = sd_min(sd_max(TOKEN_BYTES / sd_max(tile_bytes, 1), 4), 4096);
+    /* A piece of swizzled scales starts on a band. */
+    plan->piece.m = sd_even_part(p->m, most_tiles * tokens, p->a.swizzled ? SD_BAND_ROWS : tokens);
+    plan->piece.n = sd_min(p->n, 4 * SD_MIB);
+    const int64_t tiles = sd_ceil_div(plan->piece.m, tokens);
+    const int64_t blocks = tiles * sd_ceil_div(plan->piece.n, tile_rows) * plan->segments;
+    if (tiles * tile_bytes > SD_PANEL_BYTES || blocks > INT32_MAX)
+        return;
+    plan->piece.batch =
+        sd_even_part(sd_last_extent(p),
+                     sd_min(sd_min(SD_PANEL_BYTES / sd_max(tiles * tile_bytes, 1), MOST_IN_GRID),
+                            INT32_MAX / blocks),
+                     1);
+    plan->blocks = blocks * plan->piece.batch;
+    plan->workspace_bytes = sd_distinct_matrices(p, SD_A, plan->piece.batch) * tiles * tile_bytes;
+}
+
+/* ---- mma.sync, for any problem ---- */
+
+static const struct {
+    int m, n, warps, a_warps, b_warps, planes;
+} mma_tiles[SD_CUDA_KERNELS] = {
+    [SD_CUDA_DOT_THIN] = {SD_DOT_THIN},     [SD_CUDA_DOT_SMALL] = {SD_DOT_SMALL},
+    [SD_CUDA_DOT_LARGE] = {SD_DOT_LARGE},   [SD_CUDA_DOT_PLANES] = {SD_DOT_PLANES},
+    [SD_CUDA_DOT_STORED] = {SD_DOT_PLANES},
+};
+
+static int64_t mma_blocks(const sd_dot_problem *p, sd_cuda_kernel kernel) {
+    return p->batch.count * sd_ceil_div(p->m, mma_tiles[kernel].m) *
+           sd_ceil_div(p->n, mma_tiles[kernel].n);
+}
+
+static bool exact_in_bf16(const sd_dot_problem *p) {
+    return sd_planes_of(p->a.type) == 1 && sd_planes_of(p->b.type) == 1;
+}
+
+sd_cuda_plan sd_mma_plan(const sd_gpu *gpu, const sd_dot_problem *p) {
+    sd_cuda_kernel k = SD_CUDA_DOT_SMALL;
+    if (sd_is_stored(&p->a) || sd_is_stored(&p->b))
+        k = SD_CUDA_DOT_STORED;
+    else if (!exact_in_bf16(p))
+        k = SD_CUDA_DOT_PLANES;
+    else if (p->m <= mma_tiles[SD_CUDA_DOT_THIN].m)
+        k = SD_CUDA_DOT_THIN;
+    else if (p->m > mma_tiles[SD_CUDA_DOT_SMALL].m &&
+             4 * mma_blocks(p, SD_CUDA_DOT_LARGE) >= INT64_C(3) * gpu->multiprocessors)
+        k = SD_CUDA_DOT_LARGE;
+    const int64_t tiles = mma_blocks(p, k) / p->batch.count;
+    const int64_t batch = sd_min(p->batch.count, sd_max(INT32_MAX / tiles, 1));
+    const int stages = 2, row_bytes = SD_DOT_TILE_DEPTH * 2;
+    return (sd_cuda_plan){
+        .kernel = k,
+        .blocks = tiles * batch,
+        .piece.batch = batch,
+        .threads = (mma_tiles[k].warps + mma_tiles[k].a_warps + mma_tiles[k].b_warps) * SD_WARP,
+        .shared_bytes =
+            stages * mma_tiles[k].planes * (mma_tiles[k].m + mma_tiles[k].n) * row_bytes,
+        .segments = 1};
+}
+
+/* ---- wgmma in one launch ---- */
+
+static bool suits_small(const sd_dot_problem *p, int view) {
+    const sd_matrix *m = sd_operand_of(p, view);
+    return sd_is_plain_bf16(p, view) || is_streamable(p, view) ||
+           (sd_is_mx(m->type) && !m->swizzled && m->row_stride == 1 &&
+            (view == SD_A ? p->m : p->n) % 4 == 0 &&
+            sd_rows_aligned(m->data, m->unit_stride, &p->batch, view, 4));
+}
+
+sd_cuda_plan sd_small_geometry(const sd_dot_problem *p) {
+    const int64_t blocks =
+        p->batch.count * sd_ceil_div(p->m, SD_SMALL_SIDE) * sd_ceil_div(p->n, SD_SMALL_SIDE);
+    const bool suits = p->k % SOFTDOT_MX_BLOCK == 0 && p->k > 0 && p->k <= 4096 &&
+                       p->batch.rank == 1 && blocks <= MOST_IN_GRID && suits_small(p, SD_A) &&
+                       suits_small(p, SD_B);
+    return (sd_cuda_plan){.kernel = SD_CUDA_DOT_BOTH,
+                          .blocks = suits ? blocks : 0,
+                          .threads = SD_SMALL_THREADS,
+                          .shared_bytes = SD_SMALL_STAGES * 2 * SD_SMALL_SIDE * SD_FUSED_DEPTH * 2,
+                          .segments = 1,
+                          .piece = {p->batch.count, p->m, p->n}};
+}
+
+/* ---- wgmma, with the weights decoded in registers ---- */
+
+/* The copy engine must be able to bring them. */
+bool sd_suits_fused(const sd_dot_problem *p) {
+    const int64_t batch_stride = p->batch.stride[p->batch.rank - 1][SD_B], far = INT64_C(1) << 40;
+    return is_streamable(p, SD_B) &&
+           sd_rows_aligned(p->b.data, p->b.row_stride, &p->batch, SD_B, 16) &&
+           (p->n == 1 || (p->b.row_stride > 0 && p->b.row_stride < far)) && batch_stride >= 0 &&
+           batch_stride < far;
+}
+
+sd_cuda_plan sd_fused_geometry(const sd_gpu *gpu, const sd_dot_problem *p, int columns,
+                               int splits) {
+    const int64_t steps = sd_ceil_div(p->k, SD_FUSED_DEPTH),
+                  step_bytes = INT64_C(2) * columns * SD_FUSED_DEPTH;
+    sd_cuda_plan plan = {.kernel = SD_CUDA_DOT_FUSED,
+                         .threads = SD_FUSED_THREADS,
+                         .registers = columns,
+                         .segments = splits};
+    if (!sd_suits_fused(p) || steps < splits)
+        return plan;
+    sd_cut_into_pieces(p, SD_FUSED_ROWS, true, &plan);
+
+    /* The narrow tiles leave registers for a second block. The stages then hold the block's sums.
+     */
+    const int64_t stage = step_bytes + SD_FUSED_ROWS * sd_units(p->b.type, SD_FUSED_DEPTH);
+    const int sharing = columns <= 32 && plan.blocks > gpu->multiprocessors ? 2 : 1;
+    const int64_t room = gpu->shared_bytes / sharing - 2 * SD_STATIC_SHARED - SD_SWIZZLE_BYTES;
+    plan.stages =
+        (int)sd_min(sd_min(room / stage, SD_MOST_STAGES), sd_max(sd_ceil_div(steps, splits), 3));
+    plan.shared_bytes = plan.stages * (int)stage + SD_SWIZZLE_BYTES;
+    return plan;
+}
+
+/* ---- Panels decoded once, for cuBLASLt ---- */
+
+sd_panel_layout sd_panel_layout_of(const sd_dot_problem *p, int view, int64_t rows, bool fp8) {
+    const sd_matrix *m = sd_operand_of(p, view);
+    const int unit = sd_unit_bytes(m->type);
+    const bool across = m->unit_stride != unit && m->row_stride == unit;
+    const int64_t pitch = across ? m->unit_stride : m->row_stride;
+    const int64_t length = across ? (view == SD_A ? p->m : p->n) : p->k;
+    if (m->type == SOFTDOT_BF16 && !m->scales && (across || m->unit_stride == unit) &&
+        pitch >= 2 * length && sd_rows_aligned(m->data, pitch, &p->batch, view, 16) &&
+        p->batch.stride[p->batch.rank - 1][view] >= 0)
+        return (sd_panel_layout){true, across, pitch, 0};
+    sd_panel_layout l = {.across = across && sd_is_mx(m->type)};
+    l.pitch = sd_round_up((l.across ? rows : p->k) * (fp8 ? 1 : 2), 128);
+    l.bytes = sd_round_up(l.pitch * (l.across ? p->k : sd_round_up(rows, 8)), 256) +
+              (fp8 ? sd_round_up(rows * (int64_t)sizeof(float), 256) : 0);
+    return l;
+}
+
+static bool folds_to_fp8(const sd_dot_problem *p, int view) {
+    const softdot_dtype type = sd_operand_of(p, view)->type;
+    return is_streamable(p, view) && type != SOFTDOT_E5M2 && type != SOFTDOT_INT8;
+}
+
+/* Elsewhere cuBLASLt has only older kernels, which are several times slower and less exact. */
+static bool suits_library(const sd_dot_problem *p) {
+    const int unit = sd_unit_bytes(p->c_type);
+    return p->c_type != SOFTDOT_F16 && p->c_column_stride == unit && p->n % 8 == 0 &&
+           (p->m == 1 || p->c_row_stride >= p->n * unit) &&
+           p->batch.stride[p->batch.rank - 1][SD_C] >= 0 &&
+           sd_rows_aligned(p->c, p->c_row_stride, &p->batch, SD_C, 16);
+}
+
+sd_cuda_plan sd_library_geometry(const sd_dot_problem *p, bool fp8) {
+    sd_cuda_plan plan = {.kernel = fp8 ? SD_CUDA_DOT_FP8 : SD_CUDA_DOT_PANELS,
+                         .threads = 256,
+                         .segments = 1,
+                         .staged_c = !suits_library(p)};
+    const int64_t room = SD_PANEL_BYTES - (plan.staged_c ? STAGED_BYTES : 0);
+    const int64_t most_rows = sd_min(room / sd_round_up(2 * p->k + 4, 128) - 256, SD_MIB);
+    if (!exact_in_bf16(p) || p->k == 0 || most_rows < 1024)
+        return plan;
+    if (fp8 && !(folds_to_fp8(p, SD_A) && folds_to_fp8(p, SD_B) && p->m % 4 == 0 && p->n % 16 == 0))
+        return plan;
+    /* The smaller operand stays whole if it can, so that the other is decoded only once. */
+    plan.piece.m = sd_even_part(p->m, sd_max(most_rows / 2, most_rows - p->n), 256);
+    plan.piece.n = sd_even_part(p->n, most_rows - plan.piece.m, 256);
+    if (plan.staged_c && plan.piece.m * sd_staged_pitch(plan.piece.n) > STAGED_BYTES) {
+        plan.piece.m = sd_even_part(
+            p->m,
+            sd_min(plan.piece.m,
+                   STAGED_BYTES / sd_staged_pitch(sd_min(plan.piece.n, STAGED_COLUMNS))),
+            256);
+        plan.piece.n = sd_even_part(
+            p->n, sd_min(plan.piece.n, STAGED_BYTES / plan.piece.m / (int64_t)sizeof(float)), 256);
+    }
+    const int64_t a = sd_panel_layout_of(p, SD_A, plan.piece.m, fp8).bytes,
+                  b = sd_panel_layout_of(p, SD_B, plan.piece.n, fp8).bytes,
+                  c = plan.staged_c ? plan.piece.m * sd_staged_pitch(plan.piece.n) : 0;
+    const int64_t *stride = p->batch.stride[p->batch.rank - 1];
+    plan.piece.batch =
+        fp8 || stride[SD_A_TENSOR_SCALE] || stride[SD_B_TENSOR_SCALE]
+            ? 1
+            : sd_even_part(sd_last_extent(p),
+                           sd_min(SD_PANEL_BYTES / sd_max(a + b + c, 1), MOST_IN_GRID), 1);
+    plan.blocks = 1;
+    plan.workspace_bytes =
+        SD_BLAS_WORKSPACE + SD_ALPHA_BYTES + a * sd_distinct_matrices(p, SD_A, plan.piece.batch) +
+        b * sd_distinct_matrices(p, SD_B, plan.piece.batch) + c * plan.piece.batch;
+    return plan;
+}

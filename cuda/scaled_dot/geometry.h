@@ -1,0 +1,100 @@
+/* What the scaled-dot planner and launcher both work out from a problem. Which way to take is
+ * plan.c's business. */
+#ifndef SOFTDOT_CUDA_SCALED_DOT_GEOMETRY_H
+#define SOFTDOT_CUDA_SCALED_DOT_GEOMETRY_H
+
+#include "cuda/plan.h"
+
+#define SD_MIB (INT64_C(1) << 20)
+#define SD_BLAS_WORKSPACE (32 * SD_MIB)
+#define SD_ALPHA_BYTES 256            /* follow it, and the panels follow them */
+#define SD_PANEL_BYTES (448 * SD_MIB) /* with cuBLASLt's own workspace, under 512 MiB */
+
+/* The same product with A and B exchanged, and C transposed. */
+sd_dot_problem sd_dot_swapped(const sd_dot_problem *p);
+
+/* How an operand reaches cuBLASLt. */
+typedef struct sd_panel_layout {
+    bool in_place;        /* it is bf16 already */
+    bool across;          /* stored [K, rows] */
+    int64_t pitch, bytes; /* in bytes; of one matrix, or 0 if in place */
+} sd_panel_layout;
+
+/* `view` is SD_A or SD_B, and the panel has `rows` of its rows. */
+sd_panel_layout sd_panel_layout_of(const sd_dot_problem *p, int view, int64_t rows, bool fp8);
+
+/* The f32 matrix that cuBLASLt writes where it cannot write C.  */
+static inline int64_t sd_staged_pitch(int64_t n) {
+    return sd_round_up(n, 64) * (int64_t)sizeof(float);
+}
+
+/* The matrices of an operand in `count` steps of the last batch loop. */
+static inline int64_t sd_distinct_matrices(const sd_dot_problem *p, int view, int64_t count) {
+    const int64_t *stride = p->batch.stride[p->batch.rank - 1];
+    return stride[view] || stride[view + 1] || stride[view + 2] ? count : 1;
+}
+
+static inline const sd_matrix *sd_operand_of(const sd_dot_problem *p, int view) {
+    return view == SD_A ? &p->a : &p->b;
+}
+
+static inline int64_t sd_last_extent(const sd_dot_problem *p) {
+    return p->batch.extent[p->batch.rank - 1];
+}
+
+/* The least multiple of `unit` that cuts `whole` into as few parts as `most` does. */
+static inline int64_t sd_even_part(int64_t whole, int64_t most, int64_t unit) {
+    const int64_t parts = sd_ceil_div(whole, sd_max(most / unit, 1) * unit);
+    return sd_min(sd_round_up(sd_ceil_div(whole, parts), unit), whole);
+}
+
+/* Whether an operand is bf16 with no scales, in aligned rows along K. */
+bool sd_is_plain_bf16(const sd_dot_problem *p, int view);
+
+/* ---- The fused and streaming kernels, for which A is the tokens and B the weights ---- */
+
+static inline int sd_tile_tokens(const sd_dot_problem *p, const sd_cuda_plan *plan) {
+    const int fit = plan->registers / sd_planes_of(p->a.type);
+    return plan->kernel == SD_CUDA_DOT_FUSED ? fit / 4 * 4 : fit;
+}
+
+/* Sets a plan's pieces, blocks and workspace, unless its tokens do not fit. */
+void sd_cut_into_pieces(const sd_dot_problem *p, int64_t tile_rows, bool needs_panel,
+                        sd_cuda_plan *plan);
+
+/* Whether the kernel can read the weights. */
+bool sd_suits_fused(const sd_dot_problem *p);
+bool sd_suits_stream(const sd_dot_problem *p);
+
+/* Runs of bytes, `stride` apart in global memory and `pitch` apart in shared memory. */
+typedef struct sd_line_layout {
+    int64_t stride;
+    int pitch, pieces; /* of 16 bytes, that cover one */
+    int flip;          /* odd lines have these bits of their offsets inverted */
+} sd_line_layout;
+
+typedef struct sd_stream_layout {
+    bool across; /* the weights are stored [K, rows] */
+    sd_line_layout weights, tokens, scales;
+    int tokens_at, stage_bytes, scale_bytes;
+} sd_stream_layout;
+
+sd_stream_layout sd_stream_layout_of(const sd_dot_problem *p, const sd_cuda_plan *plan);
+
+/* ---- From a choice of sizes to a plan. One that cannot be made has no blocks. ---- */
+
+static inline int sd_stream_copiers(int multipliers) {
+    return multipliers > SD_STREAM_WARPS - 4 ? 2 : 4;
+}
+
+typedef struct sd_stream_sizes {
+    int columns, groups, slices, splits;
+} sd_stream_sizes;
+
+sd_cuda_plan sd_mma_plan(const sd_gpu *gpu, const sd_dot_problem *p);
+sd_cuda_plan sd_small_geometry(const sd_dot_problem *p);
+sd_cuda_plan sd_stream_geometry(const sd_gpu *gpu, const sd_dot_problem *p, sd_stream_sizes sizes);
+sd_cuda_plan sd_fused_geometry(const sd_gpu *gpu, const sd_dot_problem *p, int columns, int splits);
+sd_cuda_plan sd_library_geometry(const sd_dot_problem *p, bool fp8);
+
+#endif
