@@ -44,11 +44,6 @@ def gpu():
     need_gpu("torch")
 
 
-@pytest.fixture(params=[NumPy, Torch, Jax])
-def cpu_kind(request):
-    return request.param("cpu")
-
-
 @pytest.fixture(params=["numpy", "torch", "jax", "torch-cuda", "jax-cuda", "cupy-cuda"])
 def kind(request):
     """Converts NumPy arrays to one framework's on one device, and back."""

@@ -34,24 +34,49 @@ def through_a_file(folder, **tensors):
     return load_file(folder / "weights.safetensors")
 
 
+def moved(q, device):
+    def move(x):
+        if isinstance(x, np.ndarray):
+            x = torch.tensor(x.view(np.uint8))
+        return None if x is None else x.to(device)
+
+    scales = None if q.layout == "gguf" else move(q.scales)
+    keywords = {"k": q.k, "layout": q.layout, "swizzled": q.swizzled}
+    return softdot.MXTensor(
+        move(q.data), scales, q.format, tensor_scale=move(q.tensor_scale), **keywords
+    )
+
+
+def check_reads(device, rng, q, values, rtol=0):
+    q = q if device == "cpu" else moved(q, device)
+    np.testing.assert_allclose(torch.as_tensor(q.dequantize()).cpu(), values, rtol=rtol, atol=0)
+    for rows in 1, 5, 40:
+        tokens = rng.normal(size=(rows, q.k)).astype(np.float32)
+        own = torch.from_numpy(tokens).to(device) if torch.is_tensor(q.data) else tokens
+        product = torch.as_tensor(softdot.scaled_dot(own, q)).cpu().numpy()
+        check_product(product, tokens, np.asarray(values))
+
+
 @pytest.mark.parametrize("format", TORCHAO)
 @pytest.mark.parametrize("rounding", ["floor", "rceil"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_quantized_bytes_equal_torchaos(rng, format, rounding, dtype):
+def test_quantized_bytes_equal_torchaos(device, rng, format, rounding, dtype):
     x = weights(rng, 256, 2048).to(dtype)
     scales, data = to_mx(x, TORCHAO[format], 32, ScaleCalculationMode(rounding))
     data = data.view(torch.uint8).numpy()
     fp6 = format in ("e3m2", "e2m3")
-    q = softdot.quantize(x, format, rounding)
+    x = x.to(device)
+    q = moved(softdot.quantize(x, format, rounding), "cpu")
     np.testing.assert_array_equal(q.scales, scales.view(torch.uint8))
     np.testing.assert_array_equal(q.data, pack(data, format) if fp6 else data)
     q = softdot.quantize(x, format, rounding, layout="unpacked" if fp6 else "packed", swizzled=True)
+    q = moved(q, "cpu")
     np.testing.assert_array_equal(q.scales.flatten(), to_blocked(scales.view(torch.uint8)))
     np.testing.assert_array_equal(q.data, data)
 
 
 @pytest.mark.parametrize("format", ["e4m3", "e5m2", "e2m1"])
-def test_pytorchs_dtypes_are_read_in_place(rng, tmp_path, format):
+def test_pytorchs_dtypes_are_read_in_place(device, rng, tmp_path, format):
     scales, data = to_mx(weights(rng, 40, 96), TORCHAO[format], 32)
     values = to_dtype(data, scales, TORCHAO[format], 32, torch.float32)
     stored = through_a_file(tmp_path, data=data.view(TORCHAO[format]), scales=scales)
@@ -59,10 +84,10 @@ def test_pytorchs_dtypes_are_read_in_place(rng, tmp_path, format):
     q = softdot.MXTensor(stored["data"], stored["scales"], format)
     assert q.data.data_ptr() == stored["data"].data_ptr()
     assert q.scales.data_ptr() == stored["scales"].data_ptr()
-    torch.testing.assert_close(q.dequantize(), values, rtol=0, atol=0)
+    check_reads(device, rng, q, values)
 
 
-def test_gpt_oss_experts(rng, tmp_path):
+def test_gpt_oss_experts(device, rng, tmp_path):
     scales, data = to_mx(weights(rng, 2, 24, 2880), torch.float4_e2m1fn_x2, 32)
     values = to_dtype(data, scales, torch.float4_e2m1fn_x2, 32, torch.float32)
     stored = through_a_file(
@@ -70,19 +95,10 @@ def test_gpt_oss_experts(rng, tmp_path):
     )
     q = softdot.MXTensor(stored["blocks"].flatten(-2), stored["scales"], "e2m1")
     assert q.data.data_ptr() == stored["blocks"].data_ptr()
-    tokens = rng.normal(size=(2, 3, 2880)).astype(np.float32)
-    check_product(softdot.scaled_dot(torch.from_numpy(tokens), q).numpy(), tokens, values.numpy())
+    check_reads(device, rng, q, values)
 
 
-def check_reads(rng, q, values, rtol=0):
-    np.testing.assert_allclose(q.dequantize(), values, rtol=rtol, atol=0)
-    for rows in 1, 5, 40:
-        tokens = rng.normal(size=(rows, q.k)).astype(np.float32)
-        own = torch.from_numpy(tokens) if torch.is_tensor(q.data) else tokens
-        check_product(np.asarray(softdot.scaled_dot(own, q)), tokens, np.asarray(values))
-
-
-def test_gguf_file(rng, tmp_path):
+def test_gguf_file(device, rng, tmp_path):
     mxfp4, x = gguf.GGMLQuantizationType.MXFP4, weights(rng, 2, 24, 2880).numpy()
     writer = gguf.GGUFWriter(tmp_path / "weights.gguf", "gpt-oss")
     writer.add_tensor("experts", gguf.quantize(x, mxfp4), raw_dtype=mxfp4)
@@ -93,7 +109,7 @@ def test_gguf_file(rng, tmp_path):
     (stored,) = gguf.GGUFReader(tmp_path / "weights.gguf").tensors
     q = softdot.MXTensor(stored.data, None, "e2m1", layout="gguf")
     assert q.shape == x.shape and np.shares_memory(q.data, stored.data)
-    check_reads(rng, q, gguf.dequantize(stored.data, mxfp4))
+    check_reads(device, rng, q, gguf.dequantize(stored.data, mxfp4))
     ours = softdot.quantize(x, "e2m1", layout="gguf")
     np.testing.assert_array_equal(ours.scales, softdot.quantize(x, "e2m1").scales)
     np.testing.assert_array_equal(
@@ -102,7 +118,7 @@ def test_gguf_file(rng, tmp_path):
 
 
 @pytest.mark.parametrize("format", TORCHAO)
-def test_swizzled_scales_and_unpacked_fp6(rng, tmp_path, format):
+def test_swizzled_scales_and_unpacked_fp6(device, rng, tmp_path, format):
     scales, data = to_mx(weights(rng, 200, 160), TORCHAO[format], 32)
     values = to_dtype(data, scales, TORCHAO[format], 32, torch.float32)
     stored = through_a_file(tmp_path, data=data, scales=to_blocked(scales))
@@ -110,18 +126,21 @@ def test_swizzled_scales_and_unpacked_fp6(rng, tmp_path, format):
     q = softdot.MXTensor(stored["data"], stored["scales"], format, layout=layout, swizzled=True)
     assert q.data.data_ptr() == stored["data"].data_ptr()
     assert q.scales.data_ptr() == stored["scales"].data_ptr()
-    check_reads(rng, q, values)
+    check_reads(device, rng, q, values)
 
 
 @pytest.mark.parametrize("swizzled", [False, True])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_nvfp4(rng, tmp_path, dtype, swizzled):
+def test_nvfp4(device, rng, tmp_path, dtype, swizzled):
     sizes = 2.0 ** rng.integers(-22, 0, (300, 65)).repeat(16, -1)
     x = torch.from_numpy(rng.normal(size=sizes.shape) * sizes).to(dtype)
     found = per_tensor_amax_to_scale(x.abs().max())
     for given, scale in (None, found), (found / 3, found / 3), (1.0, None):
         theirs = NVFP4Tensor.to_nvfp4(x, per_tensor_scale=scale, is_swizzled_scales=swizzled)
-        ours = softdot.quantize(x, "nvfp4", swizzled=swizzled, tensor_scale=given)
+        own = given.to(device) if torch.is_tensor(given) else given
+        ours = moved(
+            softdot.quantize(x.to(device), "nvfp4", swizzled=swizzled, tensor_scale=own), "cpu"
+        )
         assert ours.tensor_scale == (1 if scale is None else scale)
         np.testing.assert_array_equal(
             ours.scales.flatten(), theirs.scale.view(torch.uint8).flatten()
@@ -134,20 +153,20 @@ def test_nvfp4(rng, tmp_path, dtype, swizzled):
         )
         assert q.scales.data_ptr() == stored["scales"].data_ptr()
         # torchao rounds twice, and softdot once.
-        check_reads(rng, q, theirs.dequantize(torch.float32), rtol=2**-22)
+        check_reads(device, rng, q, theirs.dequantize(torch.float32), rtol=2**-22)
 
 
-def test_nvfp4_experts_have_their_own_tensor_scales(rng):
+def test_nvfp4_experts_have_their_own_tensor_scales(device, rng):
     x = torch.from_numpy(rng.normal(size=(3, 20, 64)) * [[[1]], [[100]], [[0.01]]]).float()
     scale = per_tensor_amax_to_scale(x.abs().amax((1, 2), keepdim=True))
     theirs = NVFP4Tensor.to_nvfp4(x, per_tensor_scale=scale)
     q = softdot.quantize(x, "nvfp4", tensor_scale=scale)
     np.testing.assert_array_equal(q.data, theirs.qdata)
-    check_reads(rng, q, theirs.dequantize(torch.float32), rtol=2**-22)
+    check_reads(device, rng, q, theirs.dequantize(torch.float32), rtol=2**-22)
 
 
 @pytest.mark.parametrize("format", ["e3m2", "e2m3", "e2m1"])
-def test_ml_dtypes_has_an_element_a_byte(rng, tmp_path, format):
+def test_ml_dtypes_has_an_element_a_byte(device, rng, tmp_path, format):
     elements = rng.normal(size=(9, 70)).astype(ELEMENTS[format])
     scales = rng.integers(120, 130, (9, 3), np.uint8)
     elements.tofile(tmp_path / "elements")
@@ -155,7 +174,7 @@ def test_ml_dtypes_has_an_element_a_byte(rng, tmp_path, format):
     q = softdot.MXTensor(stored, scales, format)
     assert q.layout == "unpacked" and np.shares_memory(q.data, stored)
     powers = scales.view(ml_dtypes.float8_e8m0fnu).astype(np.float32).repeat(32, -1)[:, :70]
-    check_reads(rng, q, elements.astype(np.float32) * powers)
+    check_reads(device, rng, q, elements.astype(np.float32) * powers)
 
 
 def test_ml_dtypes_arrays(rng):

@@ -23,9 +23,9 @@ def attention(rng, dtype, bias_shape=(3, 1, 40)):
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float16, BF16, np.float64])
 @pytest.mark.parametrize("log", [False, True])
-def test_everything_at_once(cpu_kind, rng, dtype, log):
+def test_everything_at_once(kind, rng, dtype, log):
     x, dy, bias, mask = attention(rng, dtype)
-    to, back = cpu_kind.to, cpu_kind.back
+    to, back = kind.to, kind.back
     y = FUNCTIONS[log](to(x), scale=0.125, bias=to(bias), mask=to(mask), causal=True)
     z = logits(x, 0.125, bias, mask, True)
     check_softmax(back(y), z, log=log)
@@ -33,18 +33,18 @@ def test_everything_at_once(cpu_kind, rng, dtype, log):
     check_backward(back(dx), back(y), dy, -1, 0.125, log, z > -np.inf)
 
 
-def test_empty_rows_and_scalars(cpu_kind):
-    x, nothing = cpu_kind.to(np.ones((2, 4), np.float32)), cpu_kind.to(np.array(False))
-    assert np.isnan(cpu_kind.back(softdot.softmax(x, mask=nothing))).all()
-    assert (cpu_kind.back(softdot.softmax(x, mask=nothing, empty_rows="zero")) == 0).all()
-    assert (cpu_kind.back(softdot.log_softmax(x, mask=nothing, empty_rows="zero")) == -np.inf).all()
+def test_empty_rows_and_scalars(kind):
+    x, nothing = kind.to(np.ones((2, 4), np.float32)), kind.to(np.array(False))
+    assert np.isnan(kind.back(softdot.softmax(x, mask=nothing))).all()
+    assert (kind.back(softdot.softmax(x, mask=nothing, empty_rows="zero")) == 0).all()
+    assert (kind.back(softdot.log_softmax(x, mask=nothing, empty_rows="zero")) == -np.inf).all()
 
 
-def test_reproducible_bits_ignore_the_batch_and_the_axis(cpu_kind, rng):
+def test_reproducible_bits_ignore_the_batch_and_the_axis(kind, rng):
     x = rng.normal(0, 3, (37, 5000)).astype(np.float32)
 
     def run(x, axis):
-        return cpu_kind.back(softdot.softmax(cpu_kind.to(x), axis, reproducible=True))
+        return kind.back(softdot.softmax(kind.to(x), axis, reproducible=True))
 
     y = run(x, 1)
     check_softmax(y, x)
@@ -63,12 +63,12 @@ def test_reproducible_bits_ignore_the_batch_and_the_axis(cpu_kind, rng):
         (ValueError, "must be one of nan, zero", {"empty_rows": "skip"}),
     ],
 )
-def test_bad_arguments(cpu_kind, error, words, arguments):
-    x = cpu_kind.to(np.ones((4, 8), np.float32))
-    own = {k: cpu_kind.to(v) if isinstance(v, np.ndarray) else v for k, v in arguments.items()}
+def test_bad_arguments(kind, error, words, arguments):
+    x = kind.to(np.ones((4, 8), np.float32))
+    own = {k: kind.to(v) if isinstance(v, np.ndarray) else v for k, v in arguments.items()}
     with pytest.raises(error, match=words):
-        softdot.softmax(x, **own, out=x if cpu_kind.writable else None)
-    assert (cpu_kind.back(x) == 1).all()
+        softdot.softmax(x, **own, out=x if kind.writable else None)
+    assert (kind.back(x) == 1).all()
 
 
 def test_a_mask_of_another_framework():
@@ -76,22 +76,24 @@ def test_a_mask_of_another_framework():
         softdot.softmax(torch.ones(3), mask=np.ones(3, bool))
 
 
-def test_a_gpu_refuses(gpu):
-    with pytest.raises(RuntimeError, match="runs on the CPU only"):
-        softdot.softmax(torch.ones(3, 3, device="cuda"), causal=True)
+def test_reproducible_bits_are_the_same_on_a_gpu(gpu, rng):
+    x = torch.from_numpy(rng.normal(0, 3, (37, 5000))).bfloat16()
+    for function in FUNCTIONS.values():
+        on_gpu = function(x.cuda(), scale=0.3, reproducible=True, dtype="float32")
+        assert torch.equal(on_gpu.cpu(), function(x, scale=0.3, reproducible=True, dtype="float32"))
 
 
-def torch_gradients(function, x, dy, bias, mask):
-    x, dy, bias, mask = map(Torch("cpu").to, (x, dy, bias, mask))
+def torch_gradients(function, x, dy, bias, mask, device="cpu"):
+    x, dy, bias, mask = map(Torch(device).to, (x, dy, bias, mask))
     y = function(x.requires_grad_(), bias=bias.requires_grad_(), mask=mask)
-    return [Torch("cpu").back(g) for g in torch.autograd.grad(y, (x, bias), dy)]
+    return [Torch(device).back(g) for g in torch.autograd.grad(y, (x, bias), dy)]
 
 
-def jax_gradients(function, x, dy, bias, mask):
+def jax_gradients(function, x, dy, bias, mask, device):
     def pull(x, dy, bias, mask):
         return jax.vjp(lambda x, bias: function(x, bias=bias, mask=mask), x, bias)[1](dy)
 
-    return map(np.asarray, jax.jit(pull)(*map(Jax("cpu").to, (x, dy, bias, mask))))
+    return map(np.asarray, jax.jit(pull)(*map(Jax(device).to, (x, dy, bias, mask))))
 
 
 def unfused(x, bias, mask, log):
@@ -105,13 +107,13 @@ def unfused(x, bias, mask, log):
     ("dtype", "bias_shape", "tolerance"),
     [(np.float64, (3, 1, 40), 1e-13), (np.float32, (2, 3, 9, 40), 1e-5), (BF16, (40,), 2e-2)],
 )
-def test_gradients(rng, gradients, log, dtype, bias_shape, tolerance):
+def test_gradients(device, rng, gradients, log, dtype, bias_shape, tolerance):
     x, dy, bias, mask = attention(rng, dtype, bias_shape)
     mask[1, ..., :35] = False  # which leaves the first queries nothing
     fused = functools.partial(FUNCTIONS[log], scale=0.3, causal=True)
     wide = [a.astype(np.float64) for a in (x, dy, bias)]
     expected = torch_gradients(functools.partial(unfused, log=log), *wide, mask)
-    for actual, exact in zip(gradients(fused, x, dy, bias, mask), expected, strict=True):
+    for actual, exact in zip(gradients(fused, x, dy, bias, mask, device), expected, strict=True):
         assert (actual.dtype, actual.shape) == (dtype, exact.shape)
         np.testing.assert_array_equal(actual[exact == 0].astype(np.float64), 0)
         assert abs(actual.astype(np.float64) - exact).max() <= tolerance * abs(exact).max()
@@ -124,8 +126,8 @@ def test_only_x_has_a_gradient(rng):
     torch.testing.assert_close(torch.autograd.grad(y, x, dy), expected, rtol=1e-12, atol=1e-13)
 
 
-def test_torch_compile(rng):
-    arrays = attention(rng, np.float32)
+def test_torch_compile(device, rng):
+    arrays = *attention(rng, np.float32), device
     fused = functools.partial(softdot.softmax, scale=0.3, causal=True, empty_rows="zero")
     compiled = torch.compile(fused, fullgraph=True, backend="aot_eager")
     np.testing.assert_equal(torch_gradients(compiled, *arrays), torch_gradients(fused, *arrays))

@@ -19,8 +19,8 @@ from softdot import sharded
 
 @pytest.mark.parametrize("dtype", [np.float32, BF16, np.float64])
 @pytest.mark.parametrize(("axis", "log"), [(-1, False), (0, True)])
-def test_slices(cpu_kind, rng, dtype, axis, log):
-    to, back = cpu_kind.to, cpu_kind.back
+def test_slices(kind, rng, dtype, axis, log):
+    to, back = kind.to, kind.back
     x, dy, bias = rng.normal(0, 3, (3, 300, 300)).astype(dtype)
     mask = rng.random(x.shape) < 0.8
     np.moveaxis(mask, axis, 0)[:7] = False
@@ -73,7 +73,7 @@ def test_torch_operators(rng):
 CASES = [([1000, 1031], -1, False), ([0, 77], 1, True), ([2, 5], 0, False)]
 
 
-def rank_main(rank, folder):
+def rank_main(rank, folder, device):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     store, timeout = dist.FileStore(f"{folder}/store", 3), datetime.timedelta(seconds=120)
     dist.init_process_group("gloo", store=store, rank=rank, world_size=3, timeout=timeout)
@@ -85,7 +85,7 @@ def rank_main(rank, folder):
     )
     for case, (cuts, axis, log) in enumerate(CASES):
         x, dy, bias, mask = (
-            torch.from_numpy(np.split(a, cuts, axis)[rank]) for a in whole.values()
+            torch.from_numpy(np.split(a, cuts, axis)[rank]).to(device) for a in whole.values()
         )
         function = softdot.distributed.log_softmax if log else softdot.distributed.softmax
         y = function(
@@ -104,18 +104,18 @@ def rank_main(rank, folder):
             softdot.distributed.softmax(torch.ones(2), group=pair)
     else:
         assert softdot.distributed.softmax(torch.ones(2), group=pair).tolist() == [0.25, 0.25]
-    np.savez(f"{folder}/{rank}.npz", sent=sent[:2], **results)
+    np.savez(f"{folder}/{rank}.npz", sent=sent[:2], **{k: v.cpu() for k, v in results.items()})
     dist.barrier()
     dist.destroy_process_group()
 
 
-def test_three_uneven_gloo_ranks(rng, tmp_path):
+def test_three_uneven_gloo_ranks(device, rng, tmp_path):
     x, dy, bias = rng.normal(0, 3, (3, 12, 5003)).astype(np.float32)
     mask = rng.random(x.shape) < 0.9
     mask[3, :1000] = False
     np.savez(tmp_path / "inputs.npz", x, dy, bias, mask)
     with multiprocessing.get_context("spawn").Pool(3) as pool:
-        pool.starmap_async(rank_main, [(rank, tmp_path) for rank in range(3)], 1).get(300)
+        pool.starmap_async(rank_main, [(rank, tmp_path, device) for rank in range(3)], 1).get(300)
     ranks = [np.load(tmp_path / f"{rank}.npz") for rank in range(3)]
     assert [list(rank["sent"]) for rank in ranks] == [[2 * 12, 12]] * 3
     for case, (_, axis, log) in enumerate(CASES):

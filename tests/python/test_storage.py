@@ -28,21 +28,25 @@ def x(rng):
     return (rng.normal(size=(3, 5, 96)) * [[[1]], [[2]], [[0.1]]]).astype(np.float32)
 
 
-def parts(q):
-    return [
-        None if part is None else np.asarray(part) for part in (q.data, q.scales, q.tensor_scale)
-    ]
+def on_host(x):
+    return (
+        x.cpu().numpy() if torch.is_tensor(x) else x.get() if hasattr(x, "get") else np.asarray(x)
+    )
 
 
-def test_every_framework_agrees(cpu_kind, x, storage):
-    expected, q = softdot.quantize(x, **storage), softdot.quantize(cpu_kind.to(x), **storage)
-    np.testing.assert_equal(parts(q), parts(expected))
-    values = cpu_kind.back(q.dequantize())
+def parts(q, back=on_host):
+    return [None if part is None else back(part) for part in (q.data, q.scales, q.tensor_scale)]
+
+
+def test_every_framework_agrees(kind, x, storage):
+    expected, q = softdot.quantize(x, **storage), softdot.quantize(kind.to(x), **storage)
+    np.testing.assert_equal(parts(q, kind.back), parts(expected))
+    values = kind.back(q.dequantize())
     assert np.linalg.norm(values - x) < 0.15 * np.linalg.norm(x)
-    check_product(cpu_kind.back(softdot.scaled_dot(q, cpu_kind.to(x))), values, x)
-    check_product(cpu_kind.back(softdot.scaled_dot(cpu_kind.to(x[0]), q)), x[0], values)
-    np.testing.assert_equal(parts(pickle.loads(pickle.dumps(q))), parts(q))
-    assert softdot.quantize(cpu_kind.to(x[:, :0]), **storage).dequantize().shape == (3, 0, 96)
+    check_product(kind.back(softdot.scaled_dot(q, kind.to(x))), values, x)
+    check_product(kind.back(softdot.scaled_dot(kind.to(x[0]), q)), x[0], values)
+    np.testing.assert_equal(parts(pickle.loads(pickle.dumps(q))), parts(expected))
+    assert softdot.quantize(kind.to(x[:, :0]), **storage).dequantize().shape == (3, 0, 96)
 
 
 def test_into_an_existing_tensor(x, storage):
@@ -54,14 +58,15 @@ def test_into_an_existing_tensor(x, storage):
     np.testing.assert_equal(parts(q), parts(softdot.quantize(x, **storage)))
 
 
-def test_torch_compile(x, storage):
+def test_torch_compile(device, x, storage):
     def run(x):
         q = softdot.quantize(x, **storage)
         return q.dequantize(), softdot.scaled_dot(x, q)
 
     torch.compiler.reset()
     compiled = torch.compile(run, fullgraph=True, dynamic=True, backend="aot_eager")
-    np.testing.assert_equal([y.numpy() for y in compiled(torch.from_numpy(x))], list(run(x)))
+    x = torch.from_numpy(x).to(device)
+    torch.testing.assert_close(compiled(x), run(x), rtol=0, atol=0)
 
 
 def test_vmap_gives_each_matrix_its_own_scales(x, storage):
@@ -69,11 +74,6 @@ def test_vmap_gives_each_matrix_its_own_scales(x, storage):
     values = np.stack([softdot.quantize(one, **storage).dequantize() for one in x])
     np.testing.assert_array_equal(jax.vmap(softdot.MXTensor.dequantize)(q), values)
     check_product(np.asarray(jax.vmap(softdot.scaled_dot)(x, q)), x, values)
-
-
-def test_a_gpu_refuses_by_name(gpu, x, storage):
-    with pytest.raises(RuntimeError, match="runs on the CPU only"):
-        softdot.quantize(torch.from_numpy(x).cuda(), **storage)
 
 
 def wrap(data=(4, 32), scales=(4, 4), format="nvfp4", **keywords):

@@ -49,7 +49,7 @@ def softmax(
     `bias` and the boolean `mask` broadcast to x. A position counts as -inf where `mask` is False,
     and with `causal` where k > q + K - Q in [..., Q, K]. A row with nothing left is NaN, or 0 with
     empty_rows="zero". With `reproducible`, a row's bits depend only on its values and these
-    arguments. These five work on the CPU only.
+    arguments.
     """
     options = axis, scale, False, _codes.flags_of(causal, empty_rows, reproducible)
     y: _A = framework_for(x, "x", out, bias, mask).softmax(x, bias, mask, (), options, dtype, out)

@@ -85,8 +85,7 @@ class MXTensor(Generic[ArrayT]):
     swizzled: the scales of each matrix are cuBLASLt's tiles, in any shape after the batch axes
 
     In the format "nvfp4", each 16 elements share an E4M3 scale, and all are multiplied by
-    `tensor_scale`: a number, or float32 that broadcasts to [..., 1, 1]. That format, the other
-    layouts and swizzled scales work on the CPU only.
+    `tensor_scale`: a number, or float32 that broadcasts to [..., 1, 1].
 
     The arrays are kept, not copied, and may have any strides. They may also have the format's own
     dtype, such as float8_e4m3fn or float4_e2m1fn_x2, and float8_e8m0fnu.

@@ -1,8 +1,8 @@
 """Softmax of rows that are cut into slices, for any way of communicating.
 
 Each holder of a slice calls `stats`. The results of all are concatenated along the axis, and each
-holder passes them to `finish`. A slice may be empty. These calls work on the CPU only, and have no
-gradients of their own: `softdot.distributed` has, for PyTorch.
+holder passes them to `finish`. A slice may be empty. These calls have no gradients of their own:
+`softdot.distributed` has, for PyTorch.
 """
 
 from typing import TypeVar
