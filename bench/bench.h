@@ -11,7 +11,7 @@
 
 typedef enum operation { SOFTMAX, BACKWARD, SCALED_DOT, QUANTIZE, DEQUANTIZE } operation;
 
-/* What a softmax has beyond a plain one, which is then its ceiling. */
+/* What a softmax has beyond a plain one, which on a CPU is then its ceiling. */
 typedef enum extra { PLAIN, CAUSAL, MASK, BIAS, REPRODUCIBLE } extra;
 
 /* One row of the table. A scaled dot's shape is M, N, K. */

@@ -142,7 +142,7 @@ result measure_softmax(const machine *m, const workload *w) {
     result r = {.kernel = plan.kernel, .workspace_bytes = plan.workspace_bytes};
     const contender softdot = {"softdot", run, &j};
     r.bytes = (double)(j.out.bytes + j.x.bytes + j.dy.bytes);
-    if (w->extra)
+    if (w->extra && !m->gpu)
         race(m, softdot, &(contender){"plain softmax", run_without_extra, &j}, 1, &r);
     else if (w->plain)
         race(m, softdot, &(contender){"expf loop", run_plain_loop, &j}, 1, &r);

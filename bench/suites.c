@@ -182,9 +182,12 @@ static void storage(const builder *b) {
     const softdot_dtype types[] = {SOFTDOT_E2M1_GGUF, SOFTDOT_NVFP4, SOFTDOT_E2M3_UNPACKED, E2M1,
                                    SOFTDOT_NVFP4};
     const int64_t tokens[] = {1, 4, 16, 512};
-    for (int t = 0; t < (b->gpu ? 0 : COUNT(types)); t++)
-        for (int i = 0; i < COUNT(tokens); i++)
-            add_dot(b, F32, types[t], tokens[i], 5760, 2880)->b_swizzled = t >= 3;
+    for (int t = 0; t < COUNT(types); t++)
+        for (int i = 0; i < COUNT(tokens); i++) {
+            add_dot(b, b->gpu ? BF16 : F32, types[t], tokens[i], 5760, 2880)->b_swizzled = t >= 3;
+            if (b->gpu)
+                add_dot(b, BF16, types[t], tokens[i], 14336, 4096)->b_swizzled = t >= 3;
+        }
 }
 
 static void quantize(const builder *b) {
@@ -223,8 +226,10 @@ static void growth(const builder *b) {
 }
 
 static void fused(const builder *b) {
-    const int64_t shapes[][3] = {{8, 2048, 2048}, {96, 128, 128}};
-    for (int i = 0; i < (b->gpu ? 0 : 3 * COUNT(shapes)); i++) {
+    const int64_t shapes[][3] = {{b->gpu ? 64 : 8, 2048, 2048},
+                                 {b->gpu ? 6144 : 96, 128, 128},
+                                 {b->gpu ? 3072 : 48, 197, 197}};
+    for (int i = 0; i < 3 * COUNT(shapes); i++) {
         const int64_t *shape = shapes[i / 3];
         add_workload(b->list, (workload){b->suite,
                                          SOFTMAX,
@@ -235,16 +240,24 @@ static void fused(const builder *b) {
                                          BF16,
                                          .extra = (extra)(CAUSAL + i % 3)});
     }
+    if (b->gpu)
+        add(b, SOFTMAX, BF16, 8192, 128256)->out = F32;
 }
 
 static void reproducible(const builder *b) {
     const int first = b->list->count;
-    if (b->gpu)
-        return;
-    rows(b);
-    small(b);
+    if (b->gpu) {
+        for (int i = 0; i < 3; i++)
+            for (int64_t n = 256; n <= 32768; n *= 2)
+                add(b, SOFTMAX, i == 1 ? F32 : BF16, 32768, n)->log = i == 2;
+        few(b);
+        add_each(b, F32, 0, 3, (const int64_t[][2]){{512, 4096}, {8192, 1024}, {131072, 128}});
+    } else {
+        rows(b);
+        small(b);
+        outer(b);
+    }
     odd(b);
-    outer(b);
     for (int i = first; i < b->list->count; i++)
         b->list->items[i].extra = REPRODUCIBLE;
 }
@@ -269,11 +282,10 @@ static const struct {
     {"few", "a few very long rows", few},
     {"outer", "softmax over axis 0", outer},
     {"dot", "scaled dot, from one row to large squares", dot},
-    {"storage", "GGUF, NVFP4, unpacked and swizzled weights against plain ones, for a CPU",
-     storage},
+    {"storage", "GGUF, NVFP4, unpacked and swizzled weights against plain ones", storage},
     {"quantize", "quantise and dequantise", quantize},
-    {"fused", "masks and a bias against plain softmax, for a CPU", fused},
-    {"reproducible", "that mode against the default one, for a CPU", reproducible},
+    {"fused", "masks and a bias; on a CPU against plain softmax", fused},
+    {"reproducible", "that mode; on a CPU against the default one", reproducible},
     {"tiny", "the smallest softmax calls against a loop over expf, for a CPU", tiny},
     {"growth", "problems and ones ten times their size, for a CPU", growth},
     {"random-softmax", "200 problems drawn from --seed", random_softmax},

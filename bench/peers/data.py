@@ -88,6 +88,9 @@ class Softmax:
         operation = _codes.SOFTMAX if self.dy is None else _codes.BACKWARD
         return _native.plan(operation, 0, 1.0, self.axis, self.log, 0, *arrays)
 
+    def in_torch(self, x: Tensor) -> Tensor:
+        return torch_softmax(self.axis, self.log, x, self.dy)
+
     def error(self, result: Tensor) -> float:
         def sample(x: Tensor) -> Tensor:
             lines = x.movedim(self.axis, -1)
@@ -96,6 +99,47 @@ class Softmax:
         return relative_error(
             sample(result), torch_softmax(-1, self.log, *map(sample, self.inputs))
         )
+
+
+class Fused(Softmax):
+    """Attention scores with a scale and a mask, or logits with a float32 result."""
+
+    def __init__(self, problem: Problem, device: str):
+        super().__init__(problem, device)
+        keys = problem.shape[-1]
+        self.scale, self.causal = (
+            1.0 if problem.extra == "to-f32" else 0.125,
+            problem.extra == "causal",
+        )
+        self.mask = torch.rand(keys, device=device) < 0.9 if problem.extra == "mask" else None
+        # PyTorch's softmax has no causal mask of its own.
+        self.kept = (
+            torch.ones(keys, keys, device=device).bool().tril() if self.causal else self.mask
+        )
+        if self.kept is None:
+            self.out = torch.empty_like(self.x, dtype=torch.float32)
+        self.bytes = self.x.nbytes + self.out.nbytes
+
+    def run(self) -> Tensor:
+        return softdot.softmax(
+            self.x, scale=self.scale, mask=self.mask, causal=self.causal, out=self.out
+        )
+
+    def kernel(self) -> str:
+        arrays = *eager.floats(self.x), None, 0, *eager.optional(self.mask, _codes.BOOL)
+        flags = _codes.flags_of(self.causal, "nan", False)
+        return _native.plan(
+            _codes.SOFTMAX, 0, self.scale, -1, False, flags, *arrays, *eager.floats(self.out)
+        )
+
+    def in_torch(self, x: Tensor) -> Tensor:
+        if self.kept is None:
+            return torch.softmax(x, -1, dtype=torch.promote_types(x.dtype, torch.float32))
+        return torch.softmax(torch.where(self.kept, self.scale * x, -math.inf), -1)
+
+    def error(self, result: Tensor) -> float:
+        step = len(result) // 3
+        return relative_error(result[::step], self.in_torch(self.x[::step].double()))
 
 
 def torch_softmax(axis: int, log: bool, x: Tensor, dy: Tensor | None = None) -> Tensor:
@@ -181,8 +225,8 @@ class Conversion:
 Job = Softmax | Dot | Conversion
 
 
-def softmax_of(job: Job) -> Softmax:
-    if not isinstance(job, Softmax):
+def softmax_of(job: Job, fused: bool = False) -> Softmax:
+    if not isinstance(job, Softmax) or (isinstance(job, Fused) and not fused):
         raise Unsupported
     return job
 
@@ -190,7 +234,7 @@ def softmax_of(job: Job) -> Softmax:
 def make_job(problem: Problem, device: str) -> Job:
     torch.manual_seed(1)
     if problem.op in ("softmax", "backward"):
-        return Softmax(problem, device)
+        return (Fused if problem.extra else Softmax)(problem, device)
     return Dot(problem, device) if problem.op == "dot" else Conversion(problem, device)
 
 

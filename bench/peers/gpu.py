@@ -18,7 +18,6 @@ from .data import (
     decoded,
     require,
     softmax_of,
-    torch_softmax,
     traffic,
 )
 
@@ -33,10 +32,10 @@ def ceiling(job: Job) -> tuple[str, list[Run]]:
 
 
 def pytorch(given: Job) -> list[Run]:
-    job = softmax_of(given)
+    job = softmax_of(given, fused=True)
     x, dy = job.x, job.dy
     if dy is None:
-        return [lambda: torch_softmax(job.axis, job.log, x)]
+        return [lambda: job.in_torch(x)]
     return [lambda: torch._softmax_backward_data(dy, x, job.axis, x.dtype)]
 
 
@@ -52,7 +51,7 @@ def unfused(given: Job) -> list[Run]:
 
 
 def compiled(given: Job) -> list[Run]:
-    job = softmax_of(given)
+    job = softmax_of(given, fused=True)
     torch.compiler.reset()
     # Tuning results are not cached: those of a process that shared the GPU would be wrong.
     options: dict[str, Any] = {
@@ -60,8 +59,8 @@ def compiled(given: Job) -> list[Run]:
         "coordinate_descent_tuning": True,
         "autotune_local_cache": False,
     }
-    function = torch.compile(torch_softmax, dynamic=False, options=options)
-    return [lambda: function(job.axis, job.log, *job.inputs)]
+    function = torch.compile(job.in_torch, dynamic=False, options=options)
+    return [lambda: function(job.x)]
 
 
 @functools.cache

@@ -13,6 +13,7 @@ class Problem:
     b_dtype: str = ""  # of B, or the MX format of a conversion
     b_transposed: bool = False
     fast: bool = False
+    extra: str = ""  # of a softmax: causal or mask, each with a scale, or to-f32
 
     def __str__(self) -> str:
         words = [
@@ -21,6 +22,7 @@ class Problem:
             "x".join(map(str, self.shape)),
             "axis 0" * (self.axis == 0),
             "B[K,N]" * self.b_transposed,
+            self.extra,
         ]
         return " ".join(word for word in words if word)
 
@@ -60,6 +62,10 @@ GPU = {
     "outer": softmaxes(
         "f32", *((2**p, n) for n in (10, 128, 1024, 4096) for p in range(9, 18)), axis=0
     ),
+    "fused": [
+        *(Problem("softmax", "bf16", (64, 2048, 2048), 2, extra=e) for e in ("causal", "mask")),
+        Problem("softmax", "bf16", (8192, 128256), extra="to-f32"),
+    ],
     "dot": [
         dot("e4m3", "e4m3", 512, 1024, 512),
         dot("e4m3", "e4m3", 512, 1024, 512, transposed=True),
