@@ -25,8 +25,8 @@
 #include <stddef.h>
 #include <stdint.h>
 
-#define SOFTDOT_VERSION_MAJOR 0
-#define SOFTDOT_VERSION_MINOR 1
+#define SOFTDOT_VERSION_MAJOR 1
+#define SOFTDOT_VERSION_MINOR 0
 #define SOFTDOT_VERSION_PATCH 0
 
 #if defined(__GNUC__)
@@ -135,7 +135,7 @@ typedef enum softdot_dtype {
     SOFTDOT_E8M0 = 11,
     /* Masks: one byte, true unless it is zero. */
     SOFTDOT_BOOL = 12,
-    /* Other ways to store an operand, for the CPU only. */
+    /* Other ways to store an operand. */
     SOFTDOT_E3M2_UNPACKED = 13, /* one element in the low bits of each byte */
     SOFTDOT_E2M3_UNPACKED = 14,
     SOFTDOT_E2M1_UNPACKED = 15,
@@ -213,7 +213,6 @@ typedef enum softdot_empty_rows {
     SOFTDOT_EMPTY_ROWS_ZERO = 1 /* -inf for log-softmax */
 } softdot_empty_rows;
 
-/* The fields from `bias` on run on the CPU only; on a GPU they are SOFTDOT_ERROR_UNAVAILABLE. */
 typedef struct softdot_softmax_options {
     size_t size;
     int32_t axis; /* negative counts from the end; default -1 */
@@ -265,7 +264,6 @@ SOFTDOT_API softdot_status softdot_softmax_backward(
  * Statistics are F64 tensors of the slice's shape, but for the axis: a _stats call writes one
  * element there, and a _finish call reads one for each slice. All four calls take the options of
  * softdot_softmax, except causal and reproducible, with the slice's own part of a bias or mask.
- * They run on the CPU only.
  */
 
 /* With z = scale * x + bias, writes max(z) and sum(exp(z - max)); logsumexp is max + log(sum). A
@@ -305,7 +303,7 @@ SOFTDOT_API softdot_status softdot_softmax_backward_finish(
 /* How the [rows, columns] scales of each matrix lie in the view `scales`. */
 typedef enum softdot_scale_layout {
     SOFTDOT_SCALES_PLAIN = 0, /* the view has that shape */
-    /* The tiles of cuBLASLt and CUTLASS, for the CPU only. The view has the shape
+    /* The tiles of cuBLASLt and CUTLASS. The view has the shape
      * [..., ceil(rows / 128), 512 * ceil(columns / 4)], and scale (r, c) is its element
      * (r / 128, c / 4 * 512 + r % 32 * 16 + r % 128 / 32 * 4 + c % 4). The other bytes are ignored
      * when read, and written as zero. */
