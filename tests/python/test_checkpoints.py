@@ -57,11 +57,30 @@ def check_reads(device, rng, q, values, rtol=0):
         check_product(product, tokens, np.asarray(values))
 
 
+def just_past_a_power_of_two(x, format):
+    """The blocks for which torchao's rceil may round its logarithm down."""
+    amax = x.double().unflatten(-1, (-1, 32)).abs().amax(-1)
+    mantissa, _ = torch.frexp(amax / float(ml_dtypes.finfo(ELEMENTS[format]).max))
+    return ((mantissa > 0.5) & (mantissa < 0.5 + 2**-19)).repeat_interleave(32, -1)
+
+
+def test_rceil_is_exact_where_torchaos_logarithm_rounds(device):
+    x = torch.zeros(3, 32)
+    x[:, 0] = 448 * 2.0**14 * torch.tensor([1, 1 + 2**-22, 1 + 2**-18])
+    assert just_past_a_power_of_two(x, "e4m3")[:, 0].tolist() == [False, True, False]
+    scales, _ = to_mx(x, TORCHAO["e4m3"], 32, ScaleCalculationMode.RCEIL)
+    assert scales.view(torch.uint8).flatten().tolist() == [141, 141, 142]
+    q = softdot.quantize(x.to(device), "e4m3", "rceil")
+    assert q.scales.flatten().tolist() == [141, 142, 142]
+
+
 @pytest.mark.parametrize("format", TORCHAO)
 @pytest.mark.parametrize("rounding", ["floor", "rceil"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_quantized_bytes_equal_torchaos(device, rng, format, rounding, dtype):
     x = weights(rng, 256, 2048).to(dtype)
+    if rounding == "rceil":
+        x = torch.where(just_past_a_power_of_two(x, format), 1.25 * x, x)
     scales, data = to_mx(x, TORCHAO[format], 32, ScaleCalculationMode(rounding))
     data = data.view(torch.uint8).numpy()
     fp6 = format in ("e3m2", "e2m3")
