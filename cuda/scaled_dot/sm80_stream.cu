@@ -99,7 +99,6 @@ constexpr int steps_per_flush = 16;
 template <int Columns>
 struct warp_sums {
     float sum[2][Columns / 8][4] = {}, total[2][Columns / 8][4] = {};
-    int steps = 0;
 
     SD_DEVICE void flush() {
 #pragma unroll
@@ -128,8 +127,6 @@ struct warp_sums {
                     mma_bf16(sum[r / 2][n], fragment, b[n].word[half], b[n].word[half + 1]);
             }
         }
-        if (__builtin_expect(++steps % steps_per_flush == 0, 0))
-            flush();
     }
 };
 
@@ -242,13 +239,13 @@ __global__ void __launch_bounds__(SD_STREAM_WARPS *SD_WARP, 1)
     if (multiplies) {
         const int block = 4 * static_cast<int>(slice) + lane % 4;
         const uint8_t *scales = ring.open(m) + row * a.scale_lines.pitch + block * scales_per_block;
-        ring.drain(row, lane / 4, block, [&](int step, int weights, int tokens) {
-            /* Blocks past the end of K are zeros, and must stay so under an infinite tensor scale.
-             */
+        const auto multiply = [&](int step, int weights, int tokens) {
+            /* Blocks past the end of K must stay zeros under an infinite tensor scale. */
             own.add_step(rows(a, weights, scales + 4 * scales_per_block * step,
                               4 * step + block < w.blocks ? of_weights.power : 0),
                          tokens, a.token_lines.pitch);
-        });
+        };
+        ring.template drain<steps_per_flush>(row, lane / 4, block, multiply, [&] { own.flush(); });
     } else {
         ring.fill();
     }
@@ -260,7 +257,7 @@ __global__ void __launch_bounds__(SD_STREAM_WARPS *SD_WARP, 1)
     for (int i = 0; i < Columns && multiplies; i++) {
         const int fragment = i / 4 % 2, n = i / 8, e = i % 4;
         to[(8 * n + e % 2) * sums.pitch + rows::row(0, 2 * fragment + e / 2)] =
-            own.total[fragment][n][e] + own.sum[fragment][n][e];
+            own.total[fragment][n][e];
     }
     sums.store(of_weights.rest *
                tensor_factors(a.tensor_scale, w.batch * a.batch_stride[SD_A_TENSOR_SCALE]).rest);

@@ -103,12 +103,14 @@ sd_cuda_plan sd_stream_geometry(const sd_gpu *gpu, const sd_dot_problem *p, sd_s
     const int room = gpu->shared_bytes - 2 * SD_STATIC_SHARED - l.scale_bytes;
     const int64_t rounds = sd_ceil_div(sd_ceil_div(steps, sizes.splits), sizes.slices);
     /* More on their way than memory needs only delay the first. */
-    const int useful = l.tokens_at < 16 << 10 ? SD_STREAM_STAGES : 4;
+    const int64_t useful = l.tokens_at < 16 << 10
+                               ? SD_STREAM_STAGES
+                               : sd_min(sd_max(sd_ceil_div(90 << 10, l.tokens_at), 2), 4);
     plan.stages = (int)sd_min(sd_min(room / l.stage_bytes, useful), rounds);
     const int64_t inbox = sizes.splits > 1 ? sd_round_up(rows, INT64_C(4) * sizes.splits) : 0;
-    plan.shared_bytes =
-        (int)sd_max(plan.stages * l.stage_bytes + l.scale_bytes,
-                    (int64_t)sizeof(float) * sizes.columns * (sizes.slices * (rows + 4) + inbox));
+    plan.shared_bytes = (int)sd_max(plan.stages * l.stage_bytes + l.scale_bytes,
+                                    (int64_t)sizeof(float) * sizes.columns *
+                                        ((int64_t)sizes.slices * (rows + 4) + inbox));
     /* Each piece of a line needs a thread. */
     if (plan.stages < sd_min(rounds, 2) || l.tokens.pieces > copiers * SD_WARP)
         plan.blocks = 0;

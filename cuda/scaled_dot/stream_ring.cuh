@@ -173,7 +173,7 @@ struct stream_ring {
         for (int i = static_cast<int>(threadIdx.x); i % SD_WARP == 0 && i < a.stages * SD_WARP;
              i += a.multipliers) {
             full(i / SD_WARP).init(static_cast<int>(blockDim.x) - a.multipliers);
-            used(i / SD_WARP).init(a.multipliers / SD_WARP);
+            used(i / SD_WARP).init(a.multipliers);
         }
         if (Type != SOFTDOT_E2M1_GGUF && !copies_scales)
             gather_scales<scales_per_step / 4>(a, w, m);
@@ -233,22 +233,26 @@ struct stream_ring {
     }
 
     /* Calls use(step, weights, tokens) for each stage, with where a row's block and a column's lie
-     * in shared memory. Where lines are aligned, piece i of either is at that offset ^ 16 * i. */
-    template <class Use>
-    SD_DEVICE void drain(int row, int column, int block, Use use) {
+     * in shared memory. Where lines are aligned, piece i of either is at that offset ^ 16 * i.
+     * Calls pause() after each Run stages, and after the last. */
+    template <int Run, class Use, class Pause>
+    SD_DEVICE void drain(int row, int column, int block, Use use, Pause pause) {
         const int own = Across ? row + block * (block_bytes * a.weight_lines.pitch + 32)
                                : row * a.weight_lines.pitch +
                                      (block * block_bytes ^ row % 2 * a.weight_lines.flip);
         const int tokens = a.tokens_at + column * a.token_lines.pitch +
                            (block * 64 ^ (block & 2) * 8 ^ column % 2 * a.token_lines.flip);
 #pragma unroll 1
-        for (int step = 0; step + block / 4 < w.steps; step += a.slices, move_on()) {
-            full(slot).wait(parity);
-            use(step, own + stage() + (aligned ? 0 : past_boundary<32>(weights + offset_of(step))),
-                tokens + stage());
-            __syncwarp();
-            if (threadIdx.x % SD_WARP == 0)
+        for (int step = 0; step + block / 4 < w.steps; pause()) {
+            const int end = min(w.steps - block / 4, step + Run * a.slices);
+#pragma unroll 1
+            for (; step < end; step += a.slices, move_on()) {
+                full(slot).wait(parity);
+                use(step,
+                    own + stage() + (aligned ? 0 : past_boundary<32>(weights + offset_of(step))),
+                    tokens + stage());
                 used(slot).arrive();
+            }
         }
     }
 

@@ -25,10 +25,11 @@ struct line_team {
         live = line < a.p.lines.count;
         if (!a.from_blocks)
             return;
-        if (thread == 0 && !a.p.backward)
-            mail(0).expect(a.from_blocks);
-        if (thread == 0)
-            mail(1).expect(a.from_blocks);
+            /* As a loop this stays a branch. racecheck takes a predicated one for the whole warp's.
+             */
+#pragma unroll 1
+        for (int round = thread == 0 ? a.p.backward : 2; round < 2; round++)
+            mail(round).expect(a.from_blocks);
         mailbox::open_all();
     }
 
