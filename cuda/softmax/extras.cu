@@ -21,16 +21,28 @@ struct holding {
     SD_DEVICE holding(const sd_extras_args &args, const line_team &team, const line_start &start)
         : holding(args, team, start, team.live ? args.p.length : 0, head_of(start)) {}
 
+    /* The edges come first, while the body still waits in few registers. */
+    SD_DEVICE void load() {
+        body.fetch();
+        if (has_edges()) {
+            head.fetch(), tail.fetch();
+            head.arrive(), tail.arrive();
+        }
+        body.arrive();
+    }
+
     template <class Visit>
     SD_DEVICE void each(Visit visit) {
         visit(body);
-        if constexpr (Edges) {
+        if (has_edges()) {
             visit(head);
             visit(tail);
         }
     }
 
   private:
+    SD_DEVICE bool has_edges() const { return Edges && (head.left > 0 || tail.left > 0); }
+
     static SD_DEVICE int head_of(const line_start &start) {
         const auto address = static_cast<unsigned>(reinterpret_cast<uintptr_t>(start.at[SD_OUT]));
         return Edges ? static_cast<int>(-address % 16 * Width / 16) : 0;
@@ -264,8 +276,7 @@ __global__ void __launch_bounds__(1024) softmax_extras(const __grid_constant__ s
                          a.tiles_together ? static_cast<int>(slow) : fast);
     const line_start start(a, team.live ? team.line : 0);
     holding<Mode == mode::backward, Width, Count, Edges> own(a, team, start);
-    own.each([](auto &share) { share.fetch(); });
-    own.each([](auto &share) { share.arrive(); });
+    own.load();
     if constexpr (Mode == mode::backward)
         backward(a, team, own);
     else
