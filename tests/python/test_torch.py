@@ -100,6 +100,14 @@ def test_compile(normal, dynamic):
         torch.testing.assert_close(compiled(*args), everything(*args), rtol=0, atol=0)
 
 
+def test_compile_leaves_the_table_of_modules_alone(normal, monkeypatch):
+    torch.compiler.reset()
+    monkeypatch.setattr(softdot._dispatch, "sys", None)
+    x = normal(3, 20)
+    y = torch.compile(softdot.softmax, fullgraph=True, backend="eager")(x)
+    check_softmax(host(y), host(x))
+
+
 def test_compile_with_autograd(normal):
     x, dy = normal(8, 70, grad=True), normal(8, 70)
     y = torch.compile(softdot.log_softmax, fullgraph=True)(x)

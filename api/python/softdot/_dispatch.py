@@ -9,12 +9,15 @@ from softdot._framework import Array, Framework
 
 
 def framework_of(x: Array, name: str) -> Framework:
-    # torch.compile traces this function, so it keeps no state.
-    torch = sys.modules.get("torch")
-    if torch is not None and isinstance(x, torch.Tensor):
+    # torch.compile traces this function, so it keeps no state. Nor may a tensor lead it to
+    # sys.modules, which it would copy, and fail if that changed meanwhile.
+    if hasattr(x, "__torch_function__"):
+        import torch
+
         import softdot._torch
 
-        return softdot._torch.framework
+        if isinstance(x, torch.Tensor):
+            return softdot._torch.framework
     if isinstance(x, np.ndarray):
         return _numpy.framework
     jax = sys.modules.get("jax")
