@@ -9,8 +9,8 @@ endif()
 softdot_add_objects(softdot_cuda
     backend.c driver.c launch.c
     quantize/convert.cu quantize/packed.cu
-    scaled_dot/across.cu scaled_dot/blas.c scaled_dot/fold.cu scaled_dot/launch.c
-    scaled_dot/sm80_mma.cu scaled_dot/sm80_stream.cu
+    scaled_dot/across.cu scaled_dot/blas.c scaled_dot/copy_out.cu scaled_dot/fold.cu
+    scaled_dot/launch.c scaled_dot/sm80_mma.cu scaled_dot/sm80_stream.cu
     scaled_dot/sm90_small.cu scaled_dot/sm90_wgmma.cu scaled_dot/tokens.cu
     softmax/columns.cu softmax/extras.cu softmax/f64.cu softmax/flat.cu
     softmax/launch.c softmax/launch_extras.c softmax/merge.cu

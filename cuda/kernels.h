@@ -211,6 +211,19 @@ typedef struct sd_alpha_args {
     float *to;
 } sd_alpha_args;
 
+#define SD_COPY_OUT_RUN 256 /* the elements of a row that a warp takes */
+
+typedef struct sd_copy_out_args {
+    const float *from; /* [batch][rows][pitch] */
+    int64_t pitch;
+    unsigned rows;
+    int columns;
+    sd_divisor runs; /* in a row */
+    char *to;
+    softdot_dtype type;
+    int64_t batch_stride, row_stride, column_stride;
+} sd_copy_out_args;
+
 typedef struct sd_dot_args {
     bool a_packed, b_packed;
     bool c_paired; /* even columns of C and their right neighbours take one store */
@@ -251,6 +264,7 @@ const void *sd_mma_kernel(sd_cuda_kernel kernel);
 const void *sd_wgmma_kernel(softdot_dtype weights, int columns);
 const void *sd_stream_kernel(softdot_dtype weights, bool across, int columns);
 const void *sd_alpha_kernel(void);
+const void *sd_copy_out_kernel(void);
 const void *sd_small_kernel(void);
 const void *sd_tokens_kernel(void);
 const void *sd_across_kernel(softdot_dtype dtype);

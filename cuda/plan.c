@@ -111,8 +111,10 @@ static void plan_convert(const sd_problem *problem, sd_cuda_plan *plan) {
     else
         plan->kernel = packed ? SD_CUDA_DEQUANTIZE_PACKED : SD_CUDA_DEQUANTIZE;
     plan->threads = CONVERT_THREADS;
-    plan->blocks =
-        sd_ceil_div(chunks, packed ? SD_PACKED_CHUNKS * CONVERT_THREADS : CONVERT_THREADS);
+    const int64_t each = packed                               ? SD_PACKED_CHUNKS
+                         : plan->kernel == SD_CUDA_DEQUANTIZE ? SD_DEQUANTIZE_CHUNKS
+                                                              : 1;
+    plan->blocks = sd_ceil_div(chunks, each * CONVERT_THREADS);
 }
 
 void sd_cuda_make_plan(const sd_gpu *gpu, const sd_problem *problem, sd_cuda_plan *plan) {

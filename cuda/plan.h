@@ -177,7 +177,8 @@ SD_INLINE bool sd_rows_aligned(const void *data, int64_t row_stride, const sd_lo
 
 /* The elements that one thread decodes or encodes at a time. */
 #define SD_CHUNK 8
-#define SD_PACKED_CHUNKS 4 /* that a thread of the packed conversions takes */
+#define SD_PACKED_CHUNKS 4     /* that a thread of the packed conversions takes */
+#define SD_DEQUANTIZE_CHUNKS 4 /* and of dequantising anything else; it divides a block */
 
 void sd_cuda_make_plan(const sd_gpu *gpu, const sd_problem *problem, sd_cuda_plan *plan);
 void sd_cuda_plan_softmax(const sd_gpu *gpu, const sd_problem *problem, sd_cuda_plan *plan);

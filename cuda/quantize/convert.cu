@@ -1,20 +1,22 @@
-/* Quantise and dequantise with any strides and storage. A thread takes one chunk, so four
- * neighbouring lanes share a block. */
+/* Quantise and dequantise with any strides and storage. */
 #include "cuda/row.cuh"
 
 namespace sd {
 namespace {
 
-struct place {
+/* A thread's first chunk. It takes Chunks of one row, which lie `per_row` apart. */
+template <int Chunks>
+struct place_of {
     char *plain;
     sd_matrix q;
     int64_t row;   /* in its matrix, if the scales are swizzled */
     int64_t index; /* of the chunk in its row */
-    int count;     /* 0 past the end of a row, or of the tensor */
+    int64_t per_row;
+    int count; /* 0 past the end of a row, or of the tensor */
 
-    SD_DEVICE explicit place(const sd_convert_problem &p, int64_t block = blockIdx.x) {
-        const int64_t item = block * blockDim.x + threadIdx.x;
-        const int64_t per_row = SOFTDOT_MX_SCALES(p.k) * chunks_per_block, step = item / per_row;
+    SD_DEVICE explicit place_of(const sd_convert_problem &p, int64_t block = blockIdx.x)
+        : per_row(SOFTDOT_MX_SCALES(p.k) * (chunks_per_block / Chunks)) {
+        const int64_t item = block * blockDim.x + threadIdx.x, step = item / per_row;
         const bool live = step < p.rows.count;
         int64_t offset[SD_CONVERT_VIEWS];
         sd_loop_offsets(&p.rows, live ? step : 0, SD_CONVERT_VIEWS, offset);
@@ -36,6 +38,9 @@ struct place {
         });
     }
 };
+
+/* Quantising takes one chunk a thread, so four neighbouring lanes share a block. */
+using place = place_of<1>;
 
 /* One code a byte. */
 template <int Bits>
@@ -149,36 +154,58 @@ __global__ void __launch_bounds__(256) set_measured(const __grid_constant__ sd_m
     scale = a.finish ? sd_nvfp4_tensor_scale(scale) : 0;
 }
 
+template <softdot_dtype Type>
+SD_DEVICE void decode_chunk(const chunk<8> &in, uint32_t byte, float tensor_scale,
+                            float (&values)[SD_CHUNK]) {
+    const float scale =
+        Type == SOFTDOT_NVFP4 ? sd_decode(SOFTDOT_E4M3, byte) : sd_scale_value(byte);
+#pragma unroll
+    for (int i = 0; i < SD_CHUNK; i++) {
+        if constexpr (bits_of<Type> >= 16)
+            values[i] = in.value<Type>(i) * scale;
+        else
+            values[i] =
+                pack<SOFTDOT_BF16, 2>{{decode_pair<Type>(in, i / 2)}}[i % 2] * scale * tensor_scale;
+    }
+}
+
+/* All of a thread's loads are on their way before it decodes the first. */
 __global__ void __launch_bounds__(256) dequantize(const __grid_constant__ sd_convert_args a) {
     const runs_alongside overlap;
-    const place at(a.p);
+    constexpr int chunks = SD_DEQUANTIZE_CHUNKS;
+    const place_of<chunks> at(a.p);
     if (at.count == 0)
         return;
     const operand_row from(at.q, at.row);
-    float values[SD_CHUNK];
+    const auto index = [&](int j) { return at.index + j * at.per_row; };
+    int count[chunks];
+#pragma unroll
+    for (int j = 0; j < chunks; j++)
+        count[j] = chunk_count(a.p.k, index(j));
+    float values[chunks][SD_CHUNK];
     with_any_type(at.q.type, [&](auto type) {
         constexpr softdot_dtype Type = decltype(type)::value;
-        const uint32_t byte = from.scale<Type>(at.index, at.count);
-        const chunk<8> in = from.load<Type>(at.index, at.count, a.elements_packed);
-        const float scale =
-            Type == SOFTDOT_NVFP4 ? sd_decode(SOFTDOT_E4M3, byte) : sd_scale_value(byte);
         const float tensor_scale = Type != SOFTDOT_NVFP4 || !at.q.tensor_scale ? 1
                                    : a.for_product ? tensor_factors(at.q.tensor_scale).power
                                                    : *at.q.tensor_scale;
+        uint32_t byte[chunks];
+        chunk<8> in[chunks];
 #pragma unroll
-        for (int i = 0; i < SD_CHUNK; i++) {
-            if constexpr (bits_of<Type> >= 16)
-                values[i] = in.value<Type>(i) * scale;
-            else
-                values[i] = pack<SOFTDOT_BF16, 2>{{decode_pair<Type>(in, i / 2)}}[i % 2] * scale *
-                            tensor_scale;
+        for (int j = 0; j < chunks; j++) {
+            byte[j] = from.scale<Type>(index(j), count[j]);
+            in[j] = from.load<Type>(index(j), count[j], a.elements_packed);
         }
+#pragma unroll
+        for (int j = 0; j < chunks; j++)
+            decode_chunk<Type>(in[j], byte[j], tensor_scale, values[j]);
     });
     with_float_type(a.p.plain_type, [&](auto type) {
         using output = pack<decltype(type)::value, SD_CHUNK>;
-        bit_cast<chunk<output::words>>(output::of(values))
-            .template store<output::bytes>(at.plain, a.p.plain_stride, at.index, at.count,
-                                           a.plain_packed);
+#pragma unroll
+        for (int j = 0; j < chunks; j++)
+            bit_cast<chunk<output::words>>(output::of(values[j]))
+                .template store<output::bytes>(at.plain, a.p.plain_stride, index(j), count[j],
+                                               a.plain_packed);
     });
 }
 

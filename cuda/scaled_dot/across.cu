@@ -16,10 +16,27 @@ __global__ void __launch_bounds__(256) decode_across(const __grid_constant__ sd_
     const int64_t tile = static_cast<int64_t>(blockIdx.x) * 256, index = blockIdx.y * 8 + warp;
     const int rows = chunk_count(a.rows - tile, thread % SD_WARP), count = chunk_count(a.k, index);
 
-    uint32_t unit[2][bits];
+    uint32_t scale[2];
+    const uint8_t *scales = m.scales + sd_scale_row_offset(&m, tile + thread);
+#pragma unroll
+    for (int i = 0; i < 2; i++) {
+        const int64_t block = blockIdx.y * 2 + i;
+        const bool exists = tile + thread < a.rows && block * SOFTDOT_MX_BLOCK < a.k;
+        scale[i] = exists ? __ldg(scales + sd_scale_column_offset(&m, block)) : 0;
+    }
+
+    /* A small operand waits longer for instructions than for data, so the usual way has one jump.
+     */
+    uint32_t unit[2][bits] = {};
     const char *from = m.data + tile + own + index * bits * m.unit_stride;
-    /* Away from the ends of a row, misaligned bytes can come as the words around them. */
-    if (!a.packed && count == SD_CHUNK && tile + own > 0 && tile + own + 12 <= a.rows) {
+    if (__builtin_expect(a.packed && count == SD_CHUNK && rows == SD_CHUNK, 1)) {
+#pragma unroll
+        for (int u = 0; u < bits; u++, from += m.unit_stride) {
+            const uint2 both = __ldg(reinterpret_cast<const uint2 *>(from));
+            unit[0][u] = both.x, unit[1][u] = both.y;
+        }
+    } else if (count == SD_CHUNK && tile + own > 0 && tile + own + 12 <= a.rows) {
+        /* Away from the ends of a row, misaligned bytes can come as the words around them. */
 #pragma unroll
         for (int u = 0; u < bits; u++, from += m.unit_stride) {
             const auto past = static_cast<uint32_t>(reinterpret_cast<uintptr_t>(from) % 4);
@@ -28,23 +45,17 @@ __global__ void __launch_bounds__(256) decode_across(const __grid_constant__ sd_
             unit[0][u] = __funnelshift_r(around.word[0], around.word[1], 8 * past);
             unit[1][u] = __funnelshift_r(around.word[1], around.word[2], 8 * past);
         }
-    } else {
+    } else if (__builtin_expect(rows > 0 && count > 0, 0)) {
 #pragma unroll
-        for (int u = 0; u < bits; u++) {
+        for (int u = 0; u < bits; u++, from += m.unit_stride) {
             chunk<2> raw;
-            raw.load<8>(from + u * m.unit_stride, 1, 0, 8 * u < count * bits ? rows : 0, a.packed);
+            raw.gather<8>(from, 1, 8 * u < count * bits ? rows : 0);
             unit[0][u] = raw.word[0], unit[1][u] = raw.word[1];
         }
     }
 #pragma unroll
-    for (int i = 0; i < 2; i++) {
-        const int64_t block = blockIdx.y * 2 + i;
-        const bool exists = tile + thread < a.rows && block * SOFTDOT_MX_BLOCK < a.k;
-        factors[i][thread] = static_cast<uint16_t>(
-            scale_pair(exists ? m.scales[sd_scale_row_offset(&m, tile + thread) +
-                                         sd_scale_column_offset(&m, block)]
-                              : 0));
-    }
+    for (int i = 0; i < 2; i++)
+        factors[i][thread] = static_cast<uint16_t>(scale_pair(scale[i]));
     __syncthreads();
 
     pack<SOFTDOT_BF16, 8> factor, value;

@@ -23,7 +23,7 @@ typedef struct sd_panel_layout {
 /* `view` is SD_A or SD_B, and the panel has `rows` of its rows. */
 sd_panel_layout sd_panel_layout_of(const sd_dot_problem *p, int view, int64_t rows, bool fp8);
 
-/* The f32 matrix that cuBLASLt writes where it cannot write C.  */
+/* The f32 matrix that cuBLASLt writes where it cannot write C. */
 static inline int64_t sd_staged_pitch(int64_t n) {
     return sd_round_up(n, 64) * (int64_t)sizeof(float);
 }

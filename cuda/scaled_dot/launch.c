@@ -188,16 +188,6 @@ static cudaError_t launch_stream(sd_launch l, const sd_dot_problem *p, const sd_
     return error == cudaSuccess ? sd_start(&l, kernel, &args) : error;
 }
 
-/* Finishes the problem's loops. */
-static cudaError_t convert(const sd_launch *l, sd_problem *problem) {
-    sd_finish_loops(&problem->convert.rows);
-    sd_cuda_plan plan;
-    sd_cuda_make_plan(l->gpu, problem, &plan);
-    sd_launch own = sd_launch_of(l->gpu, l->stream, &plan);
-    own.early = l->early;
-    return sd_launch_convert(&own, problem, &plan, true);
-}
-
 /* An operand with K contiguous, or with no contiguous axis, is simply dequantised. */
 static cudaError_t dequantize(const sd_launch *l, const sd_panel_args *a, int64_t count) {
     sd_problem problem = {SD_DEQUANTIZE, .convert = {a->to, SOFTDOT_BF16, 2, a->from, .k = a->k}};
@@ -209,7 +199,12 @@ static cudaError_t dequantize(const sd_launch *l, const sd_panel_args *a, int64_
                                           a->batch_stride[1], a->batch_stride[2]};
     sd_add_loop(&problem.convert.rows, count, matrix);
     sd_add_loop(&problem.convert.rows, a->rows, row);
-    return convert(l, &problem);
+    sd_finish_loops(&problem.convert.rows);
+    sd_cuda_plan plan;
+    sd_cuda_make_plan(l->gpu, &problem, &plan);
+    sd_launch own = sd_launch_of(l->gpu, l->stream, &plan);
+    own.early = l->early;
+    return sd_launch_convert(&own, &problem, &plan, true);
 }
 
 /* Makes an operand ready for cuBLASLt, taking what room it needs from `*workspace`. */
@@ -251,19 +246,24 @@ static sd_dot_problem with_staged_c(const sd_dot_problem *p, char *memory, bool 
     return q;
 }
 
-static cudaError_t copy_to_c(sd_launch l, const sd_dot_problem *p, const sd_dot_problem *staged) {
-    sd_problem copy = {SD_DEQUANTIZE,
-                       .convert = {p->c,
+static cudaError_t copy_to_c(const sd_launch *l, const sd_dot_problem *p,
+                             const sd_dot_problem *staged) {
+    const int64_t runs = sd_ceil_div(p->n, SD_COPY_OUT_RUN);
+    const sd_copy_out_args args = {(const float *)staged->c,
+                                   staged->c_row_stride / (int64_t)sizeof(float),
+                                   (unsigned)p->m,
+                                   (int)p->n,
+                                   sd_divisor_of(runs),
+                                   p->c,
                                    p->c_type,
-                                   p->c_column_stride,
-                                   {staged->c, .type = SOFTDOT_F32, .unit_stride = sizeof(float)},
-                                   .k = p->n}};
-    sd_add_loop(&copy.convert.rows, p->batch.count,
-                (int64_t[SD_MAX_VIEWS]){p->batch.stride[0][SD_C], staged->batch.stride[0][SD_C]});
-    sd_add_loop(&copy.convert.rows, p->m,
-                (int64_t[SD_MAX_VIEWS]){p->c_row_stride, staged->c_row_stride});
-    l.early = false;
-    return convert(&l, &copy);
+                                   p->batch.stride[0][SD_C],
+                                   p->c_row_stride,
+                                   p->c_column_stride};
+    const sd_launch own = {l->gpu,
+                           l->stream,
+                           {sd_ceil_div(p->m * runs, 256 / SD_WARP), p->batch.count, 1},
+                           .threads = 256};
+    return sd_start(&own, sd_copy_out_kernel(), &args);
 }
 
 static cudaError_t launch_library(sd_launch l, const sd_dot_problem *p, const sd_cuda_plan *plan,
@@ -285,7 +285,7 @@ static cudaError_t launch_library(sd_launch l, const sd_dot_problem *p, const sd
         return error;
     const sd_dot_problem q = plan->staged_c ? with_staged_c(p, next, b.data == p->b.data) : *p;
     if (sd_blas_multiply(&q, &a, &b, alpha, workspace, SD_BLAS_WORKSPACE, l.stream))
-        return plan->staged_c ? copy_to_c(l, p, &q) : cudaSuccess;
+        return plan->staged_c ? copy_to_c(&l, p, &q) : cudaSuccess;
     const sd_cuda_plan own = sd_mma_plan(l.gpu, p);
     return launch_mma(l, p, &own);
 }

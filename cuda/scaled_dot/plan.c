@@ -49,12 +49,13 @@ static double mma_time(const sd_gpu *gpu, const sd_dot_problem *p, const sd_cuda
                         : plan->kernel == SD_CUDA_DOT_SMALL  ? 0.6
                                                              : 0.3;
     const double gathering = is_gathered(&p->a) || is_gathered(&p->b) ? 0.35 : 0;
-    return 6.5 + (double)sd_ceil_div(plan->blocks, gpu->multiprocessors) *
-                     (0.7 + (double)sd_ceil_div(p->k, SD_DOT_TILE_DEPTH) * (step + gathering));
+    return 7 + (double)sd_ceil_div(plan->blocks, gpu->multiprocessors) *
+                   (0.7 + (double)sd_ceil_div(p->k, SD_DOT_TILE_DEPTH) * (step + gathering));
 }
 
 static double small_time(const sd_gpu *gpu, const sd_dot_problem *p, const sd_cuda_plan *plan) {
-    const double step = is_gathered(&p->a) || is_gathered(&p->b) ? 0.93 : 0.74;
+    const double step = (is_gathered(&p->a) || is_gathered(&p->b) ? 0.86 : 0.74) +
+                        (p->a.type == SOFTDOT_BF16 || p->b.type == SOFTDOT_BF16 ? 0.12 : 0);
     return 3.6 + (double)sd_ceil_div(plan->blocks, gpu->multiprocessors) *
                      (1.3 + step * (double)sd_ceil_div(p->k, SD_FUSED_DEPTH));
 }
@@ -72,14 +73,14 @@ static double fused_time(const sd_gpu *gpu, const sd_dot_problem *p, const sd_cu
     const int64_t waves = sd_ceil_div(plan->blocks, usable(gpu, splits));
     const double pieces = (double)pieces_of(p, plan),
                  sharing = columns <= 32 && waves > 1 ? 0.8 : 1;
-    return pieces * 5.3 + packing_time(gpu, p, pieces * (double)plan->workspace_bytes) +
+    return pieces * 7.5 + packing_time(gpu, p, pieces * (double)plan->workspace_bytes) +
            overlapping(pieces * (double)waves * block * sharing,
                        moving(gpu, bytes_of(p, SD_B) + c_bytes(p)));
 }
 
 static double library_time(const sd_gpu *gpu, const sd_dot_problem *p, const sd_cuda_plan *plan) {
     const bool fp8 = plan->kernel == SD_CUDA_DOT_FP8;
-    double decoded = plan->staged_c ? 3.5 * c_bytes(p) : 0, read = c_bytes(p);
+    double decoded = plan->staged_c ? 2.7 * c_bytes(p) : 0, read = c_bytes(p);
     for (int view = SD_A; view <= SD_B; view += SD_OPERAND_VIEWS) {
         const sd_matrix *m = sd_operand_of(p, view);
         const double panel = bytes_of(p, view) * (fp8 ? 8 : 16) / sd_dtype_bits(m->type);
@@ -91,7 +92,8 @@ static double library_time(const sd_gpu *gpu, const sd_dot_problem *p, const sd_
                                                                                     : 1);
     }
     const double flops = 2 * (double)(p->batch.count * p->m * p->n) * (double)p->k;
-    return (plan->staged_c ? 12 : 9.5) * (double)pieces_of(p, plan) + 0.75 * moving(gpu, decoded) +
+    return ((plan->staged_c ? 11.7 : 9.2) + (double)p->k / 2048) * (double)pieces_of(p, plan) +
+           0.75 * moving(gpu, decoded) +
            overlapping(flops / (5.9e6 * (fp8 ? 1.5 : 1) * gpu->multiprocessors), moving(gpu, read));
 }
 
@@ -126,7 +128,7 @@ static void try_blocks(stream_search *s, int groups, int splits) {
                         slices * (s->across + 0.0032 * s->tokens) / sd_stream_copiers(multipliers));
         const double block = 1.1 + sqrt(splits - 1) +
                              multipliers * (0.0017 * s->tokens + 0.044 * s->bits) + rounds * round;
-        const double time = overlapping(waves * block, s->memory);
+        const double time = overlapping(1.04 * waves * block, s->memory);
         if (time < s->time) {
             s->best = (sd_stream_sizes){s->columns, groups, slices, splits};
             s->time = time;
@@ -140,7 +142,11 @@ static sd_cuda_plan plan_stream(const sd_gpu *gpu, const sd_dot_problem *p, doub
     const int planes = sd_planes_of(p->a.type), bits = sd_dtype_bits(p->b.type);
     const int columns = p->m <= 8 / planes ? 8 : p->m <= 16 / planes ? 16 : 32;
     const bool across = is_gathered(&p->b), loose = across && p->b.unit_stride % 4 != 0;
-    const double launching = sd_is_plain_bf16(p, SD_A) ? 2.8 : 5.1;
+    const bool in_place = sd_is_plain_bf16(p, SD_A);
+    const double launching = in_place ? 4.2 : 6.5;
+    const double packing =
+        in_place ? 0
+                 : packing_time(gpu, p, bytes_of(p, SD_A) * planes * 16 / sd_dtype_bits(p->a.type));
     stream_search s = {gpu,
                        columns,
                        (int)sd_min(p->m * planes, columns),
@@ -153,7 +159,7 @@ static sd_cuda_plan plan_stream(const sd_gpu *gpu, const sd_dot_problem *p, doub
                        .memory = 0.43 * moving(gpu, bytes_of(p, SD_B) + c_bytes(p)),
                        .scales =
                            p->b.scales ? (double)sd_scale_count(p->b.type, SD_FUSED_DEPTH) : 0,
-                       .time = limit - launching};
+                       .time = limit - launching - packing};
     const int most_groups = SD_STREAM_WARPS - 2;
     /* No choice of sizes has the multiprocessors' four schedulers do less. */
     if ((double)(s.groups * s.tiles) * s.steps * s.step / (4 * gpu->multiprocessors) + 1.1 > s.time)
@@ -173,7 +179,7 @@ static sd_cuda_plan plan_stream(const sd_gpu *gpu, const sd_dot_problem *p, doub
         return (sd_cuda_plan){.blocks = 0};
     const sd_cuda_plan plan = sd_stream_geometry(gpu, p, s.best);
     if (plan.blocks)
-        *time = s.time + (double)pieces_of(p, &plan) * launching;
+        *time = s.time + packing + (double)pieces_of(p, &plan) * launching;
     return plan;
 }
 
@@ -215,7 +221,8 @@ static void consider_one_way(contest *c, const sd_dot_problem *p, bool swapped) 
     if (sd_suits_stream(p)) {
         double time = INFINITY;
         const sd_cuda_plan plan = plan_stream(gpu, p, c->time, &time);
-        enter(c, p, swapped, &plan, time);
+        if (plan.blocks > 0)
+            enter(c, p, swapped, &plan, time);
     }
     const int64_t needed = p->m * sd_planes_of(p->a.type);
     if (gpu->arch < 90 || !has_time || !sd_suits_fused(p) ||
@@ -228,7 +235,7 @@ static void consider_one_way(contest *c, const sd_dot_problem *p, bool swapped) 
              splits == 1 || (splits <= 8 && blocks * splits <= INT64_C(4) * gpu->multiprocessors);
              splits += splits < 4 ? 1 : 4)
             consider(c, p, swapped, sd_fused_geometry(gpu, p, columns, splits));
-        if (columns / sd_planes_of(p->a.type) / 4 * 4 >= p->m)
+        if (columns / sd_planes_of(p->a.type) >= sd_round_up(p->m, 4))
             break;
     }
 }

@@ -375,6 +375,7 @@ static void each_kernel_once(void) {
     check_random(random_operand(SOFTDOT_E2M3, SHAPE(300, 70), TRANSPOSED),
                  random_operand(SOFTDOT_E2M1, SHAPE(64, 70), DENSE), SOFTDOT_F32, DENSE);
     check_dense(SOFTDOT_E4M3, SOFTDOT_E2M1, 64, 64, 96);
+    check_dense(SOFTDOT_E4M3, SOFTDOT_E2M1, 9, 259, 96);
     check_random(random_stored(SOFTDOT_E2M1_GGUF, SHAPE(40, 96), DENSE),
                  random_stored(SOFTDOT_NVFP4, SHAPE(64, 96), DENSE), SOFTDOT_F32, DENSE);
     check_fast(SOFTDOT_E2M1, SOFTDOT_E4M3, 64, 64, 96);
