@@ -9,6 +9,12 @@
 #define SD_CACHE_LINE INT64_C(64)
 #define SD_WIDEST_VECTOR INT64_C(16) /* floats; float buffers are padded to a multiple of it */
 
+#ifdef __GNUC__
+#define sd_prefetch(address) __builtin_prefetch(address)
+#else
+#define sd_prefetch(address) ((void)(address))
+#endif
+
 /* ---- Softmax ---- */
 
 #define SD_SHORT_ROW 256   /* the longest row that short_rows takes */

@@ -1,5 +1,7 @@
 #include "cpu/operand.h"
 
+#define NEIGHBOURS INT64_C(16) /* rows whose swizzled scales share a few cache lines */
+
 static uint8_t *swizzled_at(const sd_matrix *m, int64_t row, int64_t column) {
     return m->scales + row / SD_BAND_ROWS * m->scale_row_stride +
            sd_swizzle((uint64_t)row, (uint64_t)column) * m->scale_stride;
@@ -17,24 +19,44 @@ void sd_stage_output(sd_window *w, sd_staging *staging) {
     w->row = w->k = 0;
 }
 
+/* Copies whole tiles' worth of columns of `rows` rows, which must not cross a multiple of 32. */
+SD_INLINE void unswizzle(int64_t rows, const uint8_t *from, int64_t count, uint8_t *to,
+                         int64_t pitch) {
+    for (int64_t c = 0; c < count; c += SD_TILE_COLUMNS)
+#pragma GCC unroll 16
+        for (int64_t r = 0; r < rows; r++)
+            memcpy(to + r * pitch + c, from + c * SD_BAND_ROWS + sd_swizzle((uint64_t)r, 0),
+                   SD_TILE_COLUMNS);
+}
+
+/* A band's first rows touch all of its cache lines at once, too far apart for the processor to
+ * foresee. So the rows of the band before each fetch a share. */
+static void fetch_next_band(const sd_matrix *m, int64_t row, int64_t first, int64_t count) {
+    const uint8_t *from = swizzled_at(m, sd_round_up(row + 1, SD_BAND_ROWS), first);
+    for (int64_t byte = 0; byte < NEIGHBOURS * count; byte += SD_CACHE_LINE)
+        sd_prefetch(from + row % SD_BAND_ROWS * count + byte);
+}
+
 void sd_stage_input(sd_window *w, sd_staging *staging) {
     const sd_matrix m = *w->matrix;
     const int64_t row = w->row, first = sd_scale_count(m.type, w->k),
                   count = sd_scale_count(m.type, w->depth);
     sd_stage_output(w, staging);
+    const int64_t pitch = staging->matrix.scale_row_stride;
     for (int64_t r = 0; r < w->rows; r++) {
-        uint8_t *to = staging->scales + r * staging->matrix.scale_row_stride;
+        uint8_t *to = staging->scales + r * pitch;
         if (!m.swizzled) {
             for (int64_t c = 0; c < count; c++)
                 to[c] = m.scales[(row + r) * m.scale_row_stride + (first + c) * m.scale_stride];
-        } else if (m.scale_stride == 1 && first % SD_TILE_COLUMNS == 0) {
-            const uint8_t *from = swizzled_at(&m, row + r, first);
-#pragma GCC unroll 4
-            for (int64_t c = 0; c < count; c += SD_TILE_COLUMNS)
-                memcpy(to + c, from + c * SD_BAND_ROWS, SD_TILE_COLUMNS);
-        } else {
+        } else if (m.scale_stride != 1 || first % SD_TILE_COLUMNS != 0) {
             for (int64_t c = 0; c < count; c++)
                 to[c] = *swizzled_at(&m, row + r, first + c);
+        } else if ((row + r) % NEIGHBOURS == 0 && r + NEIGHBOURS <= w->rows) {
+            fetch_next_band(&m, row + r, first, pitch);
+            unswizzle(NEIGHBOURS, swizzled_at(&m, row + r, first), count, to, pitch);
+            r += NEIGHBOURS - 1;
+        } else {
+            unswizzle(1, swizzled_at(&m, row + r, first), count, to, pitch);
         }
     }
 }

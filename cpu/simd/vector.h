@@ -24,12 +24,6 @@
 #define SD_AT_LEVEL(name) name##_portable
 #endif
 
-#ifdef __GNUC__
-#define sd_prefetch(address) __builtin_prefetch(address)
-#else
-#define sd_prefetch(address) ((void)(address))
-#endif
-
 /* A loop over registers, which must unroll. Clang does that unasked, and if asked does it before it
  * knows the count. */
 #if defined(__GNUC__) && !defined(__clang__)
