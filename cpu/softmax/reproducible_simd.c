@@ -41,6 +41,15 @@ SD_INLINE void add_limb(tally *t, int limb, int count, vf *rest) {
     }
 }
 
+SD_INLINE void add_exps(const adding *a, int count, vf *e, tally *t) {
+    EACH (j, count)
+        t->seen = vi_or(t->seen, vf_bits(e[j]));
+    add_limb(t, 0, count, e);
+    add_limb(t, 1, count, e);
+    if (a->fine)
+        add_limb(t, 2, count, e);
+}
+
 /* Holds `count` vectors, `pitch` apart, and adds their exps. A logarithm's held value already has
  * its gain, so that the last step rounds the same whether it is fused or not. */
 SD_INLINE void add_terms(bool log, const adding *a, int count, float *held, int64_t pitch, vf shift,
@@ -53,15 +62,10 @@ SD_INLINE void add_terms(bool log, const adding *a, int count, float *held, int6
             vf_store(held + j * pitch, vf_mul(e[j], a->gain));
     }
     exp_of(&a->constants, count, e);
-    EACH (j, count) {
-        t->seen = vi_or(t->seen, vf_bits(e[j]));
-        if (!log)
+    if (!log)
+        EACH (j, count)
             vf_store(held + j * pitch, e[j]);
-    }
-    add_limb(t, 0, count, e);
-    add_limb(t, 1, count, e);
-    if (a->fine)
-        add_limb(t, 2, count, e);
+    add_exps(a, count, e, t);
 }
 
 /* A limb's sums after `terms` vectors. */
@@ -94,17 +98,34 @@ SD_INLINE void add_lanes(int limb, vi integers, vi nans, double *sum) {
 
 /* ---- A line along each row ---- */
 
-/* Of elements [first, end) of a row. */
-SD_INLINE tally tally_range(bool log, const adding *a, const sd_panel *panel, int64_t row,
-                            int64_t first, int64_t end, float max) {
+SD_INLINE void add_held(const adding *a, const float *held, tally *t) {
+    vf e[WAYS];
+    EACH (j, WAYS)
+        e[j] = vf_load(held + j * VL);
+    add_exps(a, WAYS, e, t);
+}
+
+/* Of elements [first, end) of a row. With `lagging`, exps are added two turns after they are held,
+ * which cuts one long chain of latencies into two that run side by side. */
+SD_INLINE tally tally_range(bool log, bool lagging, const adding *a, const sd_panel *panel,
+                            int64_t row, int64_t first, int64_t end, float max) {
+    const int64_t turn = WAYS * VL, lag = 2 * turn;
     float *held = panel->values + row * panel->pitch;
     const vf shift = shift_of(&a->constants, log, vf_set(max));
     tally t = empty_tally();
     int64_t i = first;
-    for (; i + WAYS * VL <= end; i += WAYS * VL) {
+    for (; i + turn <= end; i += turn) {
         fetch_along(panel, row, i, WAYS);
-        add_terms(log, a, WAYS, held + i, VL, shift, &t);
+        if (!lagging) {
+            add_terms(log, a, WAYS, held + i, VL, shift, &t);
+            continue;
+        }
+        hold_vectors(SOFTDOT_F32, false, &a->constants, WAYS, shift, (const char *)held, held, i);
+        if (i >= first + lag)
+            add_held(a, held + i - lag, &t);
     }
+    for (int64_t k = sd_max(first, i - lag); lagging && k < i; k += turn)
+        add_held(a, held + k, &t);
     for (; i < end; i += VL)
         add_terms(log, a, 1, held + i, VL, shift, &t);
     return t;
@@ -117,7 +138,7 @@ SD_INLINE void long_lines(bool log, const adding *a, const sd_panel *panel, cons
         double sums[SD_LIMBS][VL] = {{0}};
         for (int64_t first = 0; first < count; first += MOST_TERMS * VL) {
             const int64_t end = sd_min(first + MOST_TERMS * VL, count);
-            const tally t = tally_range(log, a, panel, r, first, end, part.max[r]);
+            const tally t = tally_range(log, !log, a, panel, r, first, end, part.max[r]);
             EACH (limb, SD_LIMBS)
                 if (limb < 2 || a->fine)
                     add_lanes((int)limb, limb_of(&t, (int)limb, (end - first) / VL),
@@ -141,7 +162,7 @@ SD_INLINE void short_lines(bool log, const adding *a, const sd_panel *panel, con
     for (int64_t first = 0; first < panel->rows; first += VL) {
         for (int64_t r = first; r < sd_min(first + VL, panel->rows); r++) {
             const int64_t count = sd_round_up(sd_kept_width(panel, kept, r), VL);
-            const tally t = tally_range(log, a, panel, r, 0, count, part.max[r]);
+            const tally t = tally_range(log, false, a, panel, r, 0, count, part.max[r]);
             each[0][r - first] = vi_float(limb_of(&t, 0, count / VL));
             each[1][r - first] = vi_float(limb_of(&t, 1, count / VL));
             each[2][r - first] = vi_float(spoiled(&t));
