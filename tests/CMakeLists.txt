@@ -1,7 +1,7 @@
 add_executable(softdot-tests
     harness/array.c harness/coverage.c harness/main.c harness/oracle.c
     api/allocations.c api/contexts.c api/errors.c api/properties.c api/threads.c
-    cpu/topology.c
+    cpu/fma.c cpu/topology.c
     cuda/planner.c
     mx/conversion.c mx/operand.c mx/product.c mx/quantize.c mx/scaled_dot.c mx/storage.c
     softmax/check.c softmax/large.c softmax/masks.c softmax/random.c softmax/reproducible.c
@@ -56,7 +56,7 @@ if(softdot_has_HWLOC) # Small shapes then take the paths of tensors that outgrow
         GROUPS softmax_values softmax_shapes ${extras} quantize threads
         LABELS cpu ENVIRONMENT "HWLOC_SYNTHETIC=l3:1(size=65536) l2:2(size=16384) core:1 pu:1")
 endif()
-softdot_add_groups(cpu TARGET cpu GROUPS allocations errors contexts topology planner LABELS cpu)
+softdot_add_groups(cpu TARGET cpu GROUPS allocations errors contexts fma topology planner LABELS cpu)
 if(NOT CMAKE_CROSSCOMPILING) # qemu-user 7 aborts when a forked child starts threads
     softdot_add_groups(cpu TARGET cpu GROUPS fork LABELS cpu)
 endif()

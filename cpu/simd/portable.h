@@ -7,6 +7,10 @@
 
 #include "backends/formats.h"
 
+#ifdef __SSE2__
+#include <emmintrin.h>
+#endif
+
 #define VL INT64_C(4)
 #define DOT_ROWS INT64_C(4) /* of the microkernel's tile, which is two vectors wide */
 
@@ -79,12 +83,30 @@ SD_INLINE vi vi_max(vi a, vi b) {
     return (vi)choose((vi)((vs)a > (vs)b), (vf)a, (vf)b);
 }
 
+/* Without the instruction, fmaf is a call. A product of floats is exact in a double, so it is
+ * enough to round the sum twice, unless the first rounding lands midway between two floats. The
+ * last 29 bits show that for normal results. */
+SD_INLINE vf fused(vf a, vf b, vf c) {
+#if defined(__SSE2__) && !defined(FP_FAST_FMAF)
+    const __m128d low = _mm_cvtps_pd(a) * _mm_cvtps_pd(b) + _mm_cvtps_pd(c);
+    const __m128d high = _mm_cvtps_pd(_mm_movehl_ps(a, a)) * _mm_cvtps_pd(_mm_movehl_ps(b, b)) +
+                         _mm_cvtps_pd(_mm_movehl_ps(c, c));
+    const vf rounded = _mm_movelh_ps(_mm_cvtpd_ps(low), _mm_cvtpd_ps(high));
+    const vi last = (vi)_mm_shuffle_ps((vf)low, (vf)high, _MM_SHUFFLE(2, 0, 2, 0));
+    const vi midway = (vi)(last << 3 == vi_set(0x80000000U));
+    const vi tiny = (vi)((vf)((vi)rounded & 0x7FFFFFFFU) <= vf_set(0x1p-126F));
+    if (!_mm_movemask_ps((vf)(midway | tiny)))
+        return rounded;
+#endif
+    return (vf){fmaf(a[0], b[0], c[0]), fmaf(a[1], b[1], c[1]), fmaf(a[2], b[2], c[2]),
+                fmaf(a[3], b[3], c[3])};
+}
+
 /* a * b + c and a * b - c: fused where the processor can, or at any cost in a file that defines
  * SD_ALWAYS_FUSE. */
 SD_INLINE vf vf_fma(vf a, vf b, vf c) {
 #if defined(FP_FAST_FMAF) || defined(SD_ALWAYS_FUSE)
-    return (vf){fmaf(a[0], b[0], c[0]), fmaf(a[1], b[1], c[1]), fmaf(a[2], b[2], c[2]),
-                fmaf(a[3], b[3], c[3])};
+    return fused(a, b, c);
 #else
     return a * b + c;
 #endif

@@ -11,8 +11,8 @@
 extern const test_case softmax_value_cases[], softmax_shape_cases[], softmax_threshold_cases[],
     softmax_mask_cases[], softmax_slice_cases[], softmax_reproducible_cases[],
     softmax_long_sum_cases[], softmax_large_cases[], quantize_cases[], scaled_dot_cases[],
-    error_cases[], context_cases[], thread_cases[], fork_cases[], topology_cases[], planner_cases[],
-    stream_cases[], softmax_kernel_cases[], property_cases[], allocation_cases[],
+    error_cases[], context_cases[], thread_cases[], fork_cases[], fma_cases[], topology_cases[],
+    planner_cases[], stream_cases[], softmax_kernel_cases[], property_cases[], allocation_cases[],
     dot_kernel_cases[], extras_kernel_cases[], gpu_allocation_cases[], storage_cases[],
     storage_product_cases[];
 
@@ -38,6 +38,7 @@ static const struct {
     {"contexts", context_cases},
     {"threads", thread_cases},
     {"fork", fork_cases},
+    {"fma", fma_cases},
     {"topology", topology_cases},
     {"planner", planner_cases},
 #ifdef SD_HAVE_CUDA
