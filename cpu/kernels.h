@@ -15,6 +15,11 @@
 #define sd_prefetch(address) ((void)(address))
 #endif
 
+SD_INLINE void prefetch_bytes(const char *from, int64_t bytes) {
+    for (int64_t byte = 0; byte < bytes; byte += SD_CACHE_LINE)
+        sd_prefetch(from + byte);
+}
+
 /* ---- Softmax ---- */
 
 #define SD_SHORT_ROW 256   /* the longest row that short_rows takes */

@@ -2,9 +2,8 @@
 
 #define NEIGHBOURS INT64_C(16) /* rows whose swizzled scales share a few cache lines */
 
-static uint8_t *swizzled_at(const sd_matrix *m, int64_t row, int64_t column) {
-    return m->scales + row / SD_BAND_ROWS * m->scale_row_stride +
-           sd_swizzle((uint64_t)row, (uint64_t)column) * m->scale_stride;
+static uint8_t *scale_at(const sd_matrix *m, int64_t row, int64_t column) {
+    return m->scales + sd_scale_row_offset(m, row) + sd_scale_column_offset(m, column);
 }
 
 void sd_stage_output(sd_window *w, sd_staging *staging) {
@@ -32,9 +31,8 @@ SD_INLINE void unswizzle(int64_t rows, const uint8_t *from, int64_t count, uint8
 /* A band's first rows touch all of its cache lines at once, too far apart for the processor to
  * foresee. So the rows of the band before each fetch a share. */
 static void fetch_next_band(const sd_matrix *m, int64_t row, int64_t first, int64_t count) {
-    const uint8_t *from = swizzled_at(m, sd_round_up(row + 1, SD_BAND_ROWS), first);
-    for (int64_t byte = 0; byte < NEIGHBOURS * count; byte += SD_CACHE_LINE)
-        sd_prefetch(from + row % SD_BAND_ROWS * count + byte);
+    const uint8_t *from = scale_at(m, sd_round_up(row + 1, SD_BAND_ROWS), first);
+    prefetch_bytes((const char *)from + row % SD_BAND_ROWS * count, NEIGHBOURS * count);
 }
 
 void sd_stage_input(sd_window *w, sd_staging *staging) {
@@ -45,18 +43,15 @@ void sd_stage_input(sd_window *w, sd_staging *staging) {
     const int64_t pitch = staging->matrix.scale_row_stride;
     for (int64_t r = 0; r < w->rows; r++) {
         uint8_t *to = staging->scales + r * pitch;
-        if (!m.swizzled) {
+        if (!m.swizzled || m.scale_stride != 1 || first % SD_TILE_COLUMNS != 0) {
             for (int64_t c = 0; c < count; c++)
-                to[c] = m.scales[(row + r) * m.scale_row_stride + (first + c) * m.scale_stride];
-        } else if (m.scale_stride != 1 || first % SD_TILE_COLUMNS != 0) {
-            for (int64_t c = 0; c < count; c++)
-                to[c] = *swizzled_at(&m, row + r, first + c);
+                to[c] = *scale_at(&m, row + r, first + c);
         } else if ((row + r) % NEIGHBOURS == 0 && r + NEIGHBOURS <= w->rows) {
             fetch_next_band(&m, row + r, first, pitch);
-            unswizzle(NEIGHBOURS, swizzled_at(&m, row + r, first), count, to, pitch);
+            unswizzle(NEIGHBOURS, scale_at(&m, row + r, first), count, to, pitch);
             r += NEIGHBOURS - 1;
         } else {
-            unswizzle(1, swizzled_at(&m, row + r, first), count, to, pitch);
+            unswizzle(1, scale_at(&m, row + r, first), count, to, pitch);
         }
     }
 }
@@ -69,7 +64,7 @@ void sd_write_swizzled(const sd_window *w, bool last_row, sd_staging *staging) {
     for (int64_t r = w->row; r < end; r++) {
         const int64_t own = r == w->row ? count : 0;
         memset(staging->scales + own, 0, (size_t)(padded - own));
-        uint8_t *to = swizzled_at(&m, r, first);
+        uint8_t *to = scale_at(&m, r, first);
         for (int64_t c = 0; c < padded; c += SD_TILE_COLUMNS)
             for (int64_t i = 0; i < SD_TILE_COLUMNS; i++)
                 to[(c * SD_BAND_ROWS + i) * m.scale_stride] = staging->scales[c + i];

@@ -100,11 +100,6 @@ SD_INLINE void store_vectors(softdot_dtype dtype, char *y, int64_t i, int count,
             vf_store_as(dtype, to + j * VL * sd_unit_bytes(dtype), v[j], false);
 }
 
-SD_INLINE void prefetch_bytes(const char *from, int64_t bytes) {
-    for (int64_t byte = 0; byte < bytes; byte += SD_CACHE_LINE)
-        sd_prefetch(from + byte);
-}
-
 /* The elements of an output that fill whole cache lines, which alone may be streamed. */
 typedef struct span {
     int64_t begin, end;
