@@ -8,7 +8,7 @@
 #define LONGEST_PATH 1024
 
 static FILE *open_in(const char *folder, const char *name) {
-    char path[2 * LONGEST_PATH];
+    char path[4 * LONGEST_PATH];
     snprintf(path, sizeof path, "%s/%s", folder, name);
     return fopen(path, "re");
 }
@@ -43,7 +43,7 @@ static int64_t tighter(int64_t a, int64_t b) {
 
 /* A group is bound by its ancestors too. Inside a container only the top one may exist. */
 static int64_t cores_of_branch(const char *root, const char *mount, const char *group) {
-    char folder[LONGEST_PATH];
+    char folder[3 * LONGEST_PATH];
     const size_t top = strlen(root) + strlen(mount);
     snprintf(folder, sizeof folder, "%s%s%s", root, mount, group);
     int64_t cores = 0;
@@ -54,6 +54,23 @@ static int64_t cores_of_branch(const char *root, const char *mount, const char *
     return cores;
 }
 
+static bool lists_cpu(const char *controllers) {
+    char framed[LONGEST_PATH + 2];
+    snprintf(framed, sizeof framed, ",%s,", controllers);
+    return strstr(framed, ",cpu,") != NULL;
+}
+
+/* Version 1 is mounted under the list of its controllers, and most systems add the link "cpu". */
+static int64_t cores_of_hierarchy(const char *root, const char *controllers, const char *group) {
+    char mount[LONGEST_PATH + 16];
+    snprintf(mount, sizeof mount, "/sys/fs/cgroup%s%s", *controllers ? "/" : "", controllers);
+    if (!*controllers)
+        return cores_of_branch(root, mount, group);
+    return lists_cpu(controllers) ? tighter(cores_of_branch(root, mount, group),
+                                            cores_of_branch(root, "/sys/fs/cgroup/cpu", group))
+                                  : 0;
+}
+
 int64_t sd_quota_cores(const char *root) {
     FILE *file = open_in(root, "proc/self/cgroup");
     if (!file)
@@ -62,12 +79,12 @@ int64_t sd_quota_cores(const char *root) {
     /* Each line is "number:controllers:group". Version 2 names no controllers. */
     for (char line[LONGEST_PATH]; fgets(line, sizeof line, file);) {
         line[strcspn(line, "\n")] = '\0';
-        const char *controllers = strchr(line, ':');
-        const char *group = controllers ? strchr(controllers + 1, ':') : NULL;
-        if (group && group == controllers + 1)
-            cores = tighter(cores, cores_of_branch(root, "/sys/fs/cgroup", group + 1));
-        else if (group && strncmp(controllers, ":cpu", 4) == 0 && strchr(",:", controllers[4]))
-            cores = tighter(cores, cores_of_branch(root, "/sys/fs/cgroup/cpu", group + 1));
+        char *controllers = strchr(line, ':');
+        char *group = controllers ? strchr(controllers + 1, ':') : NULL;
+        if (!group)
+            continue;
+        *group = '\0';
+        cores = tighter(cores, cores_of_hierarchy(root, controllers + 1, group + 1));
     }
     fclose(file);
     return cores;
