@@ -68,11 +68,10 @@ static void run_packed(const sd_cpu_job *job) {
 
 /* Tries grids from the coarsest that the scratch allows, and keeps the one on which the busiest
  * thread has least to do. Packing a row costs about as much as multiplying it by 16 others. */
-static void choose_tiles(const sd_cpu_kernels *kernels, const sd_dot_problem *p,
+static void choose_tiles(const sd_cpu_kernels *kernels, const sd_dot_problem *p, int64_t largest,
                          sd_cpu_plan *plan) {
     const int64_t rows = sd_left_rows(p, plan), columns = sd_right_rows(p, plan);
-    int64_t down = sd_ceil_div(rows, SD_LARGEST_TILE),
-            across = sd_ceil_div(columns, SD_LARGEST_TILE);
+    int64_t down = sd_ceil_div(rows, largest), across = sd_ceil_div(columns, largest);
     sd_cpu_plan trial = *plan;
     double best = 0;
     for (int attempt = 0; attempt < 8 + plan->threads; attempt++) {
@@ -100,7 +99,13 @@ void sd_plan_packed(const sd_cpu *cpu, const sd_dot_problem *p, sd_cpu_plan *pla
                     sd_round_up(p->m, kernels->lanes) < sd_round_up(p->m, kernels->dot_rows) + 6;
     plan->kernel = plan->swapped ? "dot_packed_swapped" : "dot_packed";
     plan->run = run_packed;
-    choose_tiles(kernels, p, plan);
+    /* Smaller tiles let more threads share the workspace. */
+    int64_t largest = SD_LARGEST_TILE;
+    while (largest > SD_LARGEST_TILE / 4 &&
+           plan->threads * largest * (largest + 2 * SD_DOT_PITCH) * (int64_t)sizeof(float) >
+               SD_DOT_WORKSPACE)
+        largest /= 2;
+    choose_tiles(kernels, p, largest, plan);
     plan->packed_columns =
         sd_even_size(plan->tile_columns, sd_ceil_div(plan->tile_columns, sd_max(in_l2, 64)),
                      kernels->dot_columns);

@@ -68,6 +68,7 @@ void sd_cpu_plan_dot(const sd_cpu *cpu, const sd_dot_problem *p, sd_cpu_plan *pl
     plan->threads = sd_threads_for(cpu, work, GRAIN);
     if (!sd_plan_stream(p, plan))
         sd_plan_packed(cpu, p, plan);
-    plan->threads = (int)sd_min(plan->threads, sd_tile_count(p, plan));
     plan->thread_bytes += plan->tile_rows * sums_pitch(plan) * (int64_t)sizeof(float);
+    plan->threads = (int)sd_min(sd_min(plan->threads, sd_tile_count(p, plan)),
+                                SD_DOT_WORKSPACE / plan->thread_bytes);
 }

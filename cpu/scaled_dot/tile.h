@@ -9,6 +9,8 @@
 #include "cpu/operand.h"
 
 #define SD_LARGEST_TILE INT64_C(768) /* rows */
+#define SD_DOT_WORKSPACE                                                                           \
+    (INT64_C(500) << 20) /* bytes for all threads; docs/api.md promises 512 MiB */
 
 /* A tile's rows are those of the left operand, and its columns those of the right. They are A and
  * B, unless the plan swaps them. */

@@ -74,6 +74,25 @@ static void check_choices(const sd_topology *t) {
           "scratch grows with the product");
 }
 
+static void a_products_workspace_is_bounded_at_any_thread_count(void) {
+    const sd_topology t = {4096, 2 * MIB, 2 * MIB, 64 * MIB, ""};
+    sd_cpu cpu = {.topology = &t};
+    sd_cpu_select_kernels(SD_ISA_AVX512, &cpu.kernels);
+    const int64_t rows[] = {1, 8, 64, 700, 100000};
+    for (cpu.base.threads = 1; cpu.base.threads <= 4096; cpu.base.threads *= 2)
+        for (int i = 0; i < COUNT(rows); i++) {
+            const sd_matrix floats = {.type = SOFTDOT_F32, .row_stride = 400000, .unit_stride = 4};
+            const sd_dot_problem p = {floats,       floats,      .m = rows[i],
+                                      .n = 1000000, .k = 100000, .batch = {1, 1, {1}, {{0}}}};
+            sd_cpu_plan plan = {0};
+            sd_cpu_plan_dot(&cpu, &p, &plan);
+            describe("%d threads, %" PRId64 " rows", cpu.base.threads, rows[i]);
+            CHECK(plan.threads * plan.thread_bytes < 510 * MIB, "%d times %" PRId64 " bytes",
+                  plan.threads, plan.thread_bytes);
+            CHECK(plan.threads >= sd_min(cpu.base.threads, 512), "only %d threads", plan.threads);
+        }
+}
+
 static void check_machine(const char *synthetic, sd_topology expected) {
 #ifdef SD_HAVE_HWLOC
     setenv("HWLOC_SYNTHETIC", synthetic, 1);
@@ -141,10 +160,24 @@ static void cgroup_quotas(void) {
                                  "sys/fs/cgroup/cpu/cpu.cfs_quota_us", "50000\n",
                                  "sys/fs/cgroup/cpu/cpu.cfs_period_us", "100000\n", NULL},
                 1);
+    const char *const mounts[][2] = {
+        {"sys/fs/cgroup/cpu/cpu.cfs_quota_us", "sys/fs/cgroup/cpu/cpu.cfs_period_us"},
+        {"sys/fs/cgroup/cpuacct,cpu/cpu.cfs_quota_us",
+         "sys/fs/cgroup/cpuacct,cpu/cpu.cfs_period_us"}};
+    for (int i = 0; i < COUNT(mounts); i++) {
+        check_quota((const char *[]){groups, "4:cpuacct,cpu:/\n", mounts[i][0], "200000\n",
+                                     mounts[i][1], "100000\n", NULL},
+                    2);
+        check_quota((const char *[]){groups, "4:cpuacct,cpuset:/\n", mounts[i][0], "200000\n",
+                                     mounts[i][1], "100000\n", NULL},
+                    0);
+    }
     check_quota((const char *[]){groups, "4:cpu:/\n", "sys/fs/cgroup/cpu/cpu.cfs_quota_us", "-1\n",
                                  "sys/fs/cgroup/cpu/cpu.cfs_period_us", "100000\n", NULL},
                 0);
 }
 
-const test_case topology_cases[] = {CASE(two_sockets_with_smt), CASE(a_small_laptop),
-                                    CASE(a_shared_l2_and_no_l3), CASE(cgroup_quotas), END_OF_CASES};
+const test_case topology_cases[] = {
+    CASE(two_sockets_with_smt),  CASE(a_small_laptop),
+    CASE(a_shared_l2_and_no_l3), CASE(a_products_workspace_is_bounded_at_any_thread_count),
+    CASE(cgroup_quotas),         END_OF_CASES};
