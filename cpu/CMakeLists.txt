@@ -1,5 +1,5 @@
 softdot_add_objects(softdot_cpu
-    backend.c kernels.c operand.c quota.c threads.c topology.c
+    backend.c kernels.c operand.c quota.c team.c threads.c topology.c
     quantize/loops.c
     scaled_dot/packed.c scaled_dot/stream.c scaled_dot/tables.c scaled_dot/tile.c
     softmax/f64.c softmax/panel.c softmax/plan.c softmax/rows.c softmax/tile.c

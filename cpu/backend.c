@@ -4,6 +4,7 @@
 
 #include "backends/failure.h"
 #include "cpu/device.h"
+#include "cpu/team.h"
 
 extern const sd_backend sd_cpu_backend;
 
@@ -76,6 +77,11 @@ static void cpu_plan(const sd_device *device, const sd_problem *problem, sd_plan
     memcpy(plan->detail, &own, sizeof own);
 }
 
+static void run_job(const void *argument) {
+    const sd_cpu_job *job = argument;
+    job->plan.run(job);
+}
+
 static softdot_status cpu_run(sd_device *device, const sd_problem *problem, const sd_plan *plan,
                               void *stream, void *workspace) {
     (void)stream;
@@ -92,7 +98,7 @@ static softdot_status cpu_run(sd_device *device, const sd_problem *problem, cons
     sd_cpu_plan detail;
     memcpy(&detail, plan->detail, sizeof detail);
     const sd_cpu_job job = {&((const sd_cpu *)device)->kernels, problem, detail, workspace};
-    job.plan.run(&job);
+    sd_with_team(detail.threads, device->threads, run_job, &job);
     free(own);
     return SOFTDOT_OK;
 }

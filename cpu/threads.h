@@ -1,4 +1,4 @@
-/* The only code that starts threads. */
+/* Divides work among the threads of a team. */
 #ifndef SOFTDOT_CPU_THREADS_H
 #define SOFTDOT_CPU_THREADS_H
 
@@ -8,12 +8,9 @@
  * that run at once share it. */
 typedef void sd_task(const void *job, int thread, int64_t begin, int64_t end);
 
-/* Divides `items` among at most `threads` threads, and returns when all are done. Tasks run with
- * IEEE rounding and subnormals, whatever mode the caller is in. */
+/* Divides `items` among at most `threads` threads of the team that sd_with_team has formed, and
+ * returns when all are done. Tasks run with IEEE rounding and subnormals, whatever mode the caller
+ * is in. */
 void sd_parallel(int threads, int64_t items, sd_task *task, const void *job);
-
-/* The threads that a context uses: `requested` unless it is 0, else OMP_NUM_THREADS, else `cores`.
- */
-int sd_thread_limit(int requested, int cores);
 
 #endif

@@ -9,6 +9,9 @@
 
 #ifdef SD_HAVE_HWLOC
 #include <hwloc.h>
+#ifdef _OPENMP
+#include <omp.h>
+#endif
 
 static int count_within(hwloc_topology_t machine, hwloc_const_cpuset_t set, hwloc_obj_type_t type) {
     int count = 0;
@@ -30,8 +33,25 @@ static void read_cache(hwloc_topology_t machine, hwloc_const_cpuset_t allowed,
         t->l2_bytes = t->share_bytes;
 }
 
+/* An OpenMP runtime that binds threads has already confined this one to its first place, so the
+ * affinity mask no longer shows where a team may run. The places do. */
+static bool read_openmp_places(hwloc_cpuset_t allowed) {
+#ifdef _OPENMP
+    const int places = omp_get_proc_bind() == omp_proc_bind_false ? 0 : omp_get_num_places();
+    for (int place = 0; place < places; place++) {
+        const int count = omp_get_place_num_procs(place);
+        int processors[count + 1];
+        omp_get_place_proc_ids(place, processors);
+        for (int i = 0; i < count; i++)
+            hwloc_bitmap_set(allowed, (unsigned)processors[i]);
+    }
+#endif
+    return !hwloc_bitmap_iszero(allowed);
+}
+
 static void read_machine(hwloc_topology_t machine, hwloc_cpuset_t allowed, sd_topology *t) {
-    if (hwloc_get_cpubind(machine, allowed, HWLOC_CPUBIND_PROCESS) != 0)
+    if (!(hwloc_topology_is_thissystem(machine) && read_openmp_places(allowed)) &&
+        hwloc_get_cpubind(machine, allowed, HWLOC_CPUBIND_PROCESS) != 0)
         hwloc_bitmap_fill(allowed);
     const int cores = count_within(machine, allowed, HWLOC_OBJ_CORE);
     if (cores > 0)

@@ -62,6 +62,24 @@ if(NOT CMAKE_CROSSCOMPILING) # qemu-user 7 aborts when a forked child starts thr
 endif()
 softdot_add_groups(cpu TARGET cpu GROUPS softmax_large LABELS cpu large)
 
+# Sanitizers need far more address space than these leave, and qemu-user cannot fork with threads.
+if(softdot_has_OPENMP AND NOT SOFTDOT_SANITIZE AND NOT CMAKE_CROSSCOMPILING)
+    add_executable(softdot-surroundings cpu/surroundings.c)
+    target_include_directories(softdot-surroundings PRIVATE ${PROJECT_SOURCE_DIR}/api/include)
+    target_link_libraries(softdot-surroundings PRIVATE OpenMP::OpenMP_C ${CMAKE_DL_LIBS})
+    add_dependencies(softdot-surroundings softdot)
+    foreach(case loaded_after_fork little_address_space)
+        add_test(NAME cpu.${case} COMMAND softdot-surroundings $<TARGET_FILE:softdot> ${case})
+    endforeach()
+    add_test(NAME cpu.large_stacks
+             COMMAND softdot-surroundings $<TARGET_FILE:softdot> little_address_space)
+    set_tests_properties(cpu.large_stacks PROPERTIES ENVIRONMENT OMP_STACKSIZE=40m)
+    add_test(NAME cpu.binding
+             COMMAND ${CMAKE_COMMAND} -DPROGRAM=$<TARGET_FILE:softdot-surroundings>
+                     -DLIBRARY=$<TARGET_FILE:softdot> -P ${CMAKE_CURRENT_SOURCE_DIR}/cpu/binding.cmake)
+    set_tests_properties(cpu.binding PROPERTIES SKIP_REGULAR_EXPRESSION "skipped: ")
+endif()
+
 if(softdot_has_CUDA)
     list(APPEND operations softmax_kernels extras_kernels dot_kernels)
     softdot_add_groups(cuda TARGET cuda GROUPS ${operations} errors contexts streams

@@ -30,6 +30,20 @@ def test_the_first_torch_call_may_be_a_compiled_one():
     )
 
 
+def test_a_child_may_import_it_after_pytorch_ran_threads_in_the_parent():
+    run(
+        "import os, signal, numpy, torch\n"
+        "torch.set_num_threads(2)\n"
+        "torch.ones(2048, 2048).softmax(-1)\n"
+        "if os.fork() == 0:\n"
+        "    signal.alarm(60)\n"
+        "    import softdot\n"
+        "    y = softdot.softmax(numpy.zeros((512, 1024), 'f'))\n"
+        "    os._exit(int((y != 1 / 1024).any()))\n"
+        "assert os.wait()[1] == 0"
+    )
+
+
 def test_arrays_are_not_copied_or_kept():
     x = np.ones((1000, 1000), np.float32).T[::2]
     references = sys.getrefcount(x)
