@@ -205,6 +205,22 @@ SD_INLINE uint32_t sd_block_scale(softdot_dtype dtype, uint32_t amax, bool rceil
     return amax >= SD_F32_INF ? SD_SCALE_NAN : byte < 0 ? 0 : byte > 254 ? 254 : (uint32_t)byte;
 }
 
+/* The exponent of the first power of two that a type of floats cannot hold. */
+SD_INLINE int sd_overflow_exponent(softdot_dtype plain) {
+    return plain == SOFTDOT_F16 ? 16 : 128;
+}
+
+/* Only under this scale byte, which takes rceil, can a value round up to that power. */
+SD_INLINE uint32_t sd_top_scale(softdot_dtype dtype, softdot_dtype plain) {
+    return (uint32_t)(SD_SCALE_ONE + sd_overflow_exponent(plain) - sd_mx_format(dtype).emax);
+}
+
+/* Under the top scale, the largest value that the type still holds. */
+SD_INLINE float sd_top_value(softdot_dtype dtype, softdot_dtype plain) {
+    const int steps = sd_mx_format(dtype).mantissa + (dtype != SOFTDOT_INT8);
+    return sd_float(((uint32_t)(127 + sd_overflow_exponent(plain)) << 23) - (1U << (24 - steps)));
+}
+
 /* The code of `value` in a block whose scale byte is `scale`. */
 SD_INLINE uint32_t sd_encode(softdot_dtype dtype, float value, uint32_t scale) {
     const sd_format f = sd_mx_format(dtype);

@@ -134,6 +134,16 @@ struct chunk {
     }
 };
 
+/* Keeps values from rounding up past their own type. */
+template <softdot_dtype Type>
+SD_DEVICE void limit_to_type(float (&value)[SD_CHUNK], uint32_t scale, softdot_dtype plain) {
+    if (__builtin_expect(scale != sd_top_scale(Type, plain), 1))
+        return;
+#pragma unroll
+    for (float &own : value)
+        own = copysignf(fminf(fabsf(own), sd_top_value(Type, plain)), own);
+}
+
 /* The codes of a chunk's values, in a block whose scale byte is `scale`. */
 template <softdot_dtype Type>
 SD_DEVICE chunk<2> encode(const float (&value)[SD_CHUNK], uint32_t scale) {

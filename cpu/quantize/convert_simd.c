@@ -79,6 +79,7 @@ typedef struct batch {
     int64_t k, count;
     const char *next; /* input to prefetch, at `block_bytes` a block */
     int64_t block_bytes;
+    softdot_dtype plain_type;
     bool rceil;
     float tensor_scale;
 } batch;
@@ -88,13 +89,14 @@ SD_INLINE void choose_scales(softdot_dtype dtype, const batch *in, uint32_t *sca
                              float *inverse) {
     const int64_t size = sd_block_size(dtype), count = sd_round_up(in->count, BLOCK) / size;
     const float tensor_scale = in->tensor_scale;
+    const softdot_dtype plain_type = in->plain_type;
     float amax[MOST_SCALES];
     for (int64_t b = 0; b < count; b += VL)
         find_amax(size, in->values + b * size, amax + b);
     if (dtype == SOFTDOT_NVFP4) {
 #pragma omp simd
         for (int64_t b = 0; b < count; b++) {
-            scales[b] = sd_nvfp4_block_scale(sd_bits(amax[b]), tensor_scale);
+            scales[b] = sd_nvfp4_block_scale(sd_bits(amax[b]), tensor_scale, plain_type);
             inverse[b] = sd_nvfp4_inverse(scales[b], tensor_scale);
         }
         return;
@@ -105,10 +107,21 @@ SD_INLINE void choose_scales(softdot_dtype dtype, const batch *in, uint32_t *sca
     }
 }
 
+/* Encodes a block under sd_top_scale again, with its values kept within their own type. */
+static void encode_top_block(softdot_dtype dtype, softdot_dtype plain, const float *values,
+                             uint8_t *codes) {
+    const float most = sd_top_value(dtype, plain);
+    for (int64_t i = 0; i < BLOCK; i++)
+        codes[i] = (uint8_t)sd_encode(dtype, fminf(fmaxf(values[i], -most), most),
+                                      sd_top_scale(dtype, plain));
+}
+
 /* One code a byte. `dtype` is an MX type or NVFP4. */
 SD_INLINE void encode_as(softdot_dtype dtype, const batch *in, uint32_t *scales, uint8_t *codes) {
     const int64_t size = sd_block_size(dtype), blocks = SOFTDOT_MX_SCALES(in->count);
     const uint32_t nan = dtype == SOFTDOT_NVFP4 ? SD_NVFP4_SCALE_NAN : SD_SCALE_NAN;
+    const uint32_t top = dtype == SOFTDOT_NVFP4 ? nan : sd_top_scale(dtype, in->plain_type);
+    const vf lift = vf_set(sd_nvfp4_lift(in->tensor_scale));
     float inverse[MOST_SCALES];
     choose_scales(dtype, in, scales, inverse);
     const char *next = in->next;
@@ -121,13 +134,19 @@ SD_INLINE void encode_as(softdot_dtype dtype, const batch *in, uint32_t *scales,
         EACH (j, BLOCK / VL) {
             // NOLINTNEXTLINE(clang-analyzer-core.CallAndMessage): each block has its inverse
             const vf factor = vf_set(inverse[first + j * VL / size]);
+            const vf value = vf_load(values + b * BLOCK + j * VL);
             each[j] = encode(sd_element_type(dtype),
-                             vf_mul(vf_load(values + b * BLOCK + j * VL), factor));
+                             vf_mul(dtype == SOFTDOT_NVFP4 ? vf_mul(value, lift) : value, factor));
         }
         vi_store_block_bytes(codes + b * BLOCK, each);
-        EACH (j, BLOCK / size)
+        EACH (j, BLOCK / size) {
+            if (scales[first + j] < top)
+                continue;
             if (scales[first + j] == nan)
                 memset(codes + (first + j) * size, 0, (size_t)size);
+            else if (dtype != SOFTDOT_NVFP4)
+                encode_top_block(dtype, in->plain_type, values + b * BLOCK, codes + b * BLOCK);
+        }
     }
 }
 
@@ -181,6 +200,7 @@ static void quantize(const sd_convert_problem *p, const char *from, const sd_win
                           count,
                           first + 2 * BATCH * p->plain_stride,
                           BLOCK * p->plain_stride,
+                          p->plain_type,
                           p->rceil,
                           to->tensor_scale};
         quantize_batch(&in, to->matrix);

@@ -98,14 +98,15 @@ __global__ void __launch_bounds__(256) quantize(const __grid_constant__ sd_conve
         uint32_t scale, power;
         if constexpr (Type == SOFTDOT_NVFP4) {
             const float tensor_scale = at.q.tensor_scale ? *at.q.tensor_scale : 1;
-            scale = sd_nvfp4_block_scale(amax, tensor_scale);
+            scale = sd_nvfp4_block_scale(amax, tensor_scale, a.p.plain_type);
             power = scale == SD_NVFP4_SCALE_NAN ? SD_SCALE_NAN : SD_SCALE_ONE;
             const float inverse = sd_nvfp4_inverse(scale, tensor_scale);
 #pragma unroll
             for (float &value : values)
-                value *= inverse;
+                value = value * sd_nvfp4_lift(tensor_scale) * inverse;
         } else {
             power = scale = sd_block_scale(element_of<Type>, amax, a.p.rceil);
+            limit_to_type<element_of<Type>>(values, scale, a.p.plain_type);
         }
         store_codes<Type>(at, to, encode<element_of<Type>>(values, power), a.elements_packed);
         if (at.count > 0 && at.index % chunks_per_scale<Type> == 0)
@@ -209,10 +210,12 @@ __global__ void __launch_bounds__(256) dequantize(const __grid_constant__ sd_con
     });
 }
 
+/* The next kernel must not start early: some of cuBLASLt's read alpha before they wait for the
+ * kernel ahead of them (NVIDIA's issue CUB-10409). */
 __global__ void write_alpha(const __grid_constant__ sd_alpha_args a) {
-    const runs_alongside overlap;
     a.to[0] = tensor_factors(a.tensor_scale[0]).rest * tensor_factors(a.tensor_scale[1]).rest;
     a.to[1] = 0;
+    wait_for_previous_kernel();
 }
 
 } // namespace

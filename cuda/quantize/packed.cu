@@ -47,6 +47,10 @@ __global__ void __launch_bounds__(256) quantize_packed(const __grid_constant__ s
         }
         amax = max(amax, __shfl_xor_sync(all_lanes, amax, 1));
         const uint32_t scale = sd_block_scale(Type, amax, a.rceil);
+        if (a.rceil) {
+            limit_to_type<Type>(value[0], scale, Plain);
+            limit_to_type<Type>(value[1], scale, Plain);
+        }
         const chunk<2> out[] = {encode<Type>(value[0], scale), encode<Type>(value[1], scale)};
         if (!own.live)
             continue;

@@ -46,8 +46,9 @@ struct warp_tile {
         }
     }
 
-    /* Adds the products of planes from the least significant up, by Horner's rule. The product of
-     * two third planes is below 2^-28 of the result, and is left out. */
+    /* Adds the products of planes from the least significant up. Each loses its gain before it
+     * meets another, or their sum could overflow where the result does not. The product of two
+     * third planes is below 2^-28 of the result, and is left out. */
     static SD_DEVICE void multiply_planes(float (&to)[4], const uint32_t (&a)[most_planes][4],
                                           int a_planes, const uint32_t (&b)[most_planes][4],
                                           int b_planes, int half) {
@@ -62,12 +63,15 @@ struct warp_tile {
                 if (j < 0 || j >= most_planes || i >= a_planes || j >= b_planes)
                     continue;
                 const uint32_t b0 = b[j][half], b1 = b[j][half + 1];
-                mma_bf16(part, i ? a[i] : finite_a, j ? b0 : finite_pair(b0),
+                const float weight =
+                    sd_float(sd_bits(1) - level * (sd_bits(plane_gain) - sd_bits(1)));
+                float term[4] = {};
+                mma_bf16(term, i ? a[i] : finite_a, j ? b0 : finite_pair(b0),
                          j ? b1 : finite_pair(b1));
-            }
 #pragma unroll
-            for (float &value : part)
-                value *= 1 / plane_gain;
+                for (int e = 0; e < 4; e++)
+                    part[e] = fmaf(term[e], weight, part[e]);
+            }
         }
         mma_bf16(part, a[0], b[0][half], b[0][half + 1]);
 #pragma unroll

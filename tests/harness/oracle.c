@@ -109,7 +109,8 @@ static int nearest_code(softdot_dtype dtype, double value) {
                : code + (1 << (floats[dtype].exponent_bits + floats[dtype].mantissa_bits));
 }
 
-int oracle_quantize(softdot_dtype dtype, bool rceil, const double *values, int count, int *codes) {
+int oracle_quantize(softdot_dtype dtype, softdot_dtype plain, bool rceil, const double *values,
+                    int count, int *codes) {
     const double largest = oracle_decode(dtype, (uint64_t)floats[dtype].largest_code);
     double amax = 0;
     for (int i = 0; i < count; i++) {
@@ -122,8 +123,12 @@ int oracle_quantize(softdot_dtype dtype, bool rceil, const double *values, int c
     while (exponent < 127 && (rceil ? amax > largest * power_of_two(exponent)
                                     : amax >= power_of_two(exponent + 1 + ilogb(largest))))
         exponent++;
-    for (int i = 0; i < count; i++)
+    for (int i = 0; i < count; i++) {
         codes[i] = nearest_code(dtype, values[i] / power_of_two(exponent));
+        const double restored = oracle_decode(dtype, (uint64_t)codes[i]) * power_of_two(exponent);
+        if (isinf(oracle_round(plain, restored)))
+            codes[i] += dtype == SOFTDOT_INT8 && restored < 0 ? 1 : -1;
+    }
     return exponent + 127;
 }
 
@@ -136,19 +141,30 @@ double oracle_tensor_scale(double amax) {
     return fmax(f32(amax / 2688), 0x1p-120);
 }
 
-int oracle_quantize_nvfp4(double tensor_scale, const double *values, int count, int *codes) {
+int oracle_quantize_nvfp4(softdot_dtype plain, double tensor_scale, const double *values, int count,
+                          int *codes) {
     double amax = 0;
     for (int i = 0; i < count; i++) {
         amax = isfinite(values[i]) ? fmax(amax, fabs(values[i])) : INFINITY;
         codes[i] = 0;
     }
-    if (isinf(amax) || !isfinite(tensor_scale) || tensor_scale < 0x1p-120)
+    if (isinf(amax) || !isfinite(tensor_scale) || tensor_scale < 0 || (tensor_scale == 0 && amax))
         return 0x7F;
-    const int byte = nearest_code(SOFTDOT_E4M3, fmax(f32(f32(amax / 6) / tensor_scale), 0x1p-6));
-    const double factor = f32(f32(1 / tensor_scale) / oracle_decode(SOFTDOT_E4M3, (uint64_t)byte));
-    for (int i = 0; i < count; i++)
-        codes[i] = nearest_code(SOFTDOT_E2M1, f32(values[i] * factor));
-    return byte;
+    /* Beside a tiny tensor scale the steps keep f32's digits, but not its range. */
+    const double lift = tensor_scale < 0x1p-100 ? 0x1p50 : 1, t = tensor_scale * lift;
+    const double wanted = amax ? f32(f32(amax * lift / 6) / t) : 0;
+    for (int byte = nearest_code(SOFTDOT_E4M3, fmax(wanted, 0x1p-9));; byte--) {
+        const double scale = oracle_decode(SOFTDOT_E4M3, (uint64_t)byte);
+        const double factor = scale * t > 0 ? f32(f32(1 / t) / scale) : 0;
+        bool fits = true;
+        for (int i = 0; i < count; i++) {
+            codes[i] = nearest_code(SOFTDOT_E2M1, f32(values[i] * lift * factor));
+            const double element = oracle_decode(SOFTDOT_E2M1, (uint64_t)codes[i]);
+            fits &= isfinite(oracle_round(plain, f32(element * scale * tensor_scale)));
+        }
+        if (fits)
+            return byte;
+    }
 }
 
 /* Only F64 needs more than a double, and long double is slow where it is emulated. */

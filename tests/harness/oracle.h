@@ -14,9 +14,11 @@ double oracle_round(softdot_dtype dtype, double value);
 /* Whether `actual` is some value within `bound` of `exact`, rounded to `dtype`. */
 bool oracle_accepts(softdot_dtype dtype, double actual, double exact, double bound);
 
-/* Quantises one block, and returns its scale byte. */
-int oracle_quantize(softdot_dtype dtype, bool rceil, const double *values, int count, int *codes);
-int oracle_quantize_nvfp4(double tensor_scale, const double *values, int count, int *codes);
+/* Quantises one block of values of the type `plain`, and returns its scale byte. */
+int oracle_quantize(softdot_dtype dtype, softdot_dtype plain, bool rceil, const double *values,
+                    int count, int *codes);
+int oracle_quantize_nvfp4(softdot_dtype plain, double tensor_scale, const double *values, int count,
+                          int *codes);
 
 /* NVFP4's, from the largest finite magnitude. */
 double oracle_tensor_scale(double amax);

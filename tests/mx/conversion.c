@@ -32,10 +32,11 @@ static void compare_blocks(const array *x, const operand *q, bool rceil) {
         int codes[SOFTDOT_MX_BLOCK];
         for (int i = 0; i < count; i++)
             values[i] = get_value(x, first + i);
-        const int scale =
-            dtype == SOFTDOT_NVFP4
-                ? oracle_quantize_nvfp4(tensor_scale_of(q, first), values, count, codes)
-                : oracle_quantize(sd_element_type(dtype), rceil, values, count, codes);
+        const int scale = dtype == SOFTDOT_NVFP4
+                              ? oracle_quantize_nvfp4(x->view.dtype, tensor_scale_of(q, first),
+                                                      values, count, codes)
+                              : oracle_quantize(sd_element_type(dtype), x->view.dtype, rceil,
+                                                values, count, codes);
         bool right = CHECK(get_scale(q, b) == scale, "block %" PRId64 " has scale %d, not %d", b,
                            get_scale(q, b), scale);
         for (int i = 0; i < count && right; i++)

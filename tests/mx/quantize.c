@@ -132,6 +132,40 @@ static void every_exponent(void) {
     }
 }
 
+static double largest_of(softdot_dtype plain) {
+    return plain == SOFTDOT_F32 ? 0x1.FFFFFEp127 : plain == SOFTDOT_F16 ? 65504 : 0x1.FEp127;
+}
+
+/* Whole blocks and short ones, which a GPU gives to different kernels. */
+static double restored(softdot_dtype plain, softdot_dtype dtype, double value, int64_t k) {
+    array x = make_array(plain, SHAPE(k), DENSE, INPUT);
+    for (int64_t i = 0; i < k; i++)
+        set_value(&x, i, i == k - 1 ? value : -value);
+    operand q = quantized(&x, dtype, DENSE, true);
+    array back = dequantized(&q, plain, DENSE);
+    const double result = get_value(&back, k - 1);
+    CHECK(get_value(&back, 0) == -result, "%a came back, but %a for its negative", result,
+          get_value(&back, 0));
+    free_array(&back);
+    free_operand(&q);
+    free_array(&x);
+    return result;
+}
+
+static void finite_values_stay_finite(void) {
+    for (int64_t k = 2; k <= 32; k += 30) {
+        CHECK(restored(SOFTDOT_F16, SOFTDOT_E2M1, 57400, k) == 49152, "f16's 57400");
+        CHECK(restored(SOFTDOT_F32, SOFTDOT_E4M3, largest_of(SOFTDOT_F32), k) == 0x1.Ep127,
+              "f32's largest value");
+        for (int variant = 0; variant < 3 * MX_TYPES; variant++) {
+            const softdot_dtype plain = float_types[variant % 3];
+            const double back = restored(plain, operand_types[variant / 3], largest_of(plain), k);
+            CHECK(back >= 0.75 * largest_of(plain) && back <= largest_of(plain), "%a came back",
+                  back);
+        }
+    }
+}
+
 static void every_layout_and_tail(void) {
     const shape shapes[] = {SHAPE(1),          SHAPE(3, 7),    SHAPE(5, 33),
                             SHAPE(2, 3, 62),   SHAPE(40, 128), SHAPE(4, 0),
@@ -163,6 +197,7 @@ const test_case quantize_cases[] = {
     CASE(every_sixteen_bit_code),
     CASE(every_code_round_trips),
     CASE(every_exponent),
+    CASE(finite_values_stay_finite),
     CASE(every_layout_and_tail),
     END_OF_CASES,
 };

@@ -198,6 +198,18 @@ static void wide_floats_are_not_rounded(void) {
     }
 }
 
+/* Every plane of these values is nearly full, and their product nearly the largest float. */
+static void wide_floats_overflow_only_with_their_product(void) {
+    operand a = blank(SOFTDOT_F32, 40, 1, DENSE), b = blank(SOFTDOT_F32, 40, 1, DENSE);
+    for (int64_t i = 0; i < 40; i++) {
+        set_value(&a.elements, i, 0x1.01FFFEp64);
+        set_value(&b.elements, i, i % 2 ? 0x1.E1FFFEp63 : -0x1.01FFFEp63);
+    }
+    product p = make_product(a, b, SOFTDOT_F32, DENSE);
+    check_product(&p);
+    free_product(&p);
+}
+
 /* Values that fit one bf16, and ones that do not, against weights that are not finite. */
 static void wide_floats_meet_infinite_weights(void) {
     for (softdot_dtype dtype = SOFTDOT_F32; dtype <= SOFTDOT_F16; dtype++) {
@@ -225,6 +237,7 @@ const test_case scaled_dot_cases[] = {
     CASE(batches_broadcast),
     CASE(extreme_scales),
     CASE(wide_floats_are_not_rounded),
+    CASE(wide_floats_overflow_only_with_their_product),
     CASE(wide_floats_meet_infinite_weights),
     END_OF_CASES,
 };

@@ -113,7 +113,8 @@ static void nvfp4_at_every_magnitude(void) {
     for (int64_t i = 0; i < x.count; i += 997)
         set_value(&x, i, i % 2 ? NAN : -INFINITY);
     set_value(&x, x.count - 1, FLT_MAX);
-    const double kept[] = {1, 0.01, 0x1p-120, FLT_MAX, 0x1p-121, 0, -1, INFINITY, NAN};
+    const double kept[] = {1,        0.01, 0x1p-120, FLT_MAX,  0x1p-121, 1e-40,
+                           0x1p-149, 0,    -1,       INFINITY, NAN};
     for (int keep = 0; keep < 2; keep++) {
         operand q = make_operand(SOFTDOT_NVFP4, s, DENSE, true, OUTPUT);
         add_tensor_scale(&q, SHAPE(279, 1, 1), DENSE);
@@ -127,6 +128,60 @@ static void nvfp4_at_every_magnitude(void) {
         free_operand(&q);
     }
     free_array(&x);
+}
+
+/* Quantises one short block under a given tensor scale, and returns its scale byte. `values` become
+ * what dequantising gives. */
+static int nvfp4_round_trip(softdot_dtype plain, double tensor_scale, double values[3]) {
+    array x = make_array(plain, SHAPE(1, 3), DENSE, INPUT);
+    operand q = make_operand(SOFTDOT_NVFP4, SHAPE(1, 3), DENSE, true, OUTPUT);
+    add_tensor_scale(&q, SHAPE(1, 1), DENSE);
+    set_value(&q.tensor_scale, 0, tensor_scale);
+    for (int i = 0; i < 3; i++)
+        set_value(&x, i, values[i]);
+    quantize_into(&x, &q, false, true);
+    array back = dequantized(&q, plain, DENSE);
+    for (int i = 0; i < 3; i++)
+        values[i] = get_value(&back, i);
+    const int byte = get_scale(&q, 0);
+    free_array(&back);
+    free_operand(&q);
+    free_array(&x);
+    return byte;
+}
+
+static void nvfp4_keeps_a_dead_experts_zeros(void) {
+    const double tensor_scales[] = {0, -0.0, 1e-40, 0x1p-149};
+    for (int i = 0; i < COUNT(tensor_scales); i++) {
+        double v[3] = {0, 0, 0};
+        nvfp4_round_trip(SOFTDOT_F32, tensor_scales[i], v);
+        CHECK(v[0] == 0 && v[1] == 0 && v[2] == 0, "zeros became %g under %g", v[0],
+              tensor_scales[i]);
+    }
+    double tiny[3] = {0x3p-130, 0x1p-130, 0}, lost[3] = {1, 0, 0};
+    nvfp4_round_trip(SOFTDOT_F32, 0x1p-135, tiny);
+    CHECK(tiny[0] == 0x3p-130 && tiny[1] == 0x1p-130, "a subnormal tensor scale gives %a", tiny[0]);
+    nvfp4_round_trip(SOFTDOT_F32, 0, lost);
+    CHECK(isnan(lost[0]), "1 became %g under a tensor scale of 0", lost[0]);
+}
+
+static void nvfp4_has_subnormal_block_scales(void) {
+    double v[3] = {0x6p-9, 0x3p-9, 0x2p-9};
+    const int byte = nvfp4_round_trip(SOFTDOT_F32, 1, v);
+    CHECK(byte == 1 && v[0] == 0x6p-9 && v[1] == 0x3p-9 && v[2] == 0x2p-9, "scale %#x gives %a",
+          byte, v[0]);
+}
+
+static void nvfp4_stays_within_the_inputs_type(void) {
+    const softdot_dtype types[] = {SOFTDOT_F16, SOFTDOT_BF16, SOFTDOT_F32};
+    const double largest[] = {65504, 0x1.FEp127, FLT_MAX};
+    for (int trial = 0; trial < 300; trial++) {
+        const double most = largest[trial % 3];
+        double v[3] = {most, -most / 2, 0};
+        const double tensor_scale = fmin(most * exp2(11 - trial / 13.0), FLT_MAX);
+        nvfp4_round_trip(types[trial % 3], tensor_scale, v);
+        CHECK(isfinite(v[0]) && isfinite(v[1]), "%g overflows under %g", most, tensor_scale);
+    }
 }
 
 /* Enough for several threads, and the largest value is anywhere. */
@@ -176,6 +231,17 @@ static void products_with_large_windows(void) {
     }
     check_random(random_operand(SOFTDOT_F32, SHAPE(2, 100), DENSE),
                  random_stored(SOFTDOT_E4M3, SHAPE(2048, 100), TRANSPOSED), SOFTDOT_F32, DENSE);
+}
+
+static void products_with_subnormal_block_scales(void) {
+    const int64_t rows[] = {1, 7, 40, 300};
+    for (int i = 0; i < 2 * COUNT(rows); i++) {
+        operand b = random_stored(SOFTDOT_NVFP4, SHAPE(70, 128), DENSE);
+        for (int64_t block = 0; block < block_count(&b); block++)
+            set_scale(&b, block, (int)random_below(9));
+        const operand a = random_operand(SOFTDOT_BF16, SHAPE(rows[i / 2], 128), DENSE);
+        check_random(i % 2 ? a : b, i % 2 ? b : a, SOFTDOT_F32, DENSE);
+    }
 }
 
 static void batches_keep_their_scales(void) {
@@ -246,6 +312,9 @@ const test_case storage_cases[] = {
     CASE(every_code_under_every_scale),
     CASE(conversions_in_every_layout),
     CASE(nvfp4_at_every_magnitude),
+    CASE(nvfp4_keeps_a_dead_experts_zeros),
+    CASE(nvfp4_has_subnormal_block_scales),
+    CASE(nvfp4_stays_within_the_inputs_type),
     CASE(nvfp4_measures_the_whole_tensor),
     END_OF_CASES,
 };
@@ -253,6 +322,7 @@ const test_case storage_cases[] = {
 const test_case storage_product_cases[] = {
     CASE(products_in_every_kernel),
     CASE(products_with_large_windows),
+    CASE(products_with_subnormal_block_scales),
     CASE(batches_keep_their_scales),
     CASE(extreme_tensor_scales),
     END_OF_CASES,

@@ -161,10 +161,15 @@ def test_nvfp4(device, rng, tmp_path, dtype, swizzled):
             softdot.quantize(x.to(device), "nvfp4", swizzled=swizzled, tensor_scale=own), "cpu"
         )
         assert ours.tensor_scale == (1 if scale is None else scale)
+        # torchao has no subnormal block scales, and writes the least normal one, 8, instead.
         np.testing.assert_array_equal(
-            ours.scales.flatten(), theirs.scale.view(torch.uint8).flatten()
+            torch.where(ours.scales > 0, ours.scales.clamp(min=8), 0).flatten(),
+            theirs.scale.view(torch.uint8).flatten(),
         )
-        np.testing.assert_array_equal(ours.data, theirs.qdata)
+        normal = softdot.quantize(x, "nvfp4", tensor_scale=given).scales >= 8
+        assert 0.1 < normal.float().mean() < 0.9
+        normal = normal.repeat_interleave(8, -1)
+        np.testing.assert_array_equal(ours.data[normal], theirs.qdata[normal])
 
         stored = through_a_file(tmp_path, data=theirs.qdata, scales=theirs.scale)
         q = softdot.MXTensor(
