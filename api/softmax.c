@@ -179,19 +179,22 @@ static softdot_status run(const char *function, const softdot_context *ctx, cons
     sd_enter(function);
     views v;
     memset(v.extra, 0, sizeof v.extra);
-    sd_call call = {function, ctx, exec, v.all, .in_place = a->stage != SD_MEASURE};
+    sd_call call = {function, ctx, exec, .views = v.all};
     SD_TRY(read_tensors(a, &v, &call.outputs));
     softdot_softmax_options o = SOFTDOT_SOFTMAX_OPTIONS_INIT;
     SD_TRY(read_options(options, v.main[SD_IN], &o));
     if (a->stage != SD_WHOLE)
         SD_TRY(check_slices(&v, a->stage, &o));
-    if (a->backward) { /* y holds all that these did */
+    if (a->backward) { /* y holds what these options did */
         o.bias = NULL;
-        o.empty_rows = SOFTDOT_EMPTY_ROWS_NAN;
         o.reproducible = 0;
+        o.empty_rows = o.log ? o.empty_rows : SOFTDOT_EMPTY_ROWS_NAN; /* a y of 0 gives dx = 0 */
     }
     SD_TRY(read_bias_and_mask(&o, &v));
     call.count = v.count;
+    /* An element is read before its result is written. Statistics serve a whole line. */
+    for (sd_view *in = v.all + 1; in < v.all + v.count && a->stage != SD_MEASURE; in++)
+        in->reusable = in != v.extra[SD_MAXIMA] && in != v.extra[SD_SUMS];
 
     sd_problem problem = {
         SD_SOFTMAX, .softmax = {.backward = a->backward, .log = o.log != 0, .scale = o.scale}};

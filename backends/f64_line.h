@@ -62,21 +62,41 @@ SD_INLINE double sd_f64_distance(const sd_f64_line *l, int64_t i, double max) {
     return z == -INFINITY ? z : sd_softmax_distance(z, max, sd_remaining_scale(l->p, l->e));
 }
 
+/* Going backward, the maximum answers one question about the line. For a logarithm it is that of y,
+ * and shows an empty line. Otherwise it is that of |y * dy|, and shows a sum that would underflow.
+ */
+SD_INLINE bool sd_f64_needs_max(const sd_f64_line *l) {
+    return !l->p->backward ||
+           (l->p->log ? l->e->zero_empty : l->p->scale > 1 && l->e->stage == SD_WHOLE);
+}
+
 SD_INLINE double sd_f64_max(const sd_f64_line *l) {
+    if (!sd_f64_needs_max(l))
+        return 1;
     double max = -INFINITY;
     /* Not fmax, on whose reduction GCC 12 for AArch64 crashes. */
-    for (int64_t i = l->first; i < l->end && !l->p->backward; i += l->step) {
-        const double z = sd_f64_logit(l, i);
+    for (int64_t i = l->first; i < l->end; i += l->step) {
+        const double z = !l->p->backward ? sd_f64_logit(l, i)
+                         : l->p->log     ? sd_f64_get(l, SD_IN, i)
+                                     : fabs(sd_f64_get(l, SD_IN, i) * sd_f64_get(l, SD_GRAD, i));
         max = z > max ? z : max;
     }
     return max;
 }
 
+/* Products below this take the scale before they are formed, and cannot then overflow. */
+#define SD_F64_TINY 0x1p-500
+
+SD_INLINE bool sd_f64_sum_is_scaled(const sd_f64_line *l, double max) {
+    return !l->p->log && sd_f64_needs_max(l) && max < SD_F64_TINY;
+}
+
 SD_INLINE double sd_f64_sum(const sd_f64_line *l, double max) {
+    const double factor = l->p->backward && sd_f64_sum_is_scaled(l, max) ? l->p->scale : 1;
     sd_kahan sum = {0, 0};
     for (int64_t i = l->first; i < l->end; i += l->step)
         sd_kahan_add(&sum, l->p->backward ? sd_f64_get(l, SD_GRAD, i) *
-                                                (l->p->log ? 1 : sd_f64_get(l, SD_IN, i))
+                                                (l->p->log ? 1 : factor * sd_f64_get(l, SD_IN, i))
                                           : exp(sd_f64_distance(l, i, max)));
     return sum.total;
 }
@@ -89,11 +109,25 @@ SD_INLINE void sd_f64_forward(const sd_f64_line *l, sd_totals whole) {
     }
 }
 
+/* Where exp(y) * sum may underflow, its factors are taken in an order that stays in range. */
+SD_INLINE double sd_f64_log_gradient(double scale, double y, double dy, sd_totals whole) {
+    if (y == -INFINITY && whole.max == -INFINITY)
+        return 0;
+    const double root = exp(y / 2), share = exp(y) * whole.sum;
+    if (fabs(share) < SD_F64_TINY || y < -700)
+        return scale * dy - (fabs(whole.sum) > 1 ? scale * root * (root * whole.sum)
+                                                 : scale * root * root * whole.sum);
+    return scale * (dy - share);
+}
+
 SD_INLINE void sd_f64_backward(const sd_f64_line *l, sd_totals whole) {
+    const double scale = l->p->scale;
     for (int64_t i = l->first; i < l->end; i += l->step) {
         const double y = sd_f64_get(l, SD_IN, i), dy = sd_f64_get(l, SD_GRAD, i);
-        const double dx =
-            l->p->scale * (l->p->log ? dy - exp(y) * whole.sum : y * (dy - whole.sum));
+        const double dx = l->p->log ? sd_f64_log_gradient(scale, y, dy, whole)
+                          : sd_f64_sum_is_scaled(l, whole.max) ? scale * y * dy - y * whole.sum
+                          : scale > 1                          ? scale * y * (dy - whole.sum)
+                                                               : scale * (y * (dy - whole.sum));
         sd_f64_put(l, i, sd_f64_is_masked(l, i) ? 0 : dx);
     }
 }

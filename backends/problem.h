@@ -75,8 +75,15 @@ SD_INLINE bool sd_scale_is_extreme(double scale) {
     return scale < 0x1p-60 || scale > 0x1p60;
 }
 
+/* Going backward, each product that underflows f32 loses up to 2^-150 before the scale multiplies
+ * it. Together those losses must stay below 2^-126. */
+SD_INLINE bool sd_scale_magnifies_underflow(const sd_softmax_problem *p) {
+    return p->backward && p->scale > 1 && p->scale * (double)(p->log ? 2 : p->length + 1) > 0x1p24;
+}
+
 SD_INLINE bool sd_softmax_needs_f64(const sd_softmax_problem *p) {
-    return p->in_type == SOFTDOT_F64 || sd_scale_is_extreme(p->scale);
+    return p->in_type == SOFTDOT_F64 || sd_scale_is_extreme(p->scale) ||
+           sd_scale_magnifies_underflow(p);
 }
 
 #define SD_LOG2E 0x1.71547652b82fep0

@@ -11,24 +11,29 @@ static char *row_at(const sd_tile *t, int view, int64_t row) {
     return t->panel[view].data + row * t->panel[view].row_stride;
 }
 
-/* Going backward, contiguous lines are read where they lie. */
+/* Going backward, contiguous lines are read where they lie, and `max` is that of y if empty lines
+ * are constants. */
 void sd_panel_load(sd_tile *t, float *max) {
     const sd_softmax_problem *p = t->p;
     const sd_panel *in = &t->panel[SD_IN];
     if (t->plan->along && p->backward) {
-        memset(max, 0, (size_t)t->lines * sizeof(float));
-    } else if (t->plan->along) {
-        t->kernels->lines_load(p->in_type, in, &t->overlay, max);
-    } else if (p->backward) {
-        t->kernels->panel_load(p->in_type, in, 0, max);
-        t->kernels->panel_load(p->in_type, &t->panel[SD_GRAD], 0, max);
-    } else {
-        t->kernels->panel_load(p->in_type, in, -INFINITY, max);
-        if (t->overlaid)
-            t->kernels->panel_overlay(in, &t->overlay, max);
-        for (int64_t c = in->width - 1, lines = t->lines; c >= lines; c--)
-            max[c - lines] = max[c] > max[c - lines] ? max[c] : max[c - lines];
+        for (int64_t r = 0; r < in->rows; r++)
+            max[r] = t->e->zero_empty
+                         ? t->kernels->row_max(p->in_type, row_at(t, SD_IN, r), in->width)
+                         : 0;
+        return;
     }
+    if (t->plan->along) {
+        t->kernels->lines_load(p->in_type, in, &t->overlay, max);
+        return;
+    }
+    if (p->backward)
+        t->kernels->panel_load(p->in_type, &t->panel[SD_GRAD], 0, max);
+    t->kernels->panel_load(p->in_type, in, p->backward && !p->log ? 0 : -INFINITY, max);
+    if (t->overlaid && !p->backward)
+        t->kernels->panel_overlay(in, &t->overlay, max);
+    for (int64_t c = in->width - 1, lines = t->lines; c >= lines; c--)
+        max[c - lines] = max[c] > max[c - lines] ? max[c] : max[c - lines];
 }
 
 void sd_panel_sum(sd_tile *t, sd_partials part) {
@@ -68,6 +73,13 @@ static void write_panel(sd_tile *t) {
                               &(sd_row_output){row_at(t, SD_OUT, r), {t->factor[r], t->offset[r]}});
 }
 
+/* An empty line of a log-softmax is a constant. `y` and `dx` have `count` floats, `step` apart. */
+static void clear_if_empty(const sd_tile *t, float max, softdot_dtype type, const void *y,
+                           float *dx, int64_t count, int64_t step) {
+    for (int64_t i = 0; i < count && t->e->zero_empty && max == -INFINITY; i++)
+        dx[i * step] = sd_load(type, y, i * step) == -INFINITY ? 0 : dx[i * step];
+}
+
 /* Leaves the masked gradient in the output's values, with its scale. */
 static void lines_gradient(sd_tile *t, sd_partials whole) {
     sd_panel floats = t->panel[SD_OUT];
@@ -82,6 +94,8 @@ static void lines_gradient(sd_tile *t, sd_partials whole) {
                             row_at(t, SD_GRAD, r)};
         t->kernels->row_gradient(&to_floats, at, ahead, sd_kept_width(&floats, t->overlay.kept, r),
                                  (float)whole.sum[r]);
+        clear_if_empty(t, whole.max[r], t->p->in_type, at[SD_IN], floats.values + r * floats.pitch,
+                       sd_kept_width(&floats, t->overlay.kept, r), 1);
     }
     if (t->overlaid)
         t->kernels->lines_load(SOFTDOT_F32, &floats, &t->overlay, t->max);
@@ -93,6 +107,10 @@ static void columns_gradient(sd_tile *t, sd_partials whole) {
         t->factor[line] = (float)whole.sum[line];
     spread(t, t->factor);
     t->kernels->panel_gradient(&t->math, t->panel, t->factor);
+    const sd_panel *y = &t->panel[SD_IN];
+    for (int64_t c = 0; c < y->width && t->e->zero_empty; c++)
+        clear_if_empty(t, whole.max[c % t->lines], SOFTDOT_F32, y->values + c,
+                       t->panel[SD_OUT].values + c, y->rows, y->pitch);
     if (t->overlaid)
         t->kernels->panel_overlay(&t->panel[SD_OUT], &t->overlay, t->max);
 }

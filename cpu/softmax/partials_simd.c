@@ -7,8 +7,10 @@ static void merge(const sd_softmax_math *math, int64_t count, sd_partials whole,
     const double scale = math->scale;
     if (math->backward) {
 #pragma omp simd
-        for (int64_t i = 0; i < count; i++)
+        for (int64_t i = 0; i < count; i++) {
             whole.sum[i] += part.sum[i];
+            whole.max[i] = whole.max[i] > part.max[i] ? whole.max[i] : part.max[i];
+        }
         return;
     }
 #pragma omp simd

@@ -247,17 +247,32 @@ SD_DEVICE void backward(const sd_extras_args &a, const line_team &team, Holding 
             });
         });
     });
-    const float sum = a.phase == SD_PHASE_FINISH ? given_totals(a, team).y : team.sum(terms);
+    /* Where empty lines are constants, the maximum of y shows them. */
+    partial whole = {0, 0};
+    if (a.phase == SD_PHASE_FINISH) {
+        whole = given_totals(a, team);
+    } else {
+        if (a.e.zero_empty) {
+            whole.x = -INFINITY;
+            own.each([&](auto &share) { whole.x = max_or_nan(whole.x, share.largest()); });
+            whole.x = team.max(whole.x);
+        }
+        whole.y = team.sum(terms);
+    }
     if (a.phase == SD_PHASE_MEASURE) {
-        publish(a, team, {0, sum});
+        publish(a, team, whole);
         return;
     }
     own.each([&](auto &share) {
         with_constant(a.p.log, [&](auto log) {
+            constexpr bool Log = decltype(log)::value;
 #pragma unroll
-            for (int n = 0; n < count_of<decltype(share)>; n++)
-                share.value[0][n] = op::result<decltype(log)::value>(a.factors, share.value[0][n],
-                                                                     share.value[1][n], {0, sum});
+            for (int n = 0; n < count_of<decltype(share)>; n++) {
+                float &y = share.value[0][n];
+                y = Log && whole.x == -INFINITY && y == -INFINITY
+                        ? 0
+                        : op::result<Log>(a.factors, y, share.value[1][n], {0, whole.y});
+            }
         });
         share.hide(0);
         share.store(false);

@@ -106,6 +106,15 @@ struct line_share {
         }
     }
 
+    /* Of the elements that exist. */
+    SD_DEVICE float largest() const {
+        float max = -INFINITY;
+#pragma unroll
+        for (int n = 0; n < Count; n++)
+            max = n / Width * stride < left ? max_or_nan(max, value[0][n]) : max;
+        return max;
+    }
+
     /* Replaces the masked ones of value[0]. */
     SD_DEVICE void hide(float fill) {
         if (a.e.data[SD_MASK])

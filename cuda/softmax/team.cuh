@@ -28,7 +28,7 @@ struct line_team {
             /* As a loop this stays a branch. racecheck takes a predicated one for the whole warp's.
              */
 #pragma unroll 1
-        for (int round = thread == 0 ? a.p.backward : 2; round < 2; round++)
+        for (int round = thread == 0 ? first_round() : 2; round < 2; round++)
             mail(round).expect(a.from_blocks);
         mailbox::open_all();
     }
@@ -66,6 +66,10 @@ struct line_team {
     }
 
   private:
+    SD_DEVICE int first_round() const {
+        return a.p.backward && !a.e.zero_empty;
+    }
+
     static SD_DEVICE mailbox &mail(int round) {
         __shared__ mailbox boxes[2];
         return boxes[round];
@@ -113,7 +117,7 @@ struct line_team {
         if (!a.from_blocks)
             return gather(slots, a.from_warps);
 
-        if (round == a.p.backward)
+        if (round == first_round())
             mailbox::wait_for_peers();
         if ((thread & -SD_WARP) < a.from_blocks) {
             float2 message = {};

@@ -196,6 +196,14 @@ static void bad_statistics(void) {
             "max has shape [4, 1]");
     REFUSED(softdot_softmax_backward_finish(target, &x, &x, &none, &y, NULL, NULL), ARGUMENT,
             "with the number of slices on axis 1");
+    const softdot_tensor doubles = matrix(5, SOFTDOT_F64, 4, 3),
+                         more = matrix(6, SOFTDOT_F64, 4, 3);
+    REFUSED(softdot_softmax_finish(target, &doubles, &three, &more, &three, NULL, NULL), ARGUMENT,
+            "overlaps max");
+    REFUSED(softdot_softmax_finish(target, &doubles, &three, &more, &more, NULL, NULL), ARGUMENT,
+            "overlaps sum");
+    REFUSED(softdot_softmax_backward_finish(target, &doubles, &three, &more, &more, NULL, NULL),
+            ARGUMENT, "overlaps sum");
     softdot_softmax_options options = SOFTDOT_SOFTMAX_OPTIONS_INIT;
     options.scale = 1e-30;
     REFUSED(softdot_softmax_stats(target, &x, &one, &other, &options, NULL), ARGUMENT,

@@ -119,6 +119,28 @@ def test_gradients(device, rng, gradients, log, dtype, bias_shape, tolerance):
         assert abs(actual.astype(np.float64) - exact).max() <= tolerance * abs(exact).max()
 
 
+@pytest.mark.parametrize("gradients", [torch_gradients, jax_gradients])
+def test_a_row_that_a_bias_empties_has_no_gradient(device, gradients):
+    x, dy = np.zeros((2, 2), np.float32), np.float32([[1, 2], [1, 2]])
+    bias = np.float32([[-np.inf, -np.inf], [-np.inf, 0]])
+    function = functools.partial(softdot.log_softmax, empty_rows="zero")
+    for actual in gradients(function, x, dy, bias, np.ones(2, bool), device):
+        np.testing.assert_array_equal(actual, [[0, 0], [1, -1]])
+
+
+@pytest.mark.parametrize("gradients", [torch_gradients, jax_gradients])
+def test_a_large_scale_restores_a_gradient_that_underflows(device, gradients):
+    x, dy = np.zeros(2, np.float32), np.float32([1e-20, 0])
+    function = functools.partial(softdot.softmax, scale=2.0**60)
+    dx, _ = gradients(function, x, dy, np.float32([np.log(1e-30), 0]), np.ones(2, bool), device)
+    np.testing.assert_allclose(dx, [1.1529215e-32, -1.1529215e-32], rtol=1e-5)
+
+
+def test_the_gradient_of_a_scale_is_not_dropped():
+    with pytest.raises(RuntimeError, match="scale has no gradient"):
+        softdot.softmax(torch.ones(3), scale=torch.tensor(0.5, requires_grad=True))
+
+
 def test_only_x_has_a_gradient(rng):
     x, dy, bias, mask = map(torch.from_numpy, attention(rng, np.float64))
     y = softdot.log_softmax(x.requires_grad_(), scale=0.3, bias=bias, mask=mask, causal=True)

@@ -166,7 +166,7 @@ static double *expectations(const softmax_case *c, softdot_softmax_options optio
     options.scale = c->bias.present && !c->backward ? 1 : scale;
     for (int64_t line = 0; line < l.count; line++) {
         const int64_t start = line_start(l, line);
-        bool empty = c->zero_empty && !c->backward;
+        bool empty = c->zero_empty && (!c->backward || c->log);
         for (int64_t i = 0, index = start; i < l.length; i++, index += l.inner) {
             x[i] = c->backward ? get_value(&in->x, index) : logit(c, in, scale, index);
             dy[i] = c->backward ? get_value(&in->dy, index) : 0;
@@ -176,7 +176,7 @@ static double *expectations(const softmax_case *c, softdot_softmax_options optio
         oracle_softmax(c->in, &options, l.length, x, c->backward ? dy : NULL, exact, bound);
         for (int64_t i = 0; i < l.length; i++)
             if (empty || (c->backward && is_masked(c, in, start + i * l.inner))) {
-                exact[i] = empty && c->log ? -INFINITY : 0;
+                exact[i] = empty && c->log && !c->backward ? -INFINITY : 0;
                 bound[i] = 0;
             }
     }

@@ -121,6 +121,23 @@ static void masked_gradients_are_zero_even_in_nan_rows(void) {
                                 variant / 2));
 }
 
+/* Even lines are empty. Each other one has a single y that is not -inf, at its start or its end. */
+static double empty_or_certain(int64_t line, int64_t i, int64_t length) {
+    return line % 2 && i == (line % 4 == 1 ? 0 : length - 1) ? 0 : -INFINITY;
+}
+
+static void an_empty_log_softmax_has_no_gradient(void) {
+    for (int variant = 0; variant < COUNT(regimes) * 4; variant++) {
+        softmax_case c = {.backward = true, .log = true, .x = empty_or_certain, .zero_empty = true};
+        set_type_pair(&c, (variant + variant / 4) % TYPE_PAIRS);
+        c.slices = variant % 4 < 2 ? 0 : 1 + variant % 2 * 2;
+        c.in_place = c.in == c.out && variant % 4 == 1 ? OVER_FIRST : APART;
+        check_softmax(in_regime(c, variant / 4));
+    }
+    check_softmax((softmax_case){SHAPE(4, 70000), 1, .backward = true, .log = true,
+                                 .x = empty_or_certain, .zero_empty = true});
+}
+
 /* Rounding this NaN to bf16 as if it were a number would give zero. */
 static void a_bias_with_any_nan_makes_its_row_nan(void) {
     array x = make_array(SOFTDOT_BF16, SHAPE(2, 64), DENSE, INPUT);
@@ -188,6 +205,7 @@ const test_case softmax_mask_cases[] = {
     CASE(masked_values_are_ignored),
     CASE(empty_rows),
     CASE(masked_gradients_are_zero_even_in_nan_rows),
+    CASE(an_empty_log_softmax_has_no_gradient),
     CASE(a_bias_with_any_nan_makes_its_row_nan),
     CASE(extreme_scales),
     CASE(random_problems),

@@ -1,4 +1,6 @@
 /* Lines that are cut into slices must meet the bounds of whole ones. */
+#include <float.h>
+
 #include "backends/formats.h"
 #include "tests/softmax/check.h"
 
@@ -112,6 +114,35 @@ static void large_values_with_a_scale(void) {
     }
 }
 
+/* A line's largest values are neighbouring doubles, some of them equal. */
+static double next_to_offset(int64_t line, int64_t i, int64_t length) {
+    (void)i, (void)length;
+    double value = offset * (1 - (double)line / 97);
+    for (int64_t steps = random_below(4); steps > 0; steps--)
+        value = nextafter(value, 0);
+    return value;
+}
+
+static double small_then_lowest(int64_t line, int64_t i, int64_t length) {
+    (void)line, (void)length;
+    return i < 2 ? (double)i + 1 : -DBL_MAX;
+}
+
+/* scale * max may lose the last place of a double, or overflow. */
+static void doubles_of_any_size_with_a_scale(void) {
+    const double offsets[] = {1e15, -4e15, 1e17, -1e18, 1e100, 1e308, DBL_MAX, -DBL_MAX};
+    const double scales[] = {1.7, 2, 0.3, 1e18};
+    for (int variant = 0; variant < COUNT(offsets) * COUNT(scales) * 2; variant++) {
+        offset = offsets[variant / 8];
+        check_softmax((softmax_case){SHAPE(40, 9), 1, SOFTDOT_F64, .log = variant % 2,
+                                     .scale = scales[variant / 2 % 4], .x = next_to_offset,
+                                     .slices = 3});
+    }
+    for (int trial = 0; trial < 20; trial++) /* each cuts the line at random */
+        check_softmax((softmax_case){SHAPE(1, 4), 1, SOFTDOT_F64, .scale = 2,
+                                     .x = small_then_lowest, .slices = 2});
+}
+
 static void statistics_give_logsumexp(void) {
     const double values[][3] = {{1, 2, 3}, {-INFINITY, -INFINITY, -INFINITY}, {0, NAN, 0}};
     array x = make_array(SOFTDOT_F32, SHAPE(3, 3), DENSE, INPUT);
@@ -141,6 +172,7 @@ static void statistics_give_logsumexp(void) {
 }
 
 const test_case softmax_slice_cases[] = {
-    CASE(every_regime_and_mode),     CASE(special_values), CASE(large_values_with_a_scale),
+    CASE(every_regime_and_mode),     CASE(special_values),
+    CASE(large_values_with_a_scale), CASE(doubles_of_any_size_with_a_scale),
     CASE(statistics_give_logsumexp), END_OF_CASES,
 };

@@ -145,6 +145,51 @@ static void log_backward_keeps_small_probabilities(void) {
         (softmax_case){.backward = true, .log = true, .x = unlikely, .dy = scaled_loss});
 }
 
+SOURCE(rare_then_likely, i == 0 ? 1e-30 : i == 1)
+SOURCE(tiny_first, i == 0 ? 1e-20 : 0)
+SOURCE(log_rare_then_likely, i == 0 ? -69 : i == 1 ? 0 : -INFINITY)
+SOURCE(tiny_second, i == 1 ? 1e-20 : 0)
+SOURCE(each_term_underflows, i == 0 ? 0 : 0x1p-130)
+SOURCE(mostly_first, i == 0 ? 0.5 : 0x1p-21)
+
+static void check_f64_gradient(bool log, double scale, double y0, double dy0, double dy1,
+                               const double expected[2]) {
+    array all = make_array(SOFTDOT_F64, SHAPE(3, 2), DENSE, INPUT);
+    const double values[] = {y0, !log, dy0, dy1, 0, 0};
+    for (int i = 0; i < COUNT(values); i++)
+        set_value(&all, i, values[i]);
+    double *data = upload(&all).data;
+    softdot_tensor v[3];
+    for (int64_t i = 0; i < 3; i++)
+        v[i] = softdot_matrix(data + 2 * i, SOFTDOT_F64, 1, 2);
+    softdot_softmax_options options = SOFTDOT_SOFTMAX_OPTIONS_INIT;
+    options.log = log;
+    options.scale = scale;
+    CHECK_OK(softdot_softmax_backward(target, &v[0], &v[1], &v[2], &options, NULL));
+    download(&all);
+    for (int i = 0; i < 2; i++)
+        CHECK(fabs(get_value(&all, 4 + i) - expected[i]) <= 1e-12 * fabs(expected[i]),
+              "dx[%d] is %g, not %g", i, get_value(&all, 4 + i), expected[i]);
+    free_array(&all);
+}
+
+static void a_large_scale_restores_what_underflows(void) {
+    for (double scale = 0x1p60; scale > 1; scale /= 0x1p12)
+        for (int slices = 0; slices <= 2; slices += 2) {
+            check_softmax((softmax_case){SHAPE(1, 2), 1, .backward = true, .scale = scale,
+                                         .x = rare_then_likely, .dy = tiny_first,
+                                         .slices = slices});
+            check_softmax((softmax_case){SHAPE(3, 40), 1, .backward = true, .log = true,
+                                         .scale = scale, .x = log_rare_then_likely,
+                                         .dy = tiny_second, .slices = slices});
+        }
+    check_softmax((softmax_case){SHAPE(1, 1 << 20), 1, .backward = true, .scale = 4096,
+                                 .x = mostly_first, .dy = each_term_underflows});
+    check_f64_gradient(false, 1e300, 1e-300, 1e-200, 0, (const double[]){1e-200, -1e-200});
+    check_f64_gradient(true, 1e300, -800, 0, 1e-200,
+                       (const double[]){-exp(-400) * 1e100 * exp(-400), 0});
+}
+
 /* With y = 1 and dy summing to 0, dx is 1.5 * dy: exact in f32, and a tie for half the codes. */
 static void sixteen_bit_ties_go_to_even(void) {
     for (int variant = 0; variant < 4; variant++) {
@@ -185,6 +230,7 @@ const test_case softmax_value_cases[] = {
     CASE(sixteen_bit_inputs_sum_in_f32),
     CASE(sixteen_bit_ties_go_to_even),
     CASE(backward_by_hand),
+    CASE(a_large_scale_restores_what_underflows),
     CASE(log_backward_keeps_small_probabilities),
     END_OF_CASES,
 };

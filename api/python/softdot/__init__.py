@@ -84,16 +84,17 @@ def softmax_backward(
     log: bool = False,
     mask: _A | None = None,
     causal: bool = False,
+    empty_rows: _codes.EmptyRows = "nan",
     out: _A | None = None,
 ) -> _A:
     """The gradient of x, from the output y of `softmax` (or `log_softmax`) and y's gradient.
 
-    It is 0 at masked positions. PyTorch's autograd and jax.grad call this by themselves. `out` may
-    be y or dy.
+    It is 0 at masked positions, and with empty_rows="zero" in an empty row. PyTorch's autograd and
+    jax.grad call this by themselves. `out` may be y or dy.
     """
     framework = framework_for(y, "y", out, mask=mask)
     check_same(framework, dy, "dy")
-    options = axis, scale, bool(log), _codes.flags_of(causal, "nan", False)
+    options = axis, scale, bool(log), _codes.flags_of(causal, empty_rows, False)
     dx: _A = framework.backward(y, dy, mask, (), options, out)
     return dx
 
@@ -122,9 +123,9 @@ def quantize(
     framework = framework_for(x, "x", None if out is None else out.data)
     if (
         isinstance(tensor_scale, numbers.Real)
-        and not 2.0**-120 <= float(tensor_scale) <= _LARGEST_FLOAT32
+        and not 2.0**-149 <= float(tensor_scale) <= _LARGEST_FLOAT32
     ):
-        raise ValueError(f"tensor_scale is {tensor_scale}, but must be a float32 from 2**-120 up")
+        raise ValueError(f"tensor_scale is {tensor_scale}, but must be a positive float32")
     kept = tensor_scale_of(framework, tensor_scale, format, x)
     if out is not None:
         framework.quantize(

@@ -151,16 +151,16 @@ def softmax_forward(x: Array, bias: Array, mask: Array, *settings: Any) -> tuple
 def softmax_gradient(
     options: Options, dtypes: tuple[DType, DType], saved: Any, dy: Array
 ) -> tuple[Array, Array, None]:
-    (y, bias, mask), (axis, scale, log, flags) = saved, options
+    (y, bias, mask), (axis, _, log, flags) = saved, options
+    (dx,) = launch(BACKWARD, options, y, dy, mask, (), [result(y.shape, y.dtype)])
     if bias is None:
-        (dx,) = launch(BACKWARD, options, y, dy, mask, (), [result(y.shape, y.dtype)])
         return dx.astype(dtypes[0]), None, None
     # The bias's gradient is a sum, so its terms are not rounded to 16 bits first.
     wide = result(y.shape, jnp.promote_types(y.dtype, np.float32))
     (dz,) = launch(BACKWARD, (axis, 1.0, log, flags), y, dy, mask, (), [wide])
     shape = (1,) * (y.ndim - bias.ndim) + bias.shape
     summed = dz.sum([d for d, extent in enumerate(shape) if extent == 1]).reshape(bias.shape)
-    return (dz * scale).astype(dtypes[0]), summed.astype(bias.dtype), None
+    return dx.astype(dtypes[0]), summed.astype(bias.dtype), None
 
 
 softmax.defvjp(softmax_forward, softmax_gradient)

@@ -102,6 +102,8 @@ class Torch(Framework):
         dtype: DType,
         out: Array,
     ) -> Array:
+        if isinstance(options[1], torch.Tensor):
+            check_gradients("softmax's scale", False, options[1])
         if is_unobserved(x, bias, mask, out, *stats):
             return written(eager.softmax(x, bias, mask, stats, options, dtype, out), out)
         call = "sharded.finish" if stats else "softmax" if out is None else "softmax with out="

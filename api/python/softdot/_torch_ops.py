@@ -94,11 +94,12 @@ def input_gradients(
 ) -> tuple[Tensor, Tensor | None]:
     """Of x and the bias. `backward` computes the gradient for a scale, as a dtype."""
     dtype = ctx.saved_tensors[0].dtype
+    dx = backward(scale, dtype).to(ctx.dtype)
     if not ctx.needs_input_grad[1]:
-        return backward(scale, dtype).to(ctx.dtype), None
+        return dx, None
     # The bias's gradient is a sum, so its terms are not rounded to 16 bits first.
     dz = backward(1.0, torch.promote_types(dtype, torch.float32))
-    return (dz * scale).to(ctx.dtype), dz.sum_to_size(ctx.bias[0]).to(ctx.bias[1])
+    return dx, dz.sum_to_size(ctx.bias[0]).to(ctx.bias[1])
 
 
 def save_output(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:

@@ -50,13 +50,14 @@ class _Softmax(torch.autograd.Function):
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        (y, mask), (group, axis, scale, log, *_) = ctx.saved_tensors, ctx.settings
-        sums = torch.cat(_gather(sharded.backward_stats(y, dy, axis, log=log), group), axis)
+        (y, mask), (group, axis, scale, log, empty_rows, _) = ctx.saved_tensors, ctx.settings
+        own = sharded.backward_stats(y, dy, axis, scale=scale, log=log, empty_rows=empty_rows)
+        sums = torch.cat(_gather(own, group), axis)
 
         def gradient(scale: float, dtype: torch.dtype) -> Tensor:
             dx = torch.empty_like(y, dtype=dtype)
             return sharded.backward_finish(
-                y, dy, sums, axis, scale=scale, log=log, mask=mask, out=dx
+                y, dy, sums, axis, scale=scale, log=log, mask=mask, empty_rows=empty_rows, out=dx
             )
 
         return *_torch_ops.input_gradients(ctx, scale, gradient), *[None] * 7

@@ -48,11 +48,23 @@ def finish(
     return y
 
 
-def backward_stats(y: _A, dy: _A, axis: int = -1, *, log: bool = False) -> _A:
-    """sum(y * dy), or with `log` sum(dy): float64, of y's shape with 1 on `axis`."""
+def backward_stats(
+    y: _A,
+    dy: _A,
+    axis: int = -1,
+    *,
+    scale: float = 1.0,
+    log: bool = False,
+    empty_rows: _codes.EmptyRows = "nan",
+) -> _A:
+    """sum(y * dy), or with `log` sum(dy): float64, of y's shape with 1 on `axis`.
+
+    The options are those that `backward_finish` will get.
+    """
     framework = framework_for(y, "y", None)
     check_same(framework, dy, "dy")
-    sum: _A = framework.backward_stats(y, dy, (axis, 1.0, bool(log), 0))
+    options = axis, scale, bool(log), _codes.flags_of(False, empty_rows, False)
+    sum: _A = framework.backward_stats(y, dy, options)
     return sum
 
 
@@ -65,11 +77,16 @@ def backward_finish(
     scale: float = 1.0,
     log: bool = False,
     mask: _A | None = None,
+    empty_rows: _codes.EmptyRows = "nan",
     out: _A | None = None,
 ) -> _A:
-    """The slice's part of the gradient, from all `backward_stats`, concatenated or added up."""
+    """The slice's part of the gradient, from all `backward_stats`, concatenated.
+
+    They may also be added up, except with both `log` and empty_rows="zero".
+    """
     framework = framework_for(y, "y", out, mask=mask)
     check_same(framework, dy, "dy")
     check_same(framework, sum, "sum")
-    dx: _A = framework.backward(y, dy, mask, (sum,), (axis, scale, bool(log), 0), out)
+    options = axis, scale, bool(log), _codes.flags_of(False, empty_rows, False)
+    dx: _A = framework.backward(y, dy, mask, (sum,), options, out)
     return dx
