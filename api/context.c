@@ -114,7 +114,7 @@ void softdot_destroy(softdot_context *ctx) {
 }
 
 const char *softdot_describe(const softdot_context *ctx) {
-    return ctx ? ctx->devices.home->description : "";
+    return ctx ? sd_described(ctx->devices.home)->description : "";
 }
 
 int softdot_thread_count(const softdot_context *ctx) {

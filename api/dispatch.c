@@ -9,7 +9,7 @@ static softdot_status check_overlap(const sd_call *call) {
     for (int o = 0; o < call->outputs; o++) {
         SD_TRY(sd_check_writable(&call->views[o]));
         for (int v = o + 1; v < call->count; v++)
-            SD_TRY(sd_check_apart(&call->views[o], &call->views[v], call->in_place));
+            SD_TRY(sd_check_apart(&call->views[o], &call->views[v]));
     }
     return SOFTDOT_OK;
 }
@@ -53,7 +53,7 @@ static softdot_status check_workspace(const sd_call *call, const softdot_exec *e
                                .stride = {1},
                                .high = (int64_t)needed};
     for (int v = 0; v < call->count; v++)
-        SD_TRY(sd_check_apart(&workspace, &call->views[v], false));
+        SD_TRY(sd_check_apart(&workspace, &call->views[v]));
     return check_place(call, place, exec->workspace, workspace.name);
 }
 
@@ -67,11 +67,24 @@ static softdot_status report_plan(softdot_plan *to, softdot_plan plan) {
     return SOFTDOT_OK;
 }
 
-static void log_plan(const sd_call *call, const softdot_plan *plan) {
+/* The caller's workspace may have any alignment, so it must have room to spare. */
+static size_t bytes_needed(const sd_plan *plan) {
+    return plan->workspace_bytes ? plan->workspace_bytes + SD_ALIGNMENT : 0;
+}
+
+static softdot_plan summary_of(sd_device *device, const sd_plan *plan) {
+    return (softdot_plan){
+        sizeof(softdot_plan),        sd_place_name((sd_place){device->backend, device->index}),
+        sd_described(device)->level, plan->kernel,
+        bytes_needed(plan),          plan->fallback};
+}
+
+static void log_plan(const sd_call *call, softdot_plan plan) {
     const sd_view *out = &call->views[0];
-    fprintf(stderr, "%s: %s %s on %s (%s), kernel %s, %zu bytes of workspace\n", call->function,
-            sd_dtype_name(out->dtype), sd_list_text(out->rank, out->shape).text, plan->backend,
-            plan->level, plan->kernel, plan->workspace_bytes);
+    fprintf(stderr, "%s: %s %s on %s (%s), kernel %s, %zu bytes of workspace%s%s\n", call->function,
+            sd_dtype_name(out->dtype), sd_list_text(out->rank, out->shape).text, plan.backend,
+            plan.level, plan.kernel, plan.workspace_bytes, plan.fallback ? "; fallback: " : "",
+            plan.fallback ? plan.fallback : "");
 }
 
 softdot_status sd_dispatch(const sd_call *call, const sd_problem *problem) {
@@ -87,26 +100,24 @@ softdot_status sd_dispatch(const sd_call *call, const sd_problem *problem) {
     sd_plan plan = {.kernel = "none"};
     if (!empty) {
         SD_TRY(pick_device(call, &device));
-        device->backend->plan(device, problem, &plan);
+        SD_TRY(device->backend->plan(device, problem, exec.stream, &plan));
     }
-    /* The caller's workspace may have any alignment, so it must have room to spare. */
-    const size_t needed = plan.workspace_bytes ? plan.workspace_bytes + SD_ALIGNMENT : 0;
-    const sd_place place = {device->backend, device->index};
-
-    if (exec.dry_run || call->ctx->verbose) {
-        const softdot_plan summary = {sizeof summary, sd_place_name(place), device->level,
-                                      plan.kernel, needed};
-        if (exec.dry_run)
-            return report_plan(exec.dry_run, summary);
-        log_plan(call, &summary);
-    }
+    if (exec.dry_run)
+        return report_plan(exec.dry_run, summary_of(device, &plan));
+    if (call->ctx->verbose)
+        log_plan(call, summary_of(device, &plan));
     if (empty)
         return SOFTDOT_OK;
 
     char *workspace = NULL;
-    if (needed && exec.workspace) {
-        SD_TRY(check_workspace(call, &exec, place, needed));
+    if (plan.workspace_bytes && exec.workspace) {
+        SD_TRY(check_workspace(call, &exec, (sd_place){device->backend, device->index},
+                               bytes_needed(&plan)));
         workspace = (char *)exec.workspace + (-(uintptr_t)exec.workspace & (SD_ALIGNMENT - 1));
     }
-    return device->backend->run(device, problem, &plan, exec.stream, workspace);
+    const char *planned = plan.kernel;
+    SD_TRY(device->backend->run(device, problem, &plan, exec.stream, workspace));
+    if (call->ctx->verbose && plan.kernel != planned)
+        log_plan(call, summary_of(device, &plan));
+    return SOFTDOT_OK;
 }

@@ -11,7 +11,6 @@ typedef struct sd_call {
     const softdot_exec *exec;
     const sd_view *views; /* the outputs, then the inputs */
     int outputs, count;
-    bool in_place; /* an output may be the same view as an input */
 } sd_call;
 
 /* Checks what concerns the views together (overlap, location), then runs `problem`. If the first

@@ -20,15 +20,16 @@ typedef struct sd_caps {
 typedef struct sd_device {
     const struct sd_backend *backend;
     int index;
-    const char *level;
+    const char *level; /* this and the description are known after the backend's `describe` */
     char description[192];
     int threads; /* of the host; 0 for other devices */
 } sd_device;
 
 typedef struct sd_plan {
     const char *kernel;
+    const char *fallback; /* as in softdot_plan */
     size_t workspace_bytes;
-    int64_t detail[32]; /* the backend's own plan, copied in and out */
+    int64_t detail[40]; /* the backend's own plan, copied in and out */
 } sd_plan;
 
 /* A function that fails has called sd_fail. */
@@ -38,6 +39,8 @@ typedef struct sd_backend {
     int (*count)(char *why, size_t why_size);
     softdot_status (*open)(int index, const sd_caps *caps, sd_device **device);
     void (*close)(sd_device *device);
+    /* Does the part of opening that an idle device should be spared. NULL if there is none. */
+    void (*describe)(sd_device *device);
     /* The device whose memory this is, or -1. NULL for the host, which has all other memory. */
     int (*locate)(const void *pointer);
 
@@ -47,11 +50,20 @@ typedef struct sd_backend {
                            void *stream);
     softdot_status (*synchronize)(sd_device *device, void *stream);
 
-    /* Every problem has a plan. Planning touches no data. */
-    void (*plan)(const sd_device *device, const sd_problem *problem, sd_plan *plan);
-    /* `workspace` holds the plan's bytes, or is NULL for the backend to allocate them. */
-    softdot_status (*run)(sd_device *device, const sd_problem *problem, const sd_plan *plan,
-                          void *stream, void *workspace);
+    /* Every problem has a plan, unless the device cannot be used at all. Planning touches no data.
+     */
+    softdot_status (*plan)(sd_device *device, const sd_problem *problem, void *stream,
+                           sd_plan *plan);
+    /* `workspace` holds the plan's bytes, or is NULL for the backend to allocate them. A backend
+     * that has to depart from the plan changes its kernel and fallback. */
+    softdot_status (*run)(sd_device *device, const sd_problem *problem, sd_plan *plan, void *stream,
+                          void *workspace);
 } sd_backend;
+
+static inline const sd_device *sd_described(sd_device *device) {
+    if (device->backend->describe)
+        device->backend->describe(device);
+    return device;
+}
 
 #endif

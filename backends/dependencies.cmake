@@ -4,13 +4,16 @@
 
 set(softdot_link_libraries m pthread)
 
+# A further argument says what is wrong with a dependency that is there.
 function(softdot_report name found with without)
+    set(problem "not found" ${ARGN})
+    list(GET problem -1 problem)
     if(found)
         message(STATUS "softdot: ${name}: ${with}")
     elseif(SOFTDOT_${name} AND NOT SOFTDOT_${name} STREQUAL "AUTO")
-        message(FATAL_ERROR "SOFTDOT_${name} is ON, but ${name} was not found")
+        message(FATAL_ERROR "SOFTDOT_${name} is ON, but ${name} is ${problem}; without it ${without}")
     elseif(SOFTDOT_${name})
-        message(STATUS "softdot: ${name}: not found; ${without}")
+        message(STATUS "softdot: ${name}: ${problem}; ${without}")
     else()
         message(STATUS "softdot: ${name}: turned off; ${without}")
     endif()
@@ -40,16 +43,25 @@ softdot_report(HWLOC ${found} "${SOFTDOT_HWLOC_LIBRARY}"
                "cache sizes will be typical values, and hardware threads will count as cores")
 
 set(found FALSE)
+set(too_old "")
+set(oldest_cuda 12.1) # the first that knows st.async
 if(SOFTDOT_CUDA)
     include(CheckLanguage)
     check_language(CUDA)
+    # This comes before enable_language, at which an old compiler may already fail.
     if(CMAKE_CUDA_COMPILER)
+        execute_process(COMMAND ${CMAKE_CUDA_COMPILER} --version OUTPUT_VARIABLE text ERROR_QUIET)
+        if(text MATCHES "release ([0-9]+\\.[0-9]+)" AND CMAKE_MATCH_1 VERSION_LESS oldest_cuda)
+            set(too_old "too old, at version ${CMAKE_MATCH_1} (${CMAKE_CUDA_COMPILER})")
+        endif()
+    endif()
+    if(CMAKE_CUDA_COMPILER AND NOT too_old)
         set(CMAKE_CUDA_RUNTIME_LIBRARY None)
-        if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES)
-            set(CMAKE_CUDA_ARCHITECTURES 80) # for the compiler check; cuda/ sets its own
+        if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND "$ENV{CUDAARCHS}" STREQUAL "")
+            set(CMAKE_CUDA_ARCHITECTURES 80) # for the compiler check; cuda/ always builds this one
         endif()
         enable_language(CUDA)
-        find_package(CUDAToolkit 12.0 QUIET)
+        find_package(CUDAToolkit ${oldest_cuda} QUIET)
         if(TARGET CUDA::cudart_static)
             set(found TRUE)
             get_target_property(softdot_cudart CUDA::cudart_static IMPORTED_LOCATION)
@@ -58,4 +70,5 @@ if(SOFTDOT_CUDA)
     endif()
 endif()
 softdot_report(CUDA ${found} "version ${CUDAToolkit_VERSION}"
-               "this build is CPU-only (the GPU backend needs nvcc 12.0 or later)")
+               "this build is CPU-only (the GPU backend needs nvcc ${oldest_cuda} or later)"
+               ${too_old})

@@ -61,7 +61,9 @@ static softdot_status cpu_synchronize(sd_device *device, void *stream) {
     return SOFTDOT_OK;
 }
 
-static void cpu_plan(const sd_device *device, const sd_problem *problem, sd_plan *plan) {
+static softdot_status cpu_plan(sd_device *device, const sd_problem *problem, void *stream,
+                               sd_plan *plan) {
+    (void)stream;
     const sd_cpu *cpu = (const sd_cpu *)device;
     sd_cpu_plan own = {0};
     switch (problem->operation) {
@@ -75,6 +77,7 @@ static void cpu_plan(const sd_device *device, const sd_problem *problem, sd_plan
     plan->kernel = own.kernel;
     plan->workspace_bytes = (size_t)(own.shared_bytes + own.threads * own.thread_bytes);
     memcpy(plan->detail, &own, sizeof own);
+    return SOFTDOT_OK;
 }
 
 static void run_job(const void *argument) {
@@ -82,7 +85,7 @@ static void run_job(const void *argument) {
     job->plan.run(job);
 }
 
-static softdot_status cpu_run(sd_device *device, const sd_problem *problem, const sd_plan *plan,
+static softdot_status cpu_run(sd_device *device, const sd_problem *problem, sd_plan *plan,
                               void *stream, void *workspace) {
     (void)stream;
     /* Aligned by hand: aligned_alloc leaves fragments that keep the next call from reusing the

@@ -7,10 +7,10 @@ if(NOT softdot_has_CUDA)
 endif()
 
 softdot_add_objects(softdot_cuda
-    backend.c driver.c launch.c
+    backend.c driver.c launch.c probe.cu scratch.c survey.c
     quantize/convert.cu quantize/packed.cu
     scaled_dot/across.cu scaled_dot/blas.c scaled_dot/copy_out.cu scaled_dot/fold.cu
-    scaled_dot/launch.c scaled_dot/sm80_mma.cu scaled_dot/sm80_stream.cu
+    scaled_dot/launch.c scaled_dot/library.c scaled_dot/sm80_mma.cu scaled_dot/sm80_stream.cu
     scaled_dot/sm90_small.cu scaled_dot/sm90_wgmma.cu scaled_dot/tokens.cu
     softmax/columns.cu softmax/extras.cu softmax/f64.cu softmax/flat.cu
     softmax/launch.c softmax/launch_extras.c softmax/merge.cu
@@ -21,6 +21,25 @@ target_include_directories(softdot_cuda SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIR
 # Machine code for Ampere, Ada and Hopper, and PTX for whatever comes later. The flags are written
 # out because CMake 3.25 does not know the "a" in 90a.
 set_target_properties(softdot_cuda PROPERTIES CUDA_ARCHITECTURES OFF)
-set(flags "-gencode=arch=compute_80,code=[sm_80,compute_80]" -gencode=arch=compute_90a,code=sm_90a
-          --threads=2 -Xfatbin=-compress-all -Xcompiler=-Wall,-Wextra,-fno-exceptions)
+set(flags "-gencode=arch=compute_80,code=[sm_80,compute_80]" -gencode=arch=compute_90a,code=sm_90a)
+
+# CMAKE_CUDA_ARCHITECTURES adds machine code for later GPUs.
+set(wanted ${CMAKE_CUDA_ARCHITECTURES})
+if(wanted MATCHES "^(native|all|all-major)$")
+    string(TOUPPER ${wanted} name)
+    string(REPLACE "-" "_" name ${name})
+    set(wanted ${CMAKE_CUDA_ARCHITECTURES_${name}})
+endif()
+list(FILTER wanted EXCLUDE REGEX "-virtual$")
+list(TRANSFORM wanted REPLACE "-real$" "")
+list(FILTER wanted INCLUDE REGEX "^[1-9][0-9][0-9]")
+list(REMOVE_DUPLICATES wanted)
+set(built "sm_80, sm_90a")
+foreach(arch ${wanted})
+    list(APPEND flags -gencode=arch=compute_${arch},code=sm_${arch})
+    string(APPEND built ", sm_${arch}")
+endforeach()
+message(STATUS "softdot: machine code for ${built}, and PTX for other GPUs")
+
+list(APPEND flags --threads=2 -Xfatbin=-compress-all -Xcompiler=-Wall,-Wextra,-fno-exceptions)
 target_compile_options(softdot_cuda PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${flags}>")

@@ -37,7 +37,7 @@ struct phase_barrier {
             : "memory");
     }
 
-#if __CUDA_ARCH__ >= 900
+#if SD_HOPPER
     /* Arrives, and holds the phase open until copies of this many bytes have landed. */
     SD_DEVICE void expect(int bytes) {
         asm volatile(

@@ -7,6 +7,8 @@
 
 #include "backends/backend.h"
 
+#define GREEN_CONTEXTS_SINCE 12040
+
 /* Entry points are looked up, not linked, so that the library loads where there is no driver. */
 static struct {
     int count;
@@ -14,15 +16,21 @@ static struct {
     CUresult (*pointer_attributes)(unsigned, CUpointer_attribute *, void **, CUdeviceptr);
     CUresult (*get_context)(CUcontext *);
     CUresult (*set_context)(CUcontext);
+    CUresult (*stream_context)(CUstream, CUcontext *);
+    CUresult (*context_id)(CUcontext, unsigned long long *);
     __typeof__(cuTensorMapEncodeTiled) *encode_map;
+#if CUDA_VERSION >= GREEN_CONTEXTS_SINCE
+    __typeof__(cuCtxGetDevResource) *context_resource; /* NULL in an older driver */
+#endif
 } driver;
 
-static cudaError_t look_up(const char *name, void *slot) {
+static cudaError_t look_up(const char *name, unsigned version, void *slot) {
     enum cudaDriverEntryPointQueryResult found;
 #if CUDART_VERSION >= 12050
     const cudaError_t error =
-        cudaGetDriverEntryPointByVersion(name, slot, 12000, cudaEnableDefault, &found);
+        cudaGetDriverEntryPointByVersion(name, slot, version, cudaEnableDefault, &found);
 #else
+    (void)version;
     const cudaError_t error = cudaGetDriverEntryPoint(name, slot, cudaEnableDefault, &found);
 #endif
     return error == cudaSuccess && found != cudaDriverEntryPointSuccess ? cudaErrorSymbolNotFound
@@ -48,14 +56,24 @@ static void explain(cudaError_t error) {
 static void start_driver(void) {
     int count = 0;
     cudaError_t error = cudaGetDeviceCount(&count);
-    if (error == cudaSuccess)
-        error = look_up("cuPointerGetAttributes", &driver.pointer_attributes);
-    if (error == cudaSuccess)
-        error = look_up("cuCtxGetCurrent", &driver.get_context);
-    if (error == cudaSuccess)
-        error = look_up("cuCtxSetCurrent", &driver.set_context);
-    if (error == cudaSuccess)
-        error = look_up("cuTensorMapEncodeTiled", &driver.encode_map);
+    const struct {
+        const char *name;
+        void *slot;
+    } needed[] = {{"cuPointerGetAttributes", &driver.pointer_attributes},
+                  {"cuCtxGetCurrent", &driver.get_context},
+                  {"cuCtxSetCurrent", &driver.set_context},
+                  {"cuStreamGetCtx", &driver.stream_context},
+                  {"cuCtxGetId", &driver.context_id},
+                  {"cuTensorMapEncodeTiled", &driver.encode_map}};
+    for (size_t i = 0; i < sizeof needed / sizeof needed[0] && error == cudaSuccess; i++)
+        error = look_up(needed[i].name, 12000, needed[i].slot);
+#if CUDA_VERSION >= GREEN_CONTEXTS_SINCE
+    if (error == cudaSuccess &&
+        look_up("cuCtxGetDevResource", GREEN_CONTEXTS_SINCE, &driver.context_resource)) {
+        driver.context_resource = NULL;
+        cudaGetLastError();
+    }
+#endif
     driver.count = error == cudaSuccess ? (int)sd_min(count, SD_MAX_DEVICES) : 0;
     if (driver.count == 0)
         explain(error);
@@ -98,17 +116,36 @@ bool sd_cuda_map_bytes(void *map, const void *data, const uint64_t extent[3],
                              CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) == CUDA_SUCCESS;
 }
 
-int sd_cuda_enter(int device, sd_cuda_visit *visit) {
-    CUcontext previous = NULL;
+/* The driver's errors have the numbers of the runtime's. */
+int sd_cuda_enter(int device, void *stream, sd_cuda_visit *visit) {
+    CUcontext previous = NULL, wanted = NULL;
     int current = -1;
     driver.get_context(&previous);
     if (previous)
         cudaGetDevice(&current);
-    *visit = (sd_cuda_visit){previous, current != device};
-    return (int)(visit->switched ? cudaSetDevice(device) : cudaSuccess);
+    *visit = (sd_cuda_visit){previous, current != device, 0};
+    int error = (int)(visit->switched ? cudaSetDevice(device) : cudaSuccess);
+    if (!error)
+        error = (int)driver.stream_context(stream, &wanted);
+    if (!error && wanted != previous) {
+        visit->switched = true;
+        error = (int)driver.set_context(wanted);
+    }
+    return error ? error : (int)driver.context_id(wanted, &visit->context);
 }
 
 void sd_cuda_leave(const sd_cuda_visit *visit) {
     if (visit->switched)
         driver.set_context(visit->previous);
+}
+
+int sd_cuda_context_multiprocessors(void) {
+#if CUDA_VERSION >= GREEN_CONTEXTS_SINCE
+    CUcontext context = NULL;
+    CUdevResource resource = {.type = CU_DEV_RESOURCE_TYPE_INVALID};
+    if (driver.context_resource && driver.get_context(&context) == CUDA_SUCCESS &&
+        driver.context_resource(context, &resource, CU_DEV_RESOURCE_TYPE_SM) == CUDA_SUCCESS)
+        return (int)resource.sm.smCount;
+#endif
+    return 0;
 }

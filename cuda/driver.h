@@ -1,4 +1,4 @@
-/* What can be learnt from the CUDA driver without creating a context on any device. */
+/* What the CUDA driver can do and the runtime cannot. */
 #ifndef SOFTDOT_CUDA_DRIVER_H
 #define SOFTDOT_CUDA_DRIVER_H
 
@@ -15,15 +15,22 @@ int sd_cuda_locate(const void *pointer);
 bool sd_cuda_map_bytes(void *map, const void *data, const uint64_t extent[3],
                        const uint64_t stride[2], const uint32_t box[3]);
 
-/* Makes a device's primary context current on this thread until the matching leave. Unlike a pair
- * of cudaSetDevice calls, this never creates a context on the device that was current before. */
+/* Makes the context of `stream` current on this thread until the matching leave. For a default
+ * stream that is the current context if it is on `device`, and else the device's primary one.
+ * Unlike a pair of cudaSetDevice calls, this never creates a context on the device that was current
+ * before.
+ */
 typedef struct sd_cuda_visit {
     void *previous; /* the context to restore */
     bool switched;
+    unsigned long long context; /* a number that no other context of this process ever has */
 } sd_cuda_visit;
 
 /* Returns a cudaError_t. */
-int sd_cuda_enter(int device, sd_cuda_visit *visit);
+int sd_cuda_enter(int device, void *stream, sd_cuda_visit *visit);
 void sd_cuda_leave(const sd_cuda_visit *visit);
+
+/* The multiprocessors of the current context, or 0 if the driver cannot tell. */
+int sd_cuda_context_multiprocessors(void);
 
 #endif

@@ -4,7 +4,7 @@
 
 #include "cuda/barrier.cuh"
 
-#if __CUDA_ARCH__ >= 900
+#if SD_HOPPER
 namespace sd {
 
 constexpr int warpgroup_threads = 128;

@@ -244,6 +244,10 @@ SD_INLINE bool sd_is_packed(const sd_matrix *m, const sd_loops *loops, int view)
 
 #define SD_MERGE_THREADS 512
 
+/* The probe's limit on threads shows whether its code has Hopper's features. */
+#define SD_PROBE_THREADS(hopper) ((hopper) ? 64 : 32)
+
+const void *sd_probe_kernel(void);
 const void *sd_rows_kernel(const sd_softmax_problem *p, const sd_cuda_plan *plan);
 const void *sd_ragged_kernel(const sd_softmax_problem *p, const sd_cuda_plan *plan);
 const void *sd_flat_kernel(const sd_softmax_problem *p, const sd_cuda_plan *plan);

@@ -15,12 +15,17 @@ extern "C" {
 /* What cuBLASLt can be asked for: nothing, bf16 products, or also FP8 ones with a scale a row. */
 typedef enum sd_library { SD_LIBRARY_NONE, SD_LIBRARY_BF16, SD_LIBRARY_FP8 } sd_library;
 
+#define SD_LARGEST_CLUSTER 16 /* blocks */
+
+/* What one CUDA context offers, which in a green context is a part of the GPU. */
 typedef struct sd_gpu {
-    int arch; /* 90 if Hopper's features may be used, else 80 */
+    int arch; /* 90 if the loaded code has Hopper's features and they may be used, else 80 */
     int multiprocessors;
     int max_cluster;  /* blocks; 1 without clusters */
     int shared_bytes; /* the most that a block may have */
     sd_library library;
+    int generation; /* the major number of the compute capability */
+    bool pools;     /* scratch can be allocated in stream order */
 } sd_gpu;
 
 typedef enum sd_cuda_kernel {

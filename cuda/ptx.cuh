@@ -1,5 +1,5 @@
-/* Instructions that CUDA C++ has no direct spelling for. Hopper's are empty in other code, whose
- * plans never ask for them. */
+/* Instructions that CUDA C++ has no direct spelling for. Hopper's exist only in the sm_90a
+ * machine code. In any other code they trap, so that a wrong plan cannot pass for a result. */
 #ifndef SOFTDOT_CUDA_PTX_CUH
 #define SOFTDOT_CUDA_PTX_CUH
 
@@ -7,15 +7,19 @@
 
 #define SD_DEVICE __device__ __forceinline__
 
-#if __CUDA_ARCH__ >= 900
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+#define SD_HOPPER 1
 #define SD_ON_HOPPER(...) __VA_ARGS__
+#define SD_NEEDS_HOPPER(...) __VA_ARGS__
 #else
+#define SD_HOPPER 0
 #define SD_ON_HOPPER(...)
+#define SD_NEEDS_HOPPER(...) __trap()
 #endif
 
 namespace sd {
 
-constexpr bool on_hopper = SD_ON_HOPPER(true ||) false;
+constexpr bool on_hopper = SD_HOPPER;
 constexpr unsigned all_lanes = 0xFFFFFFFF;
 
 SD_DEVICE uint32_t shared_address(const void *pointer) {
@@ -45,12 +49,12 @@ SD_DEVICE float fast_reciprocal(float x) {
 SD_DEVICE uint32_t four_e4m3([[maybe_unused]] float a, [[maybe_unused]] float b,
                              [[maybe_unused]] float c, [[maybe_unused]] float d) {
     uint32_t codes = 0;
-    SD_ON_HOPPER(asm("{ .reg .b16 low, high;\n"
-                     "cvt.rn.satfinite.e4m3x2.f32 low, %2, %1;\n"
-                     "cvt.rn.satfinite.e4m3x2.f32 high, %4, %3;\n"
-                     "mov.b32 %0, {low, high}; }"
-                     : "=r"(codes)
-                     : "f"(a), "f"(b), "f"(c), "f"(d)));
+    SD_NEEDS_HOPPER(asm("{ .reg .b16 low, high;\n"
+                        "cvt.rn.satfinite.e4m3x2.f32 low, %2, %1;\n"
+                        "cvt.rn.satfinite.e4m3x2.f32 high, %4, %3;\n"
+                        "mov.b32 %0, {low, high}; }"
+                        : "=r"(codes)
+                        : "f"(a), "f"(b), "f"(c), "f"(d)));
     return codes;
 }
 
@@ -136,7 +140,7 @@ struct mailbox {
     uint64_t barrier;
 
     SD_DEVICE void expect([[maybe_unused]] int values) {
-        SD_ON_HOPPER(
+        SD_NEEDS_HOPPER(
             asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;\n"
                          "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;\n"
                          "fence.mbarrier_init.release.cluster;" ::"r"(shared_address(&barrier)),
@@ -146,31 +150,31 @@ struct mailbox {
 
     static SD_DEVICE void open_all() {
         __syncwarp();
-        SD_ON_HOPPER(asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory"));
+        SD_NEEDS_HOPPER(asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory"));
     }
 
     static SD_DEVICE void wait_for_peers() {
-        SD_ON_HOPPER(asm volatile("barrier.cluster.wait.aligned;" ::: "memory"));
+        SD_NEEDS_HOPPER(asm volatile("barrier.cluster.wait.aligned;" ::: "memory"));
     }
 
     /* Writes to the same shared-memory address in block `rank`. */
     SD_DEVICE void send([[maybe_unused]] float2 *shared, [[maybe_unused]] int rank,
                         [[maybe_unused]] float2 value) {
-        SD_ON_HOPPER(asm volatile("{ .reg .u32 to, barrier; .reg .b64 value;\n"
-                                  "mapa.shared::cluster.u32 to, %0, %2;\n"
-                                  "mapa.shared::cluster.u32 barrier, %1, %2;\n"
-                                  "mov.b64 value, {%3, %4};\n"
-                                  "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b64 "
-                                  "[to], value, [barrier]; }" ::"r"(shared_address(shared)),
-                                  "r"(shared_address(&barrier)), "r"(rank), "f"(value.x),
-                                  "f"(value.y)
-                                  : "memory"));
+        SD_NEEDS_HOPPER(
+            asm volatile("{ .reg .u32 to, barrier; .reg .b64 value;\n"
+                         "mapa.shared::cluster.u32 to, %0, %2;\n"
+                         "mapa.shared::cluster.u32 barrier, %1, %2;\n"
+                         "mov.b64 value, {%3, %4};\n"
+                         "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b64 "
+                         "[to], value, [barrier]; }" ::"r"(shared_address(shared)),
+                         "r"(shared_address(&barrier)), "r"(rank), "f"(value.x), "f"(value.y)
+                         : "memory"));
     }
 
     /* The same for what counts as two values. */
     SD_DEVICE void send([[maybe_unused]] float4 *shared, [[maybe_unused]] int rank,
                         [[maybe_unused]] float4 value) {
-        SD_ON_HOPPER(
+        SD_NEEDS_HOPPER(
             asm volatile("{ .reg .u32 to, barrier;\n"
                          "mapa.shared::cluster.u32 to, %0, %2;\n"
                          "mapa.shared::cluster.u32 barrier, %1, %2;\n"
@@ -182,7 +186,7 @@ struct mailbox {
     }
 
     SD_DEVICE void wait_for_all() {
-#if __CUDA_ARCH__ >= 900
+#if SD_HOPPER
         for (uint32_t done = 0; !done;)
             asm volatile("{ .reg .pred p;\n"
                          "mbarrier.try_wait.parity.shared::cta.b64 p, [%1], 0;\n"
@@ -191,6 +195,8 @@ struct mailbox {
                          : "r"(shared_address(&barrier))
                          : "memory");
         __syncwarp();
+#else
+        __trap();
 #endif
     }
 };

@@ -17,12 +17,14 @@ if(softdot_has_OPENMP)
 endif()
 if(softdot_has_CUDA)
     target_sources(softdot-tests PRIVATE
-        cuda/allocations.c cuda/dot_kernels.c cuda/extras_kernels.c cuda/softmax_kernels.c
-        cuda/streams.c cuda/workload.c)
-    # With these the tests can force a plan, and make an allocation fail.
+        cuda/allocations.c cuda/dot_kernels.c cuda/exact_sums.c cuda/extras_kernels.c cuda/routes.c
+        cuda/softmax_kernels.c cuda/streams.c cuda/surroundings.c cuda/workload.c)
+    # With these the tests can force a plan, make an allocation fail, and describe another GPU.
     target_link_options(softdot-tests PRIVATE
         LINKER:--wrap=sd_cuda_plan_dot,--wrap=cudaMallocFromPoolAsync,--wrap=cudaFreeAsync
-        LINKER:--wrap=cudaMemPoolCreate,--wrap=cudaMemPoolDestroy)
+        LINKER:--wrap=cudaMemPoolCreate,--wrap=cudaMemPoolDestroy
+        LINKER:--wrap=sd_blas_refusal,--wrap=sd_blas_multiply
+        LINKER:--wrap=sd_open_survey,--wrap=sd_survey_context,--wrap=cudaFuncGetAttributes)
     target_compile_definitions(softdot-tests PRIVATE SD_HAVE_CUDA)
     target_include_directories(softdot-tests SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})
 endif()
@@ -83,14 +85,15 @@ endif()
 if(softdot_has_CUDA)
     list(APPEND operations softmax_kernels extras_kernels dot_kernels)
     softdot_add_groups(cuda TARGET cuda GROUPS ${operations} errors contexts streams
-                       gpu_allocations LABELS gpu)
+                       gpu_allocations gpu_surroundings exact_sums LABELS gpu)
     softdot_add_groups(cuda TARGET cuda GROUPS softmax_large softmax_long_sums LABELS gpu large)
-    softdot_add_groups(sm80 TARGET cuda GROUPS ${operations} streams LABELS gpu
+    softdot_add_groups(sm80 TARGET cuda GROUPS ${operations} streams exact_sums LABELS gpu
                        ENVIRONMENT SOFTDOT_MAX_ARCH=sm80)
     softdot_add_groups(no_cublas TARGET cuda GROUPS scaled_dot storage_products dot_kernels LABELS gpu
                        ENVIRONMENT SOFTDOT_CUBLAS=0)
     softdot_add_groups(ptx TARGET cuda GROUPS ${operations} LABELS gpu
                        ENVIRONMENT CUDA_FORCE_PTX_JIT=1)
+    softdot_add_groups(jit TARGET cuda GROUPS ptx_only LABELS gpu ENVIRONMENT CUDA_FORCE_JIT=1)
     list(TRANSFORM operations PREPEND ptx. OUTPUT_VARIABLE compiling)
     set_tests_properties(${compiling} PROPERTIES COST 100) # they take longest, so they start first
 
@@ -164,6 +167,12 @@ function(softdot_add_client route)
     set_tests_properties(package.${route} PROPERTIES LABELS "package;${ARGN}" RESOURCE_LOCK install)
 endfunction()
 
+if(softdot_has_CUDA)
+    add_test(NAME package.toolkit
+             COMMAND ${CMAKE_COMMAND} -DSOURCE=${PROJECT_SOURCE_DIR} -DNVCC=${CMAKE_CUDA_COMPILER}
+                     -DVERSION=${CUDAToolkit_VERSION} -P ${CMAKE_CURRENT_SOURCE_DIR}/package/toolkit.cmake)
+    set_tests_properties(package.toolkit PROPERTIES LABELS package)
+endif()
 if(SOFTDOT_INSTALL AND NOT CMAKE_CROSSCOMPILING)
     softdot_add_client(exports)
     softdot_add_client(find_package)

@@ -184,10 +184,11 @@ typedef struct softdot_plan {
     const char *level;      /* "portable", "avx2", "avx512", "neon", "sm80", "sm90", ... */
     const char *kernel;     /* "none" if the output is empty */
     size_t workspace_bytes; /* the scratch memory that the call needs */
+    const char *fallback;   /* NULL, or why a faster kernel, such as cuBLASLt's, is not used */
 } softdot_plan;
 
 #define SOFTDOT_PLAN_INIT                                                                          \
-    { sizeof(softdot_plan), NULL, NULL, NULL, 0 }
+    { sizeof(softdot_plan), NULL, NULL, NULL, 0, NULL }
 
 /* How to run one call. A CPU call is complete when it returns. A CUDA call is queued on `stream`,
  * never synchronises, can be captured in a graph, and leaves the current device as it was. */
@@ -246,8 +247,9 @@ SOFTDOT_API softdot_status softdot_softmax(const softdot_context *ctx, const sof
  *     dx = scale * y * (dy - sum(y * dy))      or, with options.log,
  *     dx = scale * (dy - exp(y) * sum(dy))
  *
- * dx is 0 at masked positions. The options bias, empty_rows and reproducible have no effect. The
- * bias's gradient is dx at a scale of 1, summed over the axes along which the bias is broadcast.
+ * dx is 0 at masked positions, and throughout a line that empty_rows made zero. The options bias
+ * and reproducible have no effect. The bias's gradient is dx at a scale of 1, summed over the axes
+ * along which the bias is broadcast.
  *
  * y and dy share a shape and a type. dx has them too, or is F32 if they are 16-bit. dx may be the
  * same view as y or as dy.
@@ -264,10 +266,12 @@ SOFTDOT_API softdot_status softdot_softmax_backward(
  * Statistics are F64 tensors of the slice's shape, but for the axis: a _stats call writes one
  * element there, and a _finish call reads one for each slice. All four calls take the options of
  * softdot_softmax, except causal and reproducible, with the slice's own part of a bias or mask.
+ * An output shares no memory with the statistics.
  */
 
 /* With z = scale * x + bias, writes max(z) and sum(exp(z - max)); logsumexp is max + log(sum). A
  * slice that is empty, all masked or all -inf gives -inf and 0, and one with NaN or +inf two NaNs.
+ * Where z is beyond the range of F64, max is that of x.
  */
 SOFTDOT_API softdot_status softdot_softmax_stats(const softdot_context *ctx,
                                                  const softdot_tensor *x, const softdot_tensor *max,
@@ -286,7 +290,8 @@ SOFTDOT_API softdot_status softdot_softmax_backward_stats(
     const softdot_context *ctx, const softdot_tensor *y, const softdot_tensor *dy,
     const softdot_tensor *sum, const softdot_softmax_options *options, const softdot_exec *exec);
 
-/* Writes the slice's part of the gradient. The slices' sums may also come added up, as one. */
+/* Writes the slice's part of the gradient. The slices' sums may also come added up, as one, except
+ * with both options.log and empty rows of zero: each then also tells whether its slice is empty. */
 SOFTDOT_API softdot_status softdot_softmax_backward_finish(
     const softdot_context *ctx, const softdot_tensor *y, const softdot_tensor *dy,
     const softdot_tensor *sum, const softdot_tensor *dx, const softdot_softmax_options *options,
@@ -372,7 +377,7 @@ static inline softdot_operand softdot_operand_swizzled(const void *elements, con
 /* How an MX block's scale follows from its largest magnitude. Elements round to nearest even. */
 typedef enum softdot_rounding {
     SOFTDOT_ROUNDING_FLOOR = 0, /* the OCP rule; a block's largest values may saturate */
-    SOFTDOT_ROUNDING_RCEIL = 1  /* the smallest power of two at which nothing saturates */
+    SOFTDOT_ROUNDING_RCEIL = 1  /* the smallest power of two that covers the largest value */
 } softdot_rounding;
 
 typedef struct softdot_quantize_options {

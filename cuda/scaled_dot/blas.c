@@ -1,5 +1,7 @@
 #include "cuda/scaled_dot/blas.h"
 
+#define NOT_INSTALLED "cuBLASLt is not installed"
+
 #if __has_include(<cublasLt.h>)
 #include <cublasLt.h>
 #include <dlfcn.h>
@@ -7,12 +9,16 @@
 #include <stdio.h>
 
 #include "backends/backend.h"
+#include "cuda/capture.h"
+#include "cuda/scaled_dot/blas_faults.h"
 
 #define ROW_SCALES_SINCE 120900
+#define CANDIDATES 8 /* algorithms to ask for if the best is not safe */
 
 // clang-format off
 #define FUNCTIONS(X) \
-    X(GetVersion) X(Create) X(Matmul) X(MatmulAlgoGetHeuristic) \
+    X(GetVersion) X(Create) X(Matmul) X(MatmulAlgoGetHeuristic) X(MatmulAlgoCheck) \
+    X(MatmulAlgoConfigGetAttribute) X(MatmulAlgoConfigSetAttribute) \
     X(MatmulDescCreate) X(MatmulDescDestroy) X(MatmulDescSetAttribute) \
     X(MatrixLayoutCreate) X(MatrixLayoutDestroy) X(MatrixLayoutSetAttribute) \
     X(MatmulPreferenceCreate) X(MatmulPreferenceDestroy) X(MatmulPreferenceSetAttribute)
@@ -23,6 +29,7 @@
 static struct {
     FUNCTIONS(DECLARE)
     sd_library level;
+    int version;
     /* Never destroyed: destroying one waits for its device. */
     cublasLtHandle_t handles[SD_MAX_DEVICES];
 } lt;
@@ -39,10 +46,12 @@ static void load(void) {
     void *library = dlopen(name, RTLD_NOW | RTLD_LOCAL);
     bool found = library != NULL;
     FUNCTIONS(LOOK_UP)
-    if (found)
-        lt.level = CUBLAS_VERSION >= ROW_SCALES_SINCE && lt.GetVersion() >= ROW_SCALES_SINCE
-                       ? SD_LIBRARY_FP8
-                       : SD_LIBRARY_BF16;
+    if (!found)
+        return;
+    lt.version = (int)lt.GetVersion();
+    lt.level = CUBLAS_VERSION >= ROW_SCALES_SINCE && lt.version >= ROW_SCALES_SINCE
+                   ? SD_LIBRARY_FP8
+                   : SD_LIBRARY_BF16;
 }
 
 sd_library sd_blas_load(void) {
@@ -66,9 +75,11 @@ static cublasLtHandle_t current_handle(void) {
 
 /* cuBLASLt is column-major, so it computes C^T = B * A^T. Nonzero results are failures. */
 typedef struct call {
+    cublasLtHandle_t handle;
     cublasLtMatmulDesc_t product;
     cublasLtMatrixLayout_t b, a, c;
     cublasLtMatmulPreference_t preference;
+    cublasLtMatmulAlgo_t algorithm;
 } call;
 
 #define SET(kind, object, attribute, type, value)                                                  \
@@ -105,8 +116,9 @@ static bool set_row_scales(const call *c, const sd_blas_operand *a, const sd_bla
 #endif
 }
 
-static bool describe(call *c, const sd_dot_problem *p, const sd_blas_operand *a,
-                     const sd_blas_operand *b, size_t workspace_bytes) {
+static bool describe(call *c, const sd_gpu *gpu, const sd_blas_product *product) {
+    const sd_dot_problem *p = &product->p;
+    const sd_blas_operand *a = &product->a, *b = &product->b;
     const int unit = sd_unit_bytes(p->c_type);
     const int64_t pitch = p->m > 1 ? p->c_row_stride : sd_round_up(p->n * unit, 16);
     const uintptr_t starts =
@@ -118,13 +130,17 @@ static bool describe(call *c, const sd_dot_problem *p, const sd_blas_operand *a,
                 b->across ? CUBLAS_OP_N : CUBLAS_OP_T) &&
            !SET(MatmulDesc, c->product, CUBLASLT_MATMUL_DESC_TRANSB, int32_t,
                 a->across ? CUBLAS_OP_T : CUBLAS_OP_N) &&
+           !SET(MatmulDesc, c->product, CUBLASLT_MATMUL_DESC_SM_COUNT_TARGET, int32_t,
+                gpu->multiprocessors) &&
+           (!product->alpha || !SET(MatmulDesc, c->product, CUBLASLT_MATMUL_DESC_POINTER_MODE,
+                                    int32_t, CUBLASLT_POINTER_MODE_DEVICE)) &&
            (!a->row_scales || set_row_scales(c, a, b)) && lay_out_operand(&c->b, p, b, p->n) &&
            lay_out_operand(&c->a, p, a, p->m) &&
            lay_out(&c->c, unit == 4 ? CUDA_R_32F : CUDA_R_16BF, unit, p->n, p->m, pitch,
                    p->batch.count, p->batch.stride[0][SD_C]) &&
            !lt.MatmulPreferenceCreate(&c->preference) &&
            !SET(MatmulPreference, c->preference, CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, uint64_t,
-                workspace_bytes) &&
+                product->workspace_bytes) &&
            /* The other ways to add up a split K round to C's type in between. */
            !SET(MatmulPreference, c->preference, CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK,
                 uint32_t, CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE) &&
@@ -138,35 +154,106 @@ static bool describe(call *c, const sd_dot_problem *p, const sd_blas_operand *a,
                 uint32_t, alignment);
 }
 
-bool sd_blas_multiply(const sd_dot_problem *p, const sd_blas_operand *a, const sd_blas_operand *b,
-                      const float *alpha, void *workspace, size_t workspace_bytes,
-                      cudaStream_t stream) {
-    /* Its first calls allocate and load code, which a graph capture forbids in other modes. */
-    enum cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
-    cudaThreadExchangeStreamCaptureMode(&mode);
-    cublasLtHandle_t handle = current_handle();
-    const float one = 1, zero = 0;
-    call c = {.product = NULL};
-    cublasLtMatmulHeuristicResult_t chosen;
+static bool read_setting(const cublasLtMatmulAlgo_t *algorithm,
+                         cublasLtMatmulAlgoConfigAttributes_t attribute, int32_t *value) {
+    size_t written;
+    return !lt.MatmulAlgoConfigGetAttribute(algorithm, attribute, value, sizeof *value, &written);
+}
+
+/* Keeps c->algorithm clear of blas_faults.h, if need be with fewer splits of K. */
+static bool make_safe(call *c, const sd_gpu *gpu, const sd_blas_product *product) {
+    int32_t id = 0, offered = 0;
+    if (!read_setting(&c->algorithm, CUBLASLT_ALGO_CONFIG_ID, &id) ||
+        !read_setting(&c->algorithm, CUBLASLT_ALGO_CONFIG_SPLITK_NUM, &offered) ||
+        sd_blas_algorithm_is_unsafe(lt.version, gpu->generation, id))
+        return false;
+    const int64_t splits = sd_blas_safe_splits(product->p.k, sd_abs(offered));
+    if (splits == sd_abs(offered))
+        return true;
+    cublasLtMatmulHeuristicResult_t checked;
+    return !SET(MatmulAlgoConfig, &c->algorithm, CUBLASLT_ALGO_CONFIG_SPLITK_NUM, int32_t,
+                (int32_t)splits) &&
+           !SET(MatmulAlgoConfig, &c->algorithm, CUBLASLT_ALGO_CONFIG_REDUCTION_SCHEME, uint32_t,
+                splits > 1 ? CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE
+                           : CUBLASLT_REDUCTION_SCHEME_NONE) &&
+           !lt.MatmulAlgoCheck(c->handle, c->product, c->b, c->a, c->c, c->c, &c->algorithm,
+                               &checked) &&
+           checked.workspaceSize <= product->workspace_bytes;
+}
+
+static bool choose_among(call *c, const sd_gpu *gpu, const sd_blas_product *product, int most) {
+    cublasLtMatmulHeuristicResult_t offers[CANDIDATES];
     int count = 0;
-    const bool queued = handle && describe(&c, p, a, b, workspace_bytes) &&
-                        (!alpha || !SET(MatmulDesc, c.product, CUBLASLT_MATMUL_DESC_POINTER_MODE,
-                                        int32_t, CUBLASLT_POINTER_MODE_DEVICE)) &&
-                        !lt.MatmulAlgoGetHeuristic(handle, c.product, c.b, c.a, c.c, c.c,
-                                                   c.preference, 1, &chosen, &count) &&
-                        count == 1 &&
-                        !lt.Matmul(handle, c.product, alpha ? alpha : &one, b->data, c.b, a->data,
-                                   c.a, alpha ? alpha + 1 : &zero, p->c, c.c, p->c, c.c,
-                                   &chosen.algo, workspace, workspace_bytes, stream);
-    if (c.preference)
-        lt.MatmulPreferenceDestroy(c.preference);
-    const cublasLtMatrixLayout_t layouts[] = {c.a, c.b, c.c};
+    if (lt.MatmulAlgoGetHeuristic(c->handle, c->product, c->b, c->a, c->c, c->c, c->preference,
+                                  most, offers, &count))
+        return false;
+    for (int i = 0; i < count; i++) {
+        c->algorithm = offers[i].algo;
+        if (make_safe(c, gpu, product))
+            return true;
+    }
+    return false;
+}
+
+/* The legacy stream cannot be asked about while a blocking one is being captured. */
+static bool a_blocking_stream_is_captured(void) {
+    enum cudaStreamCaptureStatus status;
+    if (cudaStreamIsCapturing(cudaStreamLegacy, &status) == cudaSuccess)
+        return false;
+    cudaGetLastError();
+    return true;
+}
+
+/* Returns what sd_blas_refusal does. Either way `c` must be closed. */
+static const char *open_call(call *c, const sd_gpu *gpu, const sd_blas_product *product) {
+    *c = (call){.handle = NULL};
+    if (sd_blas_load() == SD_LIBRARY_NONE)
+        return NOT_INSTALLED;
+    if (product->a.row_scales && lt.level < SD_LIBRARY_FP8)
+        return "FP8 products need cuBLASLt 12.9 or later";
+    if (sd_blas_query_breaks_captures(lt.version) && a_blocking_stream_is_captured())
+        return "cuBLASLt 13.5 and 13.6 would destroy the capture of a blocking stream";
+    c->handle = current_handle();
+    if (!c->handle)
+        return "cuBLASLt failed to start";
+    return describe(c, gpu, product) &&
+                   (choose_among(c, gpu, product, 1) || choose_among(c, gpu, product, CANDIDATES))
+               ? NULL
+               : "cuBLASLt has no safe algorithm for this product";
+}
+
+static void close_call(const call *c) {
+    if (c->preference)
+        lt.MatmulPreferenceDestroy(c->preference);
+    const cublasLtMatrixLayout_t layouts[] = {c->a, c->b, c->c};
     for (int i = 0; i < 3; i++)
         if (layouts[i])
             lt.MatrixLayoutDestroy(layouts[i]);
-    if (c.product)
-        lt.MatmulDescDestroy(c.product);
-    cudaThreadExchangeStreamCaptureMode(&mode);
+    if (c->product)
+        lt.MatmulDescDestroy(c->product);
+}
+
+const char *sd_blas_refusal(const sd_gpu *gpu, const sd_blas_product *product) {
+    const enum cudaStreamCaptureMode mode = sd_relax_capture();
+    call c;
+    const char *refusal = open_call(&c, gpu, product);
+    close_call(&c);
+    sd_restore_capture(mode);
+    return refusal;
+}
+
+bool sd_blas_multiply(const sd_gpu *gpu, const sd_blas_product *product, cudaStream_t stream) {
+    static const float one_and_zero[] = {1, 0};
+    const float *alpha = product->alpha ? product->alpha : one_and_zero;
+    const enum cudaStreamCaptureMode mode = sd_relax_capture();
+    call c;
+    const bool queued =
+        !open_call(&c, gpu, product) &&
+        !lt.Matmul(c.handle, c.product, alpha, product->b.data, c.b, product->a.data, c.a,
+                   alpha + 1, product->p.c, c.c, product->p.c, c.c, &c.algorithm,
+                   product->workspace, product->workspace_bytes, stream);
+    close_call(&c);
+    sd_restore_capture(mode);
     return queued;
 }
 
@@ -176,10 +263,13 @@ sd_library sd_blas_load(void) {
     return SD_LIBRARY_NONE;
 }
 
-bool sd_blas_multiply(const sd_dot_problem *p, const sd_blas_operand *a, const sd_blas_operand *b,
-                      const float *alpha, void *workspace, size_t workspace_bytes,
-                      cudaStream_t stream) {
-    (void)p, (void)a, (void)b, (void)alpha, (void)workspace, (void)workspace_bytes, (void)stream;
+const char *sd_blas_refusal(const sd_gpu *gpu, const sd_blas_product *product) {
+    (void)gpu, (void)product;
+    return NOT_INSTALLED;
+}
+
+bool sd_blas_multiply(const sd_gpu *gpu, const sd_blas_product *product, cudaStream_t stream) {
+    (void)gpu, (void)product, (void)stream;
     return false;
 }
 

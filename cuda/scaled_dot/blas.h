@@ -14,13 +14,22 @@ typedef struct sd_blas_operand {
     int64_t pitch, batch_stride;
 } sd_blas_operand;
 
+/* C = A * B^T. `p` has one batch loop, and rows of C that are contiguous. */
+typedef struct sd_blas_product {
+    sd_dot_problem p;
+    sd_blas_operand a, b;
+    const float *alpha; /* NULL, or on the device a factor and then a zero */
+    void *workspace;
+    size_t workspace_bytes;
+} sd_blas_product;
+
 sd_library sd_blas_load(void);
 
-/* Queues p's product of these operands on the current device. p has one batch loop, and rows of C
- * that are contiguous. `alpha` is NULL, or on the device a factor and then a zero. If cuBLASLt
- * declines, nothing is queued and the result is false. */
-bool sd_blas_multiply(const sd_dot_problem *p, const sd_blas_operand *a, const sd_blas_operand *b,
-                      const float *alpha, void *workspace, size_t workspace_bytes,
-                      cudaStream_t stream);
+/* NULL if cuBLASLt has a safe algorithm for the product in the current context, and else a sentence
+ * on why not. It reads no memory. */
+const char *sd_blas_refusal(const sd_gpu *gpu, const sd_blas_product *product);
+
+/* If cuBLASLt refuses, nothing is queued and the result is false. */
+bool sd_blas_multiply(const sd_gpu *gpu, const sd_blas_product *product, cudaStream_t stream);
 
 #endif

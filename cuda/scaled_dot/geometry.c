@@ -1,7 +1,8 @@
 #include "cuda/scaled_dot/geometry.h"
 
-#define TOKEN_BYTES (24 * SD_MIB)   /* so that the panel stays in L2 */
-#define STAGED_BYTES (128 * SD_MIB) /* of C, out of those for panels */
+#include "cuda/scaled_dot/blas_faults.h"
+
+#define TOKEN_BYTES (24 * SD_MIB) /* so that the panel stays in L2 */
 #define STAGED_COLUMNS 16384
 #define MOST_IN_GRID 65535 /* along its second and third axes */
 
@@ -15,6 +16,44 @@ sd_dot_problem sd_dot_swapped(const sd_dot_problem *p) {
             q.batch.stride[d][SD_B + v] = p->batch.stride[d][SD_A + v];
         }
     return q;
+}
+
+/* The piece that begins at step `batch` of the loops, and at this row and column of C. */
+static sd_dot_problem piece_at(const sd_dot_problem *p, const sd_cuda_plan *plan, int64_t batch,
+                               int64_t row, int64_t column) {
+    const int last = p->batch.rank - 1;
+    int64_t offset[SD_DOT_VIEWS];
+    sd_loop_offsets(&p->batch, batch, SD_DOT_VIEWS, offset);
+    sd_dot_problem q = *p;
+    offset[SD_A] += row * p->a.row_stride;
+    offset[SD_A_SCALES] += sd_scale_row_offset(&p->a, row);
+    offset[SD_B] += column * p->b.row_stride;
+    offset[SD_B_SCALES] += sd_scale_row_offset(&p->b, column);
+    q.a = sd_matrix_at(&p->a, offset + SD_A);
+    q.b = sd_matrix_at(&p->b, offset + SD_B);
+    q.c += offset[SD_C] + row * p->c_row_stride + column * p->c_column_stride;
+    q.m = sd_min(plan->piece.m, p->m - row);
+    q.n = sd_min(plan->piece.n, p->n - column);
+    q.batch.rank = 1;
+    q.batch.count = q.batch.extent[0] =
+        sd_min(plan->piece.batch, p->batch.extent[last] - batch % p->batch.extent[last]);
+    memcpy(q.batch.stride[0], p->batch.stride[last], sizeof q.batch.stride[0]);
+    return q;
+}
+
+bool sd_next_piece(const sd_dot_problem *p, const sd_cuda_plan *plan, sd_piece_cursor *at,
+                   sd_dot_problem *piece) {
+    if (at->batch >= p->batch.count)
+        return false;
+    *piece = piece_at(p, plan, at->batch, at->row, at->column);
+    if ((at->column += piece->n) == p->n) {
+        at->column = 0;
+        if ((at->row += piece->m) == p->m) {
+            at->row = 0;
+            at->batch += piece->batch.count;
+        }
+    }
+    return true;
 }
 
 /* Whether an MX operand's rows are contiguous and aligned whole blocks, with contiguous scales. */
@@ -33,8 +72,8 @@ bool sd_is_plain_bf16(const sd_dot_problem *p, int view) {
            sd_rows_aligned(m->data, m->row_stride, &p->batch, view, 16);
 }
 
-void sd_cut_into_pieces(const sd_dot_problem *p, int64_t tile_rows, bool needs_panel,
-                        sd_cuda_plan *plan) {
+void sd_cut_into_pieces(const sd_gpu *gpu, const sd_dot_problem *p, int64_t tile_rows,
+                        bool needs_panel, sd_cuda_plan *plan) {
     const int64_t tokens = sd_tile_tokens(p, plan);
     const int64_t tile_bytes =
         needs_panel ? 2 * sd_round_up(p->k, SD_FUSED_DEPTH) * plan->registers : 0;
@@ -44,13 +83,13 @@ void sd_cut_into_pieces(const sd_dot_problem *p, int64_t tile_rows, bool needs_p
     plan->piece.n = sd_min(p->n, 4 * SD_MIB);
     const int64_t tiles = sd_ceil_div(plan->piece.m, tokens);
     const int64_t blocks = tiles * sd_ceil_div(plan->piece.n, tile_rows) * plan->segments;
-    if (tiles * tile_bytes > SD_PANEL_BYTES || blocks > INT32_MAX)
+    if (tiles * tile_bytes > sd_panel_budget(gpu) || blocks > INT32_MAX)
         return;
-    plan->piece.batch =
-        sd_even_part(sd_last_extent(p),
-                     sd_min(sd_min(SD_PANEL_BYTES / sd_max(tiles * tile_bytes, 1), MOST_IN_GRID),
-                            INT32_MAX / blocks),
-                     1);
+    plan->piece.batch = sd_even_part(
+        sd_last_extent(p),
+        sd_min(sd_min(sd_panel_budget(gpu) / sd_max(tiles * tile_bytes, 1), MOST_IN_GRID),
+               INT32_MAX / blocks),
+        1);
     plan->blocks = blocks * plan->piece.batch;
     plan->workspace_bytes = sd_distinct_matrices(p, SD_A, plan->piece.batch) * tiles * tile_bytes;
 }
@@ -141,9 +180,9 @@ sd_cuda_plan sd_fused_geometry(const sd_gpu *gpu, const sd_dot_problem *p, int c
                          .threads = SD_FUSED_THREADS,
                          .registers = columns,
                          .segments = splits};
-    if (!sd_suits_fused(p) || steps < splits)
+    if (!sd_suits_fused(p) || steps < splits || splits > gpu->max_cluster)
         return plan;
-    sd_cut_into_pieces(p, SD_FUSED_ROWS, true, &plan);
+    sd_cut_into_pieces(gpu, p, SD_FUSED_ROWS, true, &plan);
 
     /* The narrow tiles leave registers for a second block. The stages then hold the block's sums.
      */
@@ -165,7 +204,8 @@ sd_panel_layout sd_panel_layout_of(const sd_dot_problem *p, int view, int64_t ro
     const int64_t pitch = across ? m->unit_stride : m->row_stride;
     const int64_t length = across ? (view == SD_A ? p->m : p->n) : p->k;
     if (m->type == SOFTDOT_BF16 && !m->scales && (across || m->unit_stride == unit) &&
-        pitch >= 2 * length && sd_rows_aligned(m->data, pitch, &p->batch, view, 16) &&
+        pitch >= 2 * length && pitch <= SD_BLAS_LONGEST_PITCH &&
+        sd_rows_aligned(m->data, pitch, &p->batch, view, 16) &&
         p->batch.stride[p->batch.rank - 1][view] >= 0)
         return (sd_panel_layout){true, across, pitch, 0};
     sd_panel_layout l = {.across = across && sd_is_mx(m->type)};
@@ -184,17 +224,28 @@ static bool folds_to_fp8(const sd_dot_problem *p, int view) {
 static bool suits_library(const sd_dot_problem *p) {
     const int unit = sd_unit_bytes(p->c_type);
     return p->c_type != SOFTDOT_F16 && p->c_column_stride == unit && p->n % 8 == 0 &&
-           (p->m == 1 || p->c_row_stride >= p->n * unit) &&
+           (p->m == 1 ||
+            (p->c_row_stride >= p->n * unit && p->c_row_stride <= SD_BLAS_LONGEST_PITCH)) &&
            p->batch.stride[p->batch.rank - 1][SD_C] >= 0 &&
            sd_rows_aligned(p->c, p->c_row_stride, &p->batch, SD_C, 16);
 }
 
-sd_cuda_plan sd_library_geometry(const sd_dot_problem *p, bool fp8) {
+/* Whether the matrices that cuBLASLt would read for a batch share any memory. */
+static bool batch_overlaps(const sd_dot_problem *p, int view) {
+    const int64_t rows = view == SD_A ? p->m : p->n;
+    const sd_panel_layout l = sd_panel_layout_of(p, view, rows, false);
+    return l.in_place
+               ? p->batch.stride[p->batch.rank - 1][view] < l.pitch * (l.across ? p->k : rows)
+               : sd_distinct_matrices(p, view, 2) == 1;
+}
+
+sd_cuda_plan sd_library_geometry(const sd_gpu *gpu, const sd_dot_problem *p, bool fp8) {
     sd_cuda_plan plan = {.kernel = fp8 ? SD_CUDA_DOT_FP8 : SD_CUDA_DOT_PANELS,
                          .threads = 256,
                          .segments = 1,
                          .staged_c = !suits_library(p)};
-    const int64_t room = SD_PANEL_BYTES - (plan.staged_c ? STAGED_BYTES : 0);
+    const int64_t staged_bytes = sd_panel_budget(gpu) / 7 * 2; /* of C, out of that budget */
+    const int64_t room = sd_panel_budget(gpu) - (plan.staged_c ? staged_bytes : 0);
     const int64_t most_rows = sd_min(room / sd_round_up(2 * p->k + 4, 128) - 256, SD_MIB);
     if (!exact_in_bf16(p) || p->k == 0 || most_rows < 1024)
         return plan;
@@ -203,24 +254,26 @@ sd_cuda_plan sd_library_geometry(const sd_dot_problem *p, bool fp8) {
     /* The smaller operand stays whole if it can, so that the other is decoded only once. */
     plan.piece.m = sd_even_part(p->m, sd_max(most_rows / 2, most_rows - p->n), 256);
     plan.piece.n = sd_even_part(p->n, most_rows - plan.piece.m, 256);
-    if (plan.staged_c && plan.piece.m * sd_staged_pitch(plan.piece.n) > STAGED_BYTES) {
+    if (plan.staged_c && plan.piece.m * sd_staged_pitch(plan.piece.n) > staged_bytes) {
         plan.piece.m = sd_even_part(
             p->m,
             sd_min(plan.piece.m,
-                   STAGED_BYTES / sd_staged_pitch(sd_min(plan.piece.n, STAGED_COLUMNS))),
+                   staged_bytes / sd_staged_pitch(sd_min(plan.piece.n, STAGED_COLUMNS))),
             256);
         plan.piece.n = sd_even_part(
-            p->n, sd_min(plan.piece.n, STAGED_BYTES / plan.piece.m / (int64_t)sizeof(float)), 256);
+            p->n, sd_min(plan.piece.n, staged_bytes / plan.piece.m / (int64_t)sizeof(float)), 256);
     }
     const int64_t a = sd_panel_layout_of(p, SD_A, plan.piece.m, fp8).bytes,
                   b = sd_panel_layout_of(p, SD_B, plan.piece.n, fp8).bytes,
                   c = plan.staged_c ? plan.piece.m * sd_staged_pitch(plan.piece.n) : 0;
     const int64_t *stride = p->batch.stride[p->batch.rank - 1];
+    const bool overreads = sd_blas_overreads_shared_matrices(gpu->generation) &&
+                           (batch_overlaps(p, SD_A) || batch_overlaps(p, SD_B));
     plan.piece.batch =
-        fp8 || stride[SD_A_TENSOR_SCALE] || stride[SD_B_TENSOR_SCALE]
+        fp8 || overreads || stride[SD_A_TENSOR_SCALE] || stride[SD_B_TENSOR_SCALE]
             ? 1
             : sd_even_part(sd_last_extent(p),
-                           sd_min(SD_PANEL_BYTES / sd_max(a + b + c, 1), MOST_IN_GRID), 1);
+                           sd_min(sd_panel_budget(gpu) / sd_max(a + b + c, 1), MOST_IN_GRID), 1);
     plan.blocks = 1;
     plan.workspace_bytes =
         SD_BLAS_WORKSPACE + SD_ALPHA_BYTES + a * sd_distinct_matrices(p, SD_A, plan.piece.batch) +

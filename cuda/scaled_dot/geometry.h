@@ -7,8 +7,22 @@
 
 #define SD_MIB (INT64_C(1) << 20)
 #define SD_BLAS_WORKSPACE (32 * SD_MIB)
-#define SD_ALPHA_BYTES 256            /* follow it, and the panels follow them */
-#define SD_PANEL_BYTES (448 * SD_MIB) /* with cuBLASLt's own workspace, under 512 MiB */
+#define SD_ALPHA_BYTES 256 /* follow it, and the panels follow them */
+
+/* The bytes of panels in a workspace, which with cuBLASLt's own stays under 512 MiB. Without pools
+ * each stream and graph holds on to its workspace, so that is kept within 128 MiB. */
+static inline int64_t sd_panel_budget(const sd_gpu *gpu) {
+    return (gpu->pools ? 448 : 91) * SD_MIB;
+}
+
+/* Where the next piece begins: a step of the batch loops, and a row and column of C. */
+typedef struct sd_piece_cursor {
+    int64_t batch, row, column;
+} sd_piece_cursor;
+
+/* Gives a plan's pieces in turn, from a zeroed cursor. False after the last. */
+bool sd_next_piece(const sd_dot_problem *p, const sd_cuda_plan *plan, sd_piece_cursor *at,
+                   sd_dot_problem *piece);
 
 /* The same product with A and B exchanged, and C transposed. */
 sd_dot_problem sd_dot_swapped(const sd_dot_problem *p);
@@ -59,8 +73,8 @@ static inline int sd_tile_tokens(const sd_dot_problem *p, const sd_cuda_plan *pl
 }
 
 /* Sets a plan's pieces, blocks and workspace, unless its tokens do not fit. */
-void sd_cut_into_pieces(const sd_dot_problem *p, int64_t tile_rows, bool needs_panel,
-                        sd_cuda_plan *plan);
+void sd_cut_into_pieces(const sd_gpu *gpu, const sd_dot_problem *p, int64_t tile_rows,
+                        bool needs_panel, sd_cuda_plan *plan);
 
 /* Whether the kernel can read the weights. */
 bool sd_suits_fused(const sd_dot_problem *p);
@@ -95,6 +109,6 @@ sd_cuda_plan sd_mma_plan(const sd_gpu *gpu, const sd_dot_problem *p);
 sd_cuda_plan sd_small_geometry(const sd_dot_problem *p);
 sd_cuda_plan sd_stream_geometry(const sd_gpu *gpu, const sd_dot_problem *p, sd_stream_sizes sizes);
 sd_cuda_plan sd_fused_geometry(const sd_gpu *gpu, const sd_dot_problem *p, int columns, int splits);
-sd_cuda_plan sd_library_geometry(const sd_dot_problem *p, bool fp8);
+sd_cuda_plan sd_library_geometry(const sd_gpu *gpu, const sd_dot_problem *p, bool fp8);
 
 #endif

@@ -2,10 +2,9 @@
  * turns in the workspace. */
 #include "cuda/launch.h"
 
-#include "backends/loops.h"
 #include "cuda/driver.h"
-#include "cuda/scaled_dot/blas.h"
 #include "cuda/scaled_dot/geometry.h"
+#include "cuda/scaled_dot/library.h"
 
 static bool is_paired(const sd_dot_problem *p) {
     const int c_bytes = sd_unit_bytes(p->c_type);
@@ -188,131 +187,6 @@ static cudaError_t launch_stream(sd_launch l, const sd_dot_problem *p, const sd_
     return error == cudaSuccess ? sd_start(&l, kernel, &args) : error;
 }
 
-/* An operand with K contiguous, or with no contiguous axis, is simply dequantised. */
-static cudaError_t dequantize(const sd_launch *l, const sd_panel_args *a, int64_t count) {
-    sd_problem problem = {SD_DEQUANTIZE, .convert = {a->to, SOFTDOT_BF16, 2, a->from, .k = a->k}};
-    const bool swizzled = a->from.swizzled;
-    const int64_t row[SD_MAX_VIEWS] = {
-        a->to_pitch, a->from.row_stride,
-        swizzled ? 0 : a->from.scale_row_stride, [SD_ROW] = swizzled};
-    const int64_t matrix[SD_MAX_VIEWS] = {a->to_batch_stride, a->batch_stride[0],
-                                          a->batch_stride[1], a->batch_stride[2]};
-    sd_add_loop(&problem.convert.rows, count, matrix);
-    sd_add_loop(&problem.convert.rows, a->rows, row);
-    sd_finish_loops(&problem.convert.rows);
-    sd_cuda_plan plan;
-    sd_cuda_make_plan(l->gpu, &problem, &plan);
-    sd_launch own = sd_launch_of(l->gpu, l->stream, &plan);
-    own.early = l->early;
-    return sd_launch_convert(&own, &problem, &plan, true);
-}
-
-/* Makes an operand ready for cuBLASLt, taking what room it needs from `*workspace`. */
-static cudaError_t prepare(sd_launch l, const sd_dot_problem *p, int view, bool fp8,
-                           char **workspace, sd_blas_operand *operand) {
-    const sd_matrix *m = sd_operand_of(p, view);
-    const int64_t rows = view == SD_A ? p->m : p->n, *stride = &p->batch.stride[0][view];
-    const int64_t count = sd_distinct_matrices(p, view, p->batch.count);
-    const sd_panel_layout layout = sd_panel_layout_of(p, view, rows, fp8);
-    if (layout.in_place) {
-        *operand = (sd_blas_operand){m->data, NULL, layout.across, layout.pitch, stride[0]};
-        return cudaSuccess;
-    }
-    sd_panel_args args = {*m,           {stride[0], stride[1], stride[2]}, rows, p->k, *workspace,
-                          layout.pitch, .to_batch_stride = layout.bytes};
-    args.row_scales = fp8 ? (float *)(args.to + sd_round_up(rows * layout.pitch, 256)) : NULL;
-    args.packed = sd_rows_aligned(m->data, m->unit_stride, &p->batch, view, 8);
-    *operand = (sd_blas_operand){args.to, args.row_scales, layout.across, layout.pitch,
-                                 count > 1 ? layout.bytes : 0};
-    *workspace += count * layout.bytes;
-    if (!fp8 && !layout.across)
-        return dequantize(&l, &args, count);
-    l.blocks[0] = sd_ceil_div(rows, fp8 ? 8 : 256);
-    l.blocks[1] = fp8 ? 1 : sd_ceil_div(p->k, INT64_C(2) * SOFTDOT_MX_BLOCK);
-    l.blocks[2] = count;
-    return sd_start(&l, fp8 ? sd_fold_kernel(m->type) : sd_across_kernel(m->type), &args);
-}
-
-/* p with its C at `memory`. A panel of B has room for whole eights of rows, whose products go
- * unused. */
-static sd_dot_problem with_staged_c(const sd_dot_problem *p, char *memory, bool b_in_place) {
-    sd_dot_problem q = *p;
-    q.c = memory;
-    q.c_type = SOFTDOT_F32;
-    q.c_column_stride = sizeof(float);
-    q.c_row_stride = sd_staged_pitch(p->n);
-    q.batch.stride[0][SD_C] = p->m * q.c_row_stride;
-    q.n = b_in_place ? p->n : sd_round_up(p->n, 8);
-    return q;
-}
-
-static cudaError_t copy_to_c(const sd_launch *l, const sd_dot_problem *p,
-                             const sd_dot_problem *staged) {
-    const int64_t runs = sd_ceil_div(p->n, SD_COPY_OUT_RUN);
-    const sd_copy_out_args args = {(const float *)staged->c,
-                                   staged->c_row_stride / (int64_t)sizeof(float),
-                                   (unsigned)p->m,
-                                   (int)p->n,
-                                   sd_divisor_of(runs),
-                                   p->c,
-                                   p->c_type,
-                                   p->batch.stride[0][SD_C],
-                                   p->c_row_stride,
-                                   p->c_column_stride};
-    const sd_launch own = {l->gpu,
-                           l->stream,
-                           {sd_ceil_div(p->m * runs, 256 / SD_WARP), p->batch.count, 1},
-                           .threads = 256};
-    return sd_start(&own, sd_copy_out_kernel(), &args);
-}
-
-static cudaError_t launch_library(sd_launch l, const sd_dot_problem *p, const sd_cuda_plan *plan,
-                                  char *workspace) {
-    const bool fp8 = plan->kernel == SD_CUDA_DOT_FP8;
-    sd_blas_operand a, b;
-    float *alpha =
-        p->a.tensor_scale || p->b.tensor_scale ? (float *)(workspace + SD_BLAS_WORKSPACE) : NULL;
-    char *const panels = workspace + SD_BLAS_WORKSPACE + SD_ALPHA_BYTES, *next = panels;
-    cudaError_t error = prepare(l, p, SD_A, fp8, &next, &a);
-    l.early = next > panels; /* B is decoded beside A */
-    if (error == cudaSuccess)
-        error = prepare(l, p, SD_B, fp8, &next, &b);
-    if (error == cudaSuccess && alpha)
-        error = sd_start(&(sd_launch){l.gpu, l.stream, {1, 1, 1}, .threads = 1, .early = true},
-                         sd_alpha_kernel(),
-                         &(sd_alpha_args){{p->a.tensor_scale, p->b.tensor_scale}, alpha});
-    if (error != cudaSuccess)
-        return error;
-    const sd_dot_problem q = plan->staged_c ? with_staged_c(p, next, b.data == p->b.data) : *p;
-    if (sd_blas_multiply(&q, &a, &b, alpha, workspace, SD_BLAS_WORKSPACE, l.stream))
-        return plan->staged_c ? copy_to_c(&l, p, &q) : cudaSuccess;
-    const sd_cuda_plan own = sd_mma_plan(l.gpu, p);
-    return launch_mma(l, p, &own);
-}
-
-/* The piece that begins at step `batch` of the loops, and at this row and column of C. */
-static sd_dot_problem piece_at(const sd_dot_problem *p, const sd_cuda_plan *plan, int64_t batch,
-                               int64_t row, int64_t column) {
-    const int last = p->batch.rank - 1;
-    int64_t offset[SD_DOT_VIEWS];
-    sd_loop_offsets(&p->batch, batch, SD_DOT_VIEWS, offset);
-    sd_dot_problem q = *p;
-    offset[SD_A] += row * p->a.row_stride;
-    offset[SD_A_SCALES] += sd_scale_row_offset(&p->a, row);
-    offset[SD_B] += column * p->b.row_stride;
-    offset[SD_B_SCALES] += sd_scale_row_offset(&p->b, column);
-    q.a = sd_matrix_at(&p->a, offset + SD_A);
-    q.b = sd_matrix_at(&p->b, offset + SD_B);
-    q.c += offset[SD_C] + row * p->c_row_stride + column * p->c_column_stride;
-    q.m = sd_min(plan->piece.m, p->m - row);
-    q.n = sd_min(plan->piece.n, p->n - column);
-    q.batch.rank = 1;
-    q.batch.count = q.batch.extent[0] =
-        sd_min(plan->piece.batch, p->batch.extent[last] - batch % p->batch.extent[last]);
-    memcpy(q.batch.stride[0], p->batch.stride[last], sizeof q.batch.stride[0]);
-    return q;
-}
-
 cudaError_t sd_launch_dot(sd_launch l, const sd_dot_problem *given, const sd_cuda_plan *plan,
                           void *workspace) {
     if (plan->kernel == SD_CUDA_DOT_BOTH)
@@ -323,16 +197,10 @@ cudaError_t sd_launch_dot(sd_launch l, const sd_dot_problem *given, const sd_cud
     const bool streams = plan->kernel == SD_CUDA_DOT_STREAM;
     const sd_stream_layout layout = streams ? sd_stream_layout_of(&p, plan) : (sd_stream_layout){0};
     cudaError_t error = cudaSuccess;
-    for (int64_t batch = 0; batch < p.batch.count;
-         batch += piece_at(&p, plan, batch, 0, 0).batch.count)
-        for (int64_t row = 0; row < p.m; row += plan->piece.m)
-            for (int64_t column = 0; column < p.n && error == cudaSuccess;
-                 column += plan->piece.n) {
-                const sd_dot_problem piece = piece_at(&p, plan, batch, row, column);
-                error = streams ? launch_stream(l, &piece, plan, &layout, workspace)
-                        : plan->kernel == SD_CUDA_DOT_FUSED
-                            ? launch_fused(l, &piece, plan, workspace)
-                            : launch_library(l, &piece, plan, workspace);
-            }
+    sd_dot_problem piece;
+    for (sd_piece_cursor at = {0}; error == cudaSuccess && sd_next_piece(&p, plan, &at, &piece);)
+        error = streams ? launch_stream(l, &piece, plan, &layout, workspace)
+                : plan->kernel == SD_CUDA_DOT_FUSED ? launch_fused(l, &piece, plan, workspace)
+                                                    : sd_launch_library(l, &piece, plan, workspace);
     return error;
 }

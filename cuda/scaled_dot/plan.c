@@ -18,8 +18,8 @@ static double overlapping(double a, double b) {
 
 /* Clusters leave some multiprocessors of each group idle. */
 static int usable(const sd_gpu *gpu, int splits) {
-    return splits == 3  ? gpu->multiprocessors * 8 / 9
-           : splits > 3 ? gpu->multiprocessors * 10 / 11
+    return splits == 3  ? (int)sd_max(gpu->multiprocessors * 8 / 9, splits)
+           : splits > 3 ? (int)sd_max(gpu->multiprocessors * 10 / 11, splits)
                         : gpu->multiprocessors;
 }
 
@@ -215,9 +215,9 @@ static void consider_one_way(contest *c, const sd_dot_problem *p, bool swapped) 
     /* Planning must not take the host as long as a small product takes the GPU. */
     const bool has_time = c->time > TWO_LAUNCHES;
     if (gpu->library >= SD_LIBRARY_BF16 && has_time)
-        consider(c, p, swapped, sd_library_geometry(p, false));
+        consider(c, p, swapped, sd_library_geometry(gpu, p, false));
     if (gpu->library >= SD_LIBRARY_FP8 && gpu->arch >= 90 && p->fast)
-        consider(c, p, swapped, sd_library_geometry(p, true));
+        consider(c, p, swapped, sd_library_geometry(gpu, p, true));
     if (sd_suits_stream(p)) {
         double time = INFINITY;
         const sd_cuda_plan plan = plan_stream(gpu, p, c->time, &time);

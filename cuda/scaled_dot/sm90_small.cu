@@ -7,7 +7,7 @@
 namespace sd {
 namespace {
 
-#if __CUDA_ARCH__ >= 900
+#if SD_HOPPER
 constexpr int side = SD_SMALL_SIDE, stages = SD_SMALL_STAGES, loaders = 2 * warpgroup_threads;
 constexpr int tile_slots = side * SD_FUSED_DEPTH / SD_CHUNK;
 
@@ -200,7 +200,7 @@ SD_DEVICE void multiply(const sd_small_args &a) {
 
 __global__ void __launch_bounds__(SD_SMALL_THREADS)
     dot_small([[maybe_unused]] const __grid_constant__ sd_small_args a) {
-#if __CUDA_ARCH__ >= 900
+#if SD_HOPPER
     const int role = __shfl_sync(all_lanes, static_cast<int>(threadIdx.x) / warpgroup_threads, 0);
     if (role == 0) {
         multiply(a);
@@ -223,6 +223,8 @@ __global__ void __launch_bounds__(SD_SMALL_THREADS)
         else
             load_steps(across_loader<Type>(m, first_row, rows, thread), a.blocks, operand);
     });
+#else
+    __trap();
 #endif
 }
 

@@ -13,7 +13,7 @@
 namespace sd {
 namespace {
 
-#if __CUDA_ARCH__ >= 900
+#if SD_HOPPER
 /* Tensor cores cut their sums toward zero, and that bias grows with K. After this many steps the
  * sums move to ordinary f32 additions, which round. */
 constexpr int steps_per_flush = 8;
@@ -293,7 +293,7 @@ struct sum_tile {
 template <softdot_dtype Type, int Columns>
 __global__ void __launch_bounds__(SD_FUSED_THREADS, Columns <= 32 ? 2 : 1)
     dot_wgmma([[maybe_unused]] const __grid_constant__ sd_fused_args a) {
-#if __CUDA_ARCH__ >= 900
+#if SD_HOPPER
     const block_work w(a);
     float total[Columns / 2] = {};
     multiply<Type, Columns>(a, w, total);
@@ -311,6 +311,8 @@ __global__ void __launch_bounds__(SD_FUSED_THREADS, Columns <= 32 ? 2 : 1)
         __syncwarp();
         leave_cluster();
     }
+#else
+    __trap();
 #endif
 }
 

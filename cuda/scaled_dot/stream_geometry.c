@@ -96,7 +96,7 @@ sd_cuda_plan sd_stream_geometry(const sd_gpu *gpu, const sd_dot_problem *p, sd_s
     if (!sd_suits_stream(p) || steps < sizes.splits || sizes.splits > gpu->max_cluster ||
         warps > SD_STREAM_WARPS)
         return plan;
-    sd_cut_into_pieces(p, rows, !sd_is_plain_bf16(p, SD_A), &plan);
+    sd_cut_into_pieces(gpu, p, rows, !sd_is_plain_bf16(p, SD_A), &plan);
 
     plan.scale_access = scale_access_of(p);
     const sd_stream_layout l = sd_stream_layout_of(p, &plan);

@@ -1,77 +1,9 @@
-/* Each way to compute a scaled dot on a GPU. Small products would never choose most of them, so
- * these cases stand between the backend and its planner. */
-#include "cuda/scaled_dot/blas.h"
-#include "cuda/scaled_dot/geometry.h"
+/* Each way to compute a scaled dot on a GPU. */
+#include "tests/cuda/routes.h"
 #include "tests/cuda/workload.h"
 #include "tests/mx/product.h"
 
 extern const test_case scaled_dot_cases[], storage_product_cases[];
-
-typedef enum route { PLANNED, MMA, SMALL, STREAM, FUSED, LIBRARY } route;
-
-/* A route that cannot serve a problem leaves it to mma.sync. */
-static struct forcing {
-    route route;
-    int columns, splits;
-    bool swapped, small_pieces;
-    int groups, slices;
-} forced;
-
-static sd_gpu planned_for;
-
-/* NOLINTBEGIN(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp): the linker's names */
-void __real_sd_cuda_plan_dot(const sd_gpu *gpu, const sd_dot_problem *p, sd_cuda_plan *plan);
-
-void __wrap_sd_cuda_plan_dot(const sd_gpu *gpu, const sd_dot_problem *p, sd_cuda_plan *plan) {
-    if (forced.route == PLANNED) {
-        __real_sd_cuda_plan_dot(gpu, p, plan);
-        return;
-    }
-    const sd_dot_problem q = forced.swapped ? sd_dot_swapped(p) : *p;
-    const int splits = (int)sd_min(forced.splits, sd_ceil_div(p->k, SD_FUSED_DEPTH));
-    planned_for = *gpu;
-    *plan = (sd_cuda_plan){.blocks = 0};
-    if (forced.route == SMALL && gpu->arch >= 90)
-        *plan = sd_small_geometry(p);
-    if (forced.route == STREAM && p->k > 0)
-        *plan = sd_stream_geometry(gpu, &q,
-                                   (sd_stream_sizes){forced.columns, forced.groups, forced.slices,
-                                                     (int)sd_min(splits, gpu->max_cluster)});
-    if (forced.route == FUSED && gpu->arch >= 90 && p->k > 0)
-        *plan = sd_fused_geometry(gpu, &q, forced.columns, splits);
-    if (forced.route == LIBRARY && gpu->library)
-        *plan =
-            sd_library_geometry(&q, p->fast && gpu->library == SD_LIBRARY_FP8 && gpu->arch >= 90);
-    if (plan->blocks == 0 || p->batch.count > 1000) {
-        *plan = sd_mma_plan(gpu, p);
-        if (forced.small_pieces && plan->piece.batch > 2) {
-            plan->blocks = plan->blocks / plan->piece.batch * 2;
-            plan->piece.batch = 2;
-        }
-        return;
-    }
-    plan->swapped = forced.swapped;
-    if (forced.small_pieces) {
-        plan->piece.batch = sd_min(plan->piece.batch, 2);
-        plan->piece.m = sd_min(plan->piece.m, 256);
-        plan->piece.n = sd_min(plan->piece.n, 256);
-    }
-}
-/* NOLINTEND(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp) */
-
-static void force(route r, int columns, int splits) {
-    forced = (struct forcing){r, columns, splits, .groups = 2, .slices = 2};
-}
-
-static sd_library library_level(void) {
-    force(MMA, 0, 0);
-    check_dense(SOFTDOT_E4M3, SOFTDOT_E4M3, 1, 1, 1);
-    return planned_for.library ? sd_blas_load() : SD_LIBRARY_NONE;
-}
-
-static bool on_hopper(void) {
-    return strcmp(target_level, "sm90") == 0;
-}
 
 static void the_common_cases_on_each_route(void) {
     const struct forcing routes[] = {{.route = MMA, .small_pieces = true},

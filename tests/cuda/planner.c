@@ -1,12 +1,10 @@
 /* The CUDA planner, with no GPU: every plan covers its problem within the device's limits. */
 #include <inttypes.h>
 
-#include "cuda/plan.h"
+#include "cuda/scaled_dot/blas_faults.h"
+#include "cuda/scaled_dot/geometry.h"
+#include "tests/cuda/gpus.h"
 #include "tests/harness/test.h"
-
-static const sd_gpu h100 = {90, 132, 16, 227 << 10, SD_LIBRARY_FP8},
-                    a100 = {80, 108, 1, 163 << 10, SD_LIBRARY_FP8},
-                    l4 = {80, 58, 1, 99 << 10, SD_LIBRARY_NONE};
 
 static int64_t log_uniform(double low, double high) {
     return (int64_t)(low * pow(high / low, (double)random_below(1000000) / 1e6));
@@ -157,9 +155,17 @@ static void check_softmax_plan(const sd_gpu *gpu, const sd_problem *problem,
           "%" PRId64 " bytes of scratch", plan->workspace_bytes);
 }
 
-static void check_device(const sd_gpu *gpu) {
+static void check_dot_plan(const sd_gpu *gpu, const sd_dot_problem *p, const sd_cuda_plan *plan) {
+    CHECK(plan->workspace_bytes < (gpu->pools ? 511 : 127) * SD_MIB,
+          "%" PRId64 " bytes of workspace", plan->workspace_bytes);
+    CHECK(plan->segments <= gpu->max_cluster, "a cluster of %" PRId64, plan->segments);
+    CHECK(plan->kernel != SD_CUDA_DOT_FP8 || p->fast, "an exact product is in FP8");
+}
+
+/* With `whole`, every kernel that the GPU can run must also be chosen. */
+static void check_device(const sd_gpu *gpu, bool whole) {
     bool reached[128] = {false};
-    for (int trial = 0; trial < 200000; trial++) {
+    for (int trial = 0; trial < (whole ? 200000 : 40000); trial++) {
         const sd_problem problem = trial % 10 ? random_softmax() : random_other();
         sd_cuda_plan plan;
         sd_cuda_make_plan(gpu, &problem, &plan);
@@ -175,26 +181,93 @@ static void check_device(const sd_gpu *gpu) {
               "%d bytes of shared memory", plan.shared_bytes);
         if (problem.operation == SD_SOFTMAX)
             check_softmax_plan(gpu, &problem, &plan);
-        else
-            CHECK(plan.workspace_bytes < 511 << 20, "%" PRId64 " bytes of workspace",
-                  plan.workspace_bytes);
-        CHECK(plan.kernel != SD_CUDA_DOT_FP8 || problem.dot.fast, "an exact product is in FP8");
+        else if (problem.operation == SD_SCALED_DOT)
+            check_dot_plan(gpu, &problem.dot, &plan);
     }
     describe("coverage");
     for (const sd_cuda_variant *v = sd_cuda_variants; v->name; v++)
-        CHECK(reached[v - sd_cuda_variants] == can_use(gpu, v), "%s is %s", v->name,
+        CHECK(reached[v - sd_cuda_variants] ? can_use(gpu, v) : !whole || !can_use(gpu, v),
+              "%s is %s", v->name,
               reached[v - sd_cuda_variants] ? "used without what it needs" : "never used");
 }
 
 static void plans_fit_an_h100(void) {
-    check_device(&h100);
+    check_device(&h100, true);
 }
 static void plans_fit_an_a100(void) {
-    check_device(&a100);
+    check_device(&a100, true);
 }
 static void plans_fit_an_l4(void) {
-    check_device(&l4);
+    check_device(&l4, true);
 }
 
-const test_case planner_cases[] = {CASE(plans_fit_an_h100), CASE(plans_fit_an_a100),
-                                   CASE(plans_fit_an_l4), END_OF_CASES};
+static void plans_fit_an_h100_that_loaded_the_ptx(void) {
+    sd_gpu gpu = h100;
+    gpu.arch = 80;
+    gpu.max_cluster = 1;
+    check_device(&gpu, true);
+}
+
+static void plans_fit_a_part_of_an_h100(void) {
+    const int parts[][2] = {{64, 8}, {16, 8}, {16, 4}, {8, 2}, {2, 1}};
+    for (int i = 0; i < COUNT(parts); i++) {
+        sd_gpu gpu = h100;
+        gpu.multiprocessors = parts[i][0];
+        gpu.max_cluster = parts[i][1];
+        check_device(&gpu, false);
+    }
+}
+
+static void plans_fit_a_gpu_without_pools(void) {
+    sd_gpu gpu = h100;
+    gpu.pools = false;
+    check_device(&gpu, true);
+}
+
+static void cublaslts_splits_keep_all_of_k(void) {
+    CHECK(sd_blas_split_drops_elements(32776, 16), "the known fault goes unseen");
+    CHECK(sd_blas_safe_splits(32768, 16) == 16 && sd_blas_safe_splits(4096, 3) == 3,
+          "a safe split is given up");
+    for (int64_t k = 1; k < 70000; k++)
+        for (int64_t wanted = 1; wanted <= 40; wanted++) {
+            const int64_t splits = sd_blas_safe_splits(k, wanted);
+            if (!CHECK(splits >= 1 && splits <= wanted && (k % splits == 0 || k / splits % 8 != 0),
+                       "K = %" PRId64 " is split %" PRId64 " ways", k, splits))
+                return;
+        }
+}
+
+static void cublaslt_is_kept_from_layouts_that_it_misreads(void) {
+    const int64_t n = 4096, matrix = 2 * n * n;
+    const sd_matrix bf16 = {.type = SOFTDOT_BF16, .row_stride = 2 * n, .unit_stride = 2};
+    sd_dot_problem p = {bf16,  bf16,
+                        NULL,  SOFTDOT_F32,
+                        4 * n, 4,
+                        n,     n,
+                        n,     .batch = {1, 3, {3}, {{[SD_C] = 2 * matrix, [SD_A] = matrix}}}};
+    sd_gpu sm120 = l4;
+    sm120.generation = 12;
+    CHECK(sd_library_geometry(&h100, &p, false).piece.batch == 3, "a shared B is not batched");
+    for (int64_t stride = 0; stride <= matrix; stride += matrix / 2) {
+        p.batch.stride[0][SD_B] = stride;
+        CHECK(sd_library_geometry(&sm120, &p, false).piece.batch == (stride == matrix ? 3 : 1),
+              "a batch of B that lies %" PRId64 " bytes apart", stride);
+    }
+    CHECK(sd_panel_layout_of(&p, SD_A, n, false).in_place, "plain bf16 is copied");
+    p.a.row_stride = p.c_row_stride = INT64_C(1) << 31;
+    CHECK(!sd_panel_layout_of(&p, SD_A, n, false).in_place &&
+              sd_library_geometry(&h100, &p, false).staged_c,
+          "rows 2 GiB apart reach cuBLASLt");
+}
+
+const test_case planner_cases[] = {
+    CASE(plans_fit_an_h100),
+    CASE(plans_fit_an_a100),
+    CASE(plans_fit_an_l4),
+    CASE(plans_fit_an_h100_that_loaded_the_ptx),
+    CASE(plans_fit_a_part_of_an_h100),
+    CASE(plans_fit_a_gpu_without_pools),
+    CASE(cublaslts_splits_keep_all_of_k),
+    CASE(cublaslt_is_kept_from_layouts_that_it_misreads),
+    END_OF_CASES,
+};

@@ -14,7 +14,7 @@ extern const test_case softmax_value_cases[], softmax_shape_cases[], softmax_thr
     error_cases[], context_cases[], thread_cases[], fork_cases[], fma_cases[], topology_cases[],
     planner_cases[], stream_cases[], softmax_kernel_cases[], property_cases[], allocation_cases[],
     dot_kernel_cases[], extras_kernel_cases[], gpu_allocation_cases[], storage_cases[],
-    storage_product_cases[];
+    storage_product_cases[], exact_sum_cases[], gpu_surroundings_cases[], ptx_only_cases[];
 
 static const struct {
     const char *name;
@@ -47,6 +47,9 @@ static const struct {
     {"softmax_kernels", softmax_kernel_cases},
     {"extras_kernels", extras_kernel_cases},
     {"gpu_allocations", gpu_allocation_cases},
+    {"exact_sums", exact_sum_cases},
+    {"gpu_surroundings", gpu_surroundings_cases},
+    {"ptx_only", ptx_only_cases},
 #endif
 };
 
