@@ -109,17 +109,18 @@ struct pack {
     }
 
     SD_DEVICE void store(char *to) const {
-        if constexpr (bytes == 2)
+        if constexpr (bytes == 2) {
             *reinterpret_cast<uint16_t *>(to) = static_cast<uint16_t>(word[0]);
-        else if constexpr (bytes == 4)
+        } else if constexpr (bytes == 4) {
             *reinterpret_cast<uint32_t *>(to) = word[0];
-        else if constexpr (bytes == 8)
+        } else if constexpr (bytes == 8) {
             *reinterpret_cast<uint2 *>(to) = make_uint2(word[0], word[1]);
-        else
+        } else {
 #pragma unroll
             for (int w = 0; w < words; w += 4)
                 reinterpret_cast<uint4 *>(to)[w / 4] =
                     make_uint4(word[w], word[w + 1], word[w + 2], word[w + 3]);
+        }
     }
 
     /* From a multiple of 4. */

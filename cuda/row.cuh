@@ -67,7 +67,7 @@ struct operand_row {
 
     template <softdot_dtype Type>
     SD_DEVICE chunk<8> load(int64_t index, int count, bool packed) const {
-        chunk<8> c;
+        chunk<8> c = {};
         if constexpr (Type == SOFTDOT_E2M1_GGUF) {
             c.gather<8>(gguf_bytes(index), m.unit_stride, count);
             c.word[0] >>= 2 * (index & 2), c.word[1] >>= 2 * (index & 2);
