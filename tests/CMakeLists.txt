@@ -2,13 +2,16 @@ add_executable(softdot-tests
     harness/array.c harness/coverage.c harness/main.c harness/oracle.c
     api/allocations.c api/contexts.c api/errors.c api/properties.c api/threads.c
     cpu/fma.c cpu/topology.c
-    cuda/planner.c
+    cuda/pinned_plans.c cuda/planner.c
     mx/conversion.c mx/operand.c mx/product.c mx/quantize.c mx/scaled_dot.c mx/storage.c
     softmax/check.c softmax/large.c softmax/masks.c softmax/random.c softmax/reproducible.c
     softmax/shapes.c softmax/slices.c softmax/thresholds.c softmax/values.c)
 target_include_directories(softdot-tests PRIVATE ${PROJECT_SOURCE_DIR})
 target_link_libraries(softdot-tests PRIVATE softdot::softdot_static m pthread)
-target_link_options(softdot-tests PRIVATE LINKER:--wrap=malloc,--wrap=aligned_alloc,--wrap=free)
+target_link_options(softdot-tests PRIVATE
+    LINKER:--wrap=malloc,--wrap=aligned_alloc,--wrap=free,--wrap=sd_dispatch)
+set_source_files_properties(cuda/pinned_plans.c PROPERTIES
+    COMPILE_DEFINITIONS PINNED_PLANS="${CMAKE_CURRENT_SOURCE_DIR}/cuda/plans.txt")
 if(softdot_has_HWLOC)
     target_compile_definitions(softdot-tests PRIVATE SD_HAVE_HWLOC)
 endif()
@@ -58,7 +61,8 @@ if(softdot_has_HWLOC) # Small shapes then take the paths of tensors that outgrow
         GROUPS softmax_values softmax_shapes ${extras} quantize threads
         LABELS cpu ENVIRONMENT "HWLOC_SYNTHETIC=l3:1(size=65536) l2:2(size=16384) core:1 pu:1")
 endif()
-softdot_add_groups(cpu TARGET cpu GROUPS allocations errors contexts fma topology planner LABELS cpu)
+softdot_add_groups(cpu TARGET cpu LABELS cpu
+                   GROUPS allocations errors contexts fma topology planner pinned_plans)
 if(NOT CMAKE_CROSSCOMPILING) # qemu-user 7 aborts when a forked child starts threads
     softdot_add_groups(cpu TARGET cpu GROUPS fork LABELS cpu)
 endif()

@@ -21,9 +21,11 @@ void forget_kernels(void) {
     reached_count = 0;
 }
 
-static void check_kernel(const char *name, const char *prefix) {
-    if (strncmp(name, prefix, strlen(prefix)) == 0)
-        CHECK(was_reached(name), "no case reached the kernel %s", name);
+/* Returns whether the name has the prefix. */
+static bool check_kernel(const char *name, const char *prefix, bool runs_here) {
+    const bool matches = strncmp(name, prefix, strlen(prefix)) == 0;
+    CHECK(!matches || !runs_here || was_reached(name), "no case reached the kernel %s", name);
+    return matches;
 }
 
 void check_reached(const char *prefix) {
@@ -41,9 +43,11 @@ void check_reached(const char *prefix) {
                                               "dot_packed",
                                               "dot_packed_swapped"};
     describe("kernel coverage");
+    bool exists = false;
     for (int i = 0; !golden && i < COUNT(cpu_kernels); i++)
-        check_kernel(cpu_kernels[i], prefix);
+        exists |= check_kernel(cpu_kernels[i], prefix, true);
     for (const sd_cuda_variant *v = sd_cuda_variants; golden && v->name; v++)
-        if (v->scope != SD_SCOPE_CLUSTER || strcmp(target_level, "sm90") == 0)
-            check_kernel(v->name, prefix);
+        exists |= check_kernel(v->name, prefix,
+                               v->scope != SD_SCOPE_CLUSTER || strcmp(target_level, "sm90") == 0);
+    CHECK(exists, "no kernel's name starts with %s", prefix);
 }

@@ -12,9 +12,10 @@ extern const test_case softmax_value_cases[], softmax_shape_cases[], softmax_thr
     softmax_mask_cases[], softmax_slice_cases[], softmax_reproducible_cases[],
     softmax_long_sum_cases[], softmax_large_cases[], quantize_cases[], scaled_dot_cases[],
     error_cases[], context_cases[], thread_cases[], fork_cases[], fma_cases[], topology_cases[],
-    planner_cases[], stream_cases[], softmax_kernel_cases[], property_cases[], allocation_cases[],
-    dot_kernel_cases[], extras_kernel_cases[], gpu_allocation_cases[], storage_cases[],
-    storage_product_cases[], exact_sum_cases[], gpu_surroundings_cases[], ptx_only_cases[];
+    planner_cases[], pinned_plan_cases[], stream_cases[], softmax_kernel_cases[], property_cases[],
+    allocation_cases[], dot_kernel_cases[], extras_kernel_cases[], gpu_allocation_cases[],
+    storage_cases[], storage_product_cases[], exact_sum_cases[], gpu_surroundings_cases[],
+    ptx_only_cases[];
 
 static const struct {
     const char *name;
@@ -41,6 +42,7 @@ static const struct {
     {"fma", fma_cases},
     {"topology", topology_cases},
     {"planner", planner_cases},
+    {"pinned_plans", pinned_plan_cases},
 #ifdef SD_HAVE_CUDA
     {"streams", stream_cases},
     {"dot_kernels", dot_kernel_cases},

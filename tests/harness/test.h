@@ -55,7 +55,7 @@ void note_kernel(const char *name);
 bool was_reached(const char *name);
 void forget_kernels(void);
 
-/* Fails if the target has a kernel whose name starts with `prefix`, and no call has used it. */
+/* Fails unless the target has kernels whose names start with `prefix`, and calls have used all. */
 void check_reached(const char *prefix);
 
 #endif
