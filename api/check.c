@@ -6,30 +6,6 @@
 /* No version of any struct comes near this, so a larger `size` is uninitialised memory. */
 #define MAX_STRUCT_SIZE 4096
 
-static const char *const dtype_names[] = {
-    [SOFTDOT_F32] = "f32",
-    [SOFTDOT_F16] = "f16",
-    [SOFTDOT_BF16] = "bf16",
-    [SOFTDOT_F64] = "f64",
-    [SOFTDOT_E4M3] = "e4m3",
-    [SOFTDOT_E5M2] = "e5m2",
-    [SOFTDOT_E3M2] = "e3m2",
-    [SOFTDOT_E2M3] = "e2m3",
-    [SOFTDOT_E2M1] = "e2m1",
-    [SOFTDOT_INT8] = "int8",
-    [SOFTDOT_E8M0] = "e8m0",
-    [SOFTDOT_BOOL] = "bool",
-    [SOFTDOT_E3M2_UNPACKED] = "e3m2_unpacked",
-    [SOFTDOT_E2M3_UNPACKED] = "e2m3_unpacked",
-    [SOFTDOT_E2M1_UNPACKED] = "e2m1_unpacked",
-    [SOFTDOT_E2M1_GGUF] = "e2m1_gguf",
-    [SOFTDOT_NVFP4] = "nvfp4",
-};
-
-const char *sd_dtype_name(softdot_dtype dtype) {
-    return dtype_names[dtype];
-}
-
 sd_text sd_list_text(int count, const int64_t *values) {
     sd_text t = {"["};
     size_t used = 1;
@@ -50,7 +26,7 @@ static sd_text types_text(unsigned types) {
         types &= ~SD_TYPE(dtype);
         const char *separator = used == 0 ? "" : types ? ", " : " or ";
         used += (size_t)snprintf(t.text + used, sizeof t.text - used, "%s%s", separator,
-                                 dtype_names[dtype]);
+                                 sd_dtype_name((softdot_dtype)dtype));
     }
     return t;
 }
@@ -79,7 +55,7 @@ static softdot_status check_type(const softdot_tensor *t, const char *name, unsi
                        (int)t->dtype, types_text(types).text);
     if (!(types & SD_TYPE(t->dtype)))
         return sd_fail(SOFTDOT_ERROR_DTYPE, "%s.dtype is %s, but must be %s", name,
-                       dtype_names[t->dtype], types_text(types).text);
+                       sd_dtype_name(t->dtype), types_text(types).text);
     return SOFTDOT_OK;
 }
 
@@ -114,7 +90,7 @@ static softdot_status check_memory(const softdot_tensor *t, sd_view *view) {
                        view->name, sd_list_text(t->rank, t->shape).text);
     if ((uintptr_t)t->data & (uintptr_t)(unit - 1))
         return sd_fail(SOFTDOT_ERROR_ARGUMENT, "%s.data is %p, but %s must be aligned to %d bytes",
-                       view->name, t->data, dtype_names[t->dtype], unit);
+                       view->name, t->data, sd_dtype_name(t->dtype), unit);
     view->data = t->data;
     view->high = unit;
     for (int d = 0; d < t->rank; d++) {

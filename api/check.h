@@ -32,13 +32,6 @@ SD_INLINE int64_t sd_view_units(const sd_view *view, int d) {
     return d == view->rank - 1 ? sd_units(view->dtype, view->shape[d]) : view->shape[d];
 }
 
-/* Sets of types, for sd_check_view. */
-#define SD_TYPE(dtype) (1U << (dtype))
-#define SD_FLOAT_TYPES (SD_TYPE(SOFTDOT_F32) | SD_TYPE(SOFTDOT_F16) | SD_TYPE(SOFTDOT_BF16))
-#define SD_QUANTIZED_TYPES                                                                         \
-    (SD_TYPE(SOFTDOT_INT8 + 1) - SD_TYPE(SOFTDOT_E4M3) + SD_TYPE(SOFTDOT_NVFP4 + 1) -              \
-     SD_TYPE(SOFTDOT_E3M2_UNPACKED))
-
 /* The size of a struct's first version, whose last field is `field`. */
 #define SD_SIZE_THROUGH(type, field) (offsetof(type, field) + sizeof(((type *)0)->field))
 
@@ -46,7 +39,6 @@ typedef struct sd_text {
     char text[SOFTDOT_MAX_RANK * 22 + 4];
 } sd_text;
 
-const char *sd_dtype_name(softdot_dtype dtype);
 sd_text sd_list_text(int count, const int64_t *values);
 
 static inline softdot_status sd_check_pointer(const void *pointer, const char *name) {

@@ -45,9 +45,7 @@ static softdot_status check_scales(const softdot_operand *o, const char *name,
                        "%s is %s, but e2m1_gguf blocks hold their own scales", name,
                        to->swizzled ? "swizzled" : "set");
     if (is_set(&o->scales)) {
-        SD_TRY(sd_check_view(&o->scales, name,
-                             SD_TYPE(dtype == SOFTDOT_NVFP4 ? SOFTDOT_E4M3 : SOFTDOT_E8M0),
-                             to->scales));
+        SD_TRY(sd_check_view(&o->scales, name, SD_TYPE(sd_scale_type(dtype)), to->scales));
         return (to->swizzled ? check_swizzled_scales : check_plain_scales)(elements, to->scales);
     }
     if (elements->count && to->swizzled)

@@ -28,18 +28,6 @@ SD_INLINE int sd_limbs_for(int64_t length) {
 
 #define SD_LN2 0x1.62e42fefa39efp-1
 
-SD_INLINE uint64_t sd_double_bits(double value) {
-    uint64_t bits;
-    memcpy(&bits, &value, sizeof bits);
-    return bits;
-}
-
-SD_INLINE double sd_double(uint64_t bits) {
-    double value;
-    memcpy(&value, &bits, sizeof value);
-    return value;
-}
-
 /* log(sum) for a sum of at least 1/2, within 3e-11; -inf at 0, and NaN for NaN. */
 SD_INLINE double sd_log_sum(double sum) {
     /* sum = 2^n * m with m within a factor of sqrt(2) of 1, and log(m) = 2 * atanh(s). */

@@ -3,94 +3,10 @@
 #ifndef SOFTDOT_BACKENDS_FORMATS_H
 #define SOFTDOT_BACKENDS_FORMATS_H
 
-#include <stdbool.h>
-#include <stdint.h>
-#include <string.h>
+#include "backends/dtypes.h"
 
-#include "softdot.h"
-
-#if defined(__CUDACC__)
-#define SD_INLINE static __host__ __device__ __forceinline__
-#elif defined(__GNUC__) && !defined(SD_SANITIZED) /* instrumenting each copy would take minutes */
-#define SD_INLINE static inline __attribute__((always_inline))
-#else
-#define SD_INLINE static inline
-#endif
-
-#define SD_F32_INF 0x7F800000U
-#define SD_F32_NAN 0x7FC00000U
-#define SD_F32_SIGN 0x80000000U
 #define SD_SCALE_ONE 127
 #define SD_SCALE_NAN 255
-
-SD_INLINE int64_t sd_min(int64_t a, int64_t b) {
-    return a < b ? a : b;
-}
-SD_INLINE int64_t sd_max(int64_t a, int64_t b) {
-    return a > b ? a : b;
-}
-SD_INLINE int64_t sd_abs(int64_t a) {
-    return a < 0 ? -a : a;
-}
-SD_INLINE int64_t sd_ceil_div(int64_t a, int64_t b) {
-    return (a + b - 1) / b;
-}
-SD_INLINE int64_t sd_round_up(int64_t a, int64_t b) {
-    return sd_ceil_div(a, b) * b;
-}
-
-SD_INLINE uint32_t sd_bits(float value) {
-    uint32_t bits;
-    memcpy(&bits, &value, sizeof bits);
-    return bits;
-}
-
-SD_INLINE float sd_float(uint32_t bits) {
-    float value;
-    memcpy(&value, &bits, sizeof value);
-    return value;
-}
-
-/* 0 if `dtype` is not a type. */
-SD_INLINE int sd_dtype_bits(softdot_dtype dtype) {
-    switch (dtype) {
-    case SOFTDOT_F64: return 64;
-    case SOFTDOT_F32: return 32;
-    case SOFTDOT_F16:
-    case SOFTDOT_BF16: return 16;
-    case SOFTDOT_E4M3:
-    case SOFTDOT_E5M2:
-    case SOFTDOT_INT8:
-    case SOFTDOT_E8M0:
-    case SOFTDOT_BOOL: return 8;
-    case SOFTDOT_E3M2:
-    case SOFTDOT_E2M3: return 6;
-    case SOFTDOT_E2M1: return 4;
-    case SOFTDOT_E3M2_UNPACKED:
-    case SOFTDOT_E2M3_UNPACKED:
-    case SOFTDOT_E2M1_UNPACKED: return 8;
-    case SOFTDOT_E2M1_GGUF:
-    case SOFTDOT_NVFP4: return 4;
-    default: return 0;
-    }
-}
-
-/* The bytes in the unit that strides count: one element, or one byte of a packed type. */
-SD_INLINE int sd_unit_bytes(softdot_dtype dtype) {
-    return (sd_dtype_bits(dtype) + 7) / 8;
-}
-
-/* The units that `count` elements take, from the start of a row or block. */
-SD_INLINE int64_t sd_units(softdot_dtype dtype, int64_t count) {
-    if (dtype == SOFTDOT_E2M1_GGUF)
-        return SOFTDOT_MX_SCALES(count) * (1 + SOFTDOT_MX_BLOCK / 2);
-    const int bits = sd_dtype_bits(dtype);
-    return bits >= 8 ? count : (count * bits + 7) / 8;
-}
-
-SD_INLINE bool sd_is_mx(softdot_dtype dtype) {
-    return dtype >= SOFTDOT_E4M3 && dtype <= SOFTDOT_INT8;
-}
 
 /* ---- 16-bit floats ---- */
 

@@ -5,32 +5,6 @@
 
 #include "backends/formats.h"
 
-SD_INLINE bool sd_is_other_storage(softdot_dtype dtype) {
-    return dtype >= SOFTDOT_E3M2_UNPACKED;
-}
-
-SD_INLINE bool sd_is_unpacked(softdot_dtype dtype) {
-    return dtype >= SOFTDOT_E3M2_UNPACKED && dtype <= SOFTDOT_E2M1_UNPACKED;
-}
-
-/* The type whose codes `dtype` holds. */
-SD_INLINE softdot_dtype sd_element_type(softdot_dtype dtype) {
-    return !sd_is_other_storage(dtype)      ? dtype
-           : dtype == SOFTDOT_E3M2_UNPACKED ? SOFTDOT_E3M2
-           : dtype == SOFTDOT_E2M3_UNPACKED ? SOFTDOT_E2M3
-                                            : SOFTDOT_E2M1;
-}
-
-/* The elements that share a scale. */
-SD_INLINE int64_t sd_block_size(softdot_dtype dtype) {
-    return dtype == SOFTDOT_NVFP4 ? SOFTDOT_NVFP4_BLOCK : SOFTDOT_MX_BLOCK;
-}
-
-/* Of a row's first `count` elements. */
-SD_INLINE int64_t sd_scale_count(softdot_dtype dtype, int64_t count) {
-    return dtype == SOFTDOT_NVFP4 ? SOFTDOT_NVFP4_SCALES(count) : SOFTDOT_MX_SCALES(count);
-}
-
 /* ---- Swizzled scales ---- */
 
 #define SD_BAND_ROWS INT64_C(128)  /* that share a row of the view */

@@ -2,10 +2,9 @@
 #ifndef SOFTDOT_BENCH_BENCH_H
 #define SOFTDOT_BENCH_BENCH_H
 
-#include <stdbool.h>
 #include <stdio.h>
 
-#include "softdot.h"
+#include "backends/dtypes.h"
 
 #define COUNT(array) ((int)(sizeof(array) / sizeof(array)[0]))
 
@@ -75,7 +74,7 @@ result measure_storage(const machine *m, const workload *w);
 
 /* ---- report.c ---- */
 
-extern const char *const operation_names[DEQUANTIZE + 1], *const dtype_names[SOFTDOT_NVFP4 + 1];
+extern const char *const operation_names[DEQUANTIZE + 1];
 
 void describe_workload(const workload *w, char *text, size_t size);
 void print_table_header(FILE *to, const machine *m);

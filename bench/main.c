@@ -71,7 +71,13 @@ static int parse_name(const char *flag, const char *text, const char *const *nam
 }
 
 static softdot_dtype parse_dtype(const char *flag, const char *text) {
-    return (softdot_dtype)parse_name(flag, text, dtype_names, SOFTDOT_INT8 + 1);
+    const char *names[SD_DTYPE_LIMIT];
+    for (int i = 0; i < SD_DTYPE_LIMIT; i++)
+        names[i] =
+            sd_is_among((softdot_dtype)i, SD_TYPES_OF(SD_KIND_FLOAT) | SD_TYPES_OF(SD_KIND_MX))
+                ? sd_dtype_name((softdot_dtype)i)
+                : "";
+    return (softdot_dtype)parse_name(flag, text, names, SD_DTYPE_LIMIT);
 }
 
 static void parse_shape(const char *text, workload *w) {

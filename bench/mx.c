@@ -35,7 +35,7 @@ static softdot_context *reference(void) {
 }
 
 static size_t scale_bytes_of(softdot_dtype dtype, int64_t k) {
-    return dtype >= SOFTDOT_E4M3 ? (size_t)SOFTDOT_MX_SCALES(k) : 0;
+    return sd_is_quantized(dtype) ? (size_t)SOFTDOT_MX_SCALES(k) : 0;
 }
 
 static matrix random_matrix(const machine *m, softdot_dtype dtype, int64_t rows, int64_t k,

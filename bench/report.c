@@ -9,10 +9,6 @@
 #define JSON_FORMAT 1
 
 const char *const operation_names[] = {"softmax", "backward", "dot", "quantize", "dequantize"};
-const char *const dtype_names[] = {
-    "",     "f32",           "f16",           "bf16",          "f64",       "e4m3",
-    "e5m2", "e3m2",          "e2m3",          "e2m1",          "int8",      "e8m0",
-    "bool", "e3m2_unpacked", "e2m3_unpacked", "e2m1_unpacked", "e2m1_gguf", "nvfp4"};
 
 static const char *const extra_names[] = {"", "causal", "mask", "bias", "reproducible"};
 
@@ -39,9 +35,9 @@ void describe_workload(const workload *w, char *text, size_t size) {
              w->log    ? "log-"
              : w->fast ? "fast "
                        : "",
-             operation_names[w->op], dtype_names[w->in], dot ? "*" : "",
-             dot ? dtype_names[w->b] : "", converts ? ">" : "", converts ? dtype_names[w->out] : "",
-             shape, axis,
+             operation_names[w->op], sd_dtype_name(w->in), dot ? "*" : "",
+             dot ? sd_dtype_name(w->b) : "", converts ? ">" : "",
+             converts ? sd_dtype_name(w->out) : "", shape, axis,
              w->b_transposed ? " B[K,N]"
              : w->b_swizzled ? " swizzled"
                              : "",
@@ -105,7 +101,7 @@ static void print_json_workload(FILE *to, const workload *w) {
     fprintf(to,
             "\"suite\": \"%s\", \"op\": \"%s\", \"shape\": [%s], \"dtype\": \"%s\", \"out_dtype\": "
             "\"%s\"",
-            w->suite, operation_names[w->op], shape, dtype_names[w->in], dtype_names[w->out]);
+            w->suite, operation_names[w->op], shape, sd_dtype_name(w->in), sd_dtype_name(w->out));
     if (is_softmax(w))
         fprintf(to, ", \"axis\": %d, \"log\": %s, \"shift\": [%d, %d, %d]", w->axis,
                 w->log ? "true" : "false", w->shift[0], w->shift[1], w->shift[2]);
@@ -113,7 +109,7 @@ static void print_json_workload(FILE *to, const workload *w) {
         fprintf(to, ", \"extra\": \"%s\"", extra_names[w->extra]);
     if (w->op == SCALED_DOT)
         fprintf(to, ", \"b_dtype\": \"%s\", \"b_transposed\": %s, \"batch\": %d, \"fast\": %s",
-                dtype_names[w->b], w->b_transposed ? "true" : "false", w->batch ? w->batch : 1,
+                sd_dtype_name(w->b), w->b_transposed ? "true" : "false", w->batch ? w->batch : 1,
                 w->fast ? "true" : "false");
     if (w->b_swizzled)
         fprintf(to, ", \"b_swizzled\": true");

@@ -111,12 +111,19 @@ static int64_t log_uniform(uint64_t *state, double low, double high) {
     return llround(low * pow(high / low, (double)next_random(state) * 0x1p-53));
 }
 
+static softdot_dtype random_type(uint64_t *state, unsigned types) {
+    for (uint64_t skipped = next_random(state) % (uint64_t)__builtin_popcount(types); skipped > 0;
+         skipped--)
+        types &= types - 1;
+    return (softdot_dtype)__builtin_ctz(types);
+}
+
 /* Inputs of 32 to 128 MiB. Half of the extents are multiples of 8, as real ones tend to be, and
  * one view in four starts off its alignment. */
 static void random_softmax(const builder *b) {
     uint64_t state = b->seed;
     for (int i = 0; i < 200; i++) {
-        const softdot_dtype dtype = (softdot_dtype)(F32 + next_random(&state) % 3);
+        const softdot_dtype dtype = random_type(&state, SD_FLOAT_TYPES);
         workload *w = add(b, next_random(&state) % 2 ? BACKWARD : SOFTMAX, dtype, 0, 0);
         w->out = next_random(&state) % 5 == 0 ? F32 : dtype;
         w->log = next_random(&state) % 4 == 0;
@@ -166,8 +173,8 @@ static void random_dot(const builder *b) {
     uint64_t state = b->seed;
     for (int i = 0; i < (b->gpu ? 100 : 0); i++) {
         const softdot_dtype a_type =
-            next_random(&state) % 2 ? BF16 : (softdot_dtype)(E4M3 + next_random(&state) % 6);
-        workload *w = add_dot(b, a_type, (softdot_dtype)(E4M3 + next_random(&state) % 6), 0, 0, 0);
+            next_random(&state) % 2 ? BF16 : random_type(&state, SD_TYPES_OF(SD_KIND_MX));
+        workload *w = add_dot(b, a_type, random_type(&state, SD_TYPES_OF(SD_KIND_MX)), 0, 0, 0);
         w->shape[0] = log_uniform(&state, 1, 8192);
         w->shape[1] = log_uniform(&state, 512, 16384);
         w->shape[1] -= next_random(&state) % 4 ? w->shape[1] % 8 : 0;

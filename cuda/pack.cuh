@@ -19,7 +19,7 @@ SD_DEVICE To bit_cast(From from) {
 }
 
 template <softdot_dtype Type>
-constexpr int bytes_of = Type == SOFTDOT_F32 ? 4 : 2;
+constexpr int bytes_of = sd_unit_bytes(Type);
 
 /* Two values as one word of a 16-bit type, rounded to nearest even. */
 template <softdot_dtype Type>

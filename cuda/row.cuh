@@ -9,8 +9,7 @@ namespace sd {
 constexpr int gguf_block_bytes = 1 + SOFTDOT_MX_BLOCK / 2;
 
 template <softdot_dtype Type>
-constexpr int
-    chunks_per_scale = (Type == SOFTDOT_NVFP4 ? SOFTDOT_NVFP4_BLOCK : SOFTDOT_MX_BLOCK) / SD_CHUNK;
+constexpr int chunks_per_scale = sd_block_size(Type) / SD_CHUNK;
 
 /* bf16 has the range of NVFP4's values, but not the bits of their tensor scale. So products take
  * the values times `power`, a power of two up to 2^120, and their sums are multiplied by `rest`. */
@@ -53,7 +52,7 @@ struct operand_row {
 
     template <softdot_dtype Type>
     SD_DEVICE uint32_t scale(int64_t index, int count) const {
-        const bool scaled = Type >= SOFTDOT_E4M3 || m.scales;
+        const bool scaled = sd_is_quantized(Type) || m.scales;
         return scaled && count > 0     ? __ldg(scale_at<Type>(index))
                : Type == SOFTDOT_NVFP4 ? 0
                                        : SD_SCALE_ONE;

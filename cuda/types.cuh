@@ -11,22 +11,13 @@ namespace sd {
 template <softdot_dtype Type>
 using type_constant = std::integral_constant<softdot_dtype, Type>;
 
-/* sd_element_type and sd_dtype_bits, as constants. */
+/* Columns of the type table, as constants. */
 template <softdot_dtype Type>
-constexpr softdot_dtype element_of = Type < SOFTDOT_E3M2_UNPACKED    ? Type
-                                     : Type == SOFTDOT_E3M2_UNPACKED ? SOFTDOT_E3M2
-                                     : Type == SOFTDOT_E2M3_UNPACKED ? SOFTDOT_E2M3
-                                                                     : SOFTDOT_E2M1;
-
+constexpr softdot_dtype element_of = sd_element_type(Type);
 template <softdot_dtype Type>
-constexpr bool is_unpacked = Type >= SOFTDOT_E3M2_UNPACKED &&Type <= SOFTDOT_E2M1_UNPACKED;
-
+constexpr bool is_unpacked = sd_is_unpacked(Type);
 template <softdot_dtype Type>
-constexpr int bits_of = Type == SOFTDOT_F32                                      ? 32
-                        : Type == SOFTDOT_F16 || Type == SOFTDOT_BF16            ? 16
-                        : Type == SOFTDOT_E3M2 || Type == SOFTDOT_E2M3           ? 6
-                        : element_of<Type> == SOFTDOT_E2M1 && !is_unpacked<Type> ? 4
-                                                                                 : 8;
+constexpr int bits_of = sd_dtype_bits(Type);
 
 /* These call `body` with the type as a constant. */
 template <class Body>
@@ -72,7 +63,7 @@ SD_DEVICE void with_quantized_type(softdot_dtype type, Body body) {
 
 template <class Body>
 SD_DEVICE void with_any_type(softdot_dtype type, Body body) {
-    if (type >= SOFTDOT_E4M3)
+    if (sd_is_quantized(type))
         with_quantized_type(type, body);
     else
         with_float_type(type, body);

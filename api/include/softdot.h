@@ -140,7 +140,10 @@ typedef enum softdot_dtype {
     SOFTDOT_E2M3_UNPACKED = 14,
     SOFTDOT_E2M1_UNPACKED = 15,
     SOFTDOT_E2M1_GGUF = 16, /* GGUF's MXFP4: blocks of 17 bytes, which include their scale */
-    SOFTDOT_NVFP4 = 17      /* packed as E2M1, with an E4M3 scale for each 16 elements */
+    SOFTDOT_NVFP4 = 17,     /* packed as E2M1, with an E4M3 scale for each 16 elements */
+    /* Indices. */
+    SOFTDOT_I32 = 18,
+    SOFTDOT_I64 = 19
 } softdot_dtype;
 
 #define SOFTDOT_MAX_RANK 8

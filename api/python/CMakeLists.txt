@@ -4,6 +4,7 @@ find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 add_library(softdot_python MODULE native/arrays.c native/module.c native/request.c)
 set_target_properties(softdot_python PROPERTIES
     PREFIX "" OUTPUT_NAME _native SUFFIX .abi3.so LINKER_LANGUAGE C)
+target_include_directories(softdot_python PRIVATE ${PROJECT_SOURCE_DIR})
 target_compile_definitions(softdot_python PRIVATE Py_LIMITED_API=0x030B0000)
 target_link_libraries(softdot_python PRIVATE Python::Module softdot::softdot_static)
 softdot_export_only(softdot_python PyInit__native)

@@ -17,7 +17,8 @@ static bool lies_across(const sd_matrix *m) {
 
 bool sd_suits_stream(const sd_dot_problem *p) {
     const sd_matrix *m = &p->b;
-    if (m->type < SOFTDOT_E4M3 || p->k % SOFTDOT_MX_BLOCK != 0 || p->k == 0 || p->k >= 8 * SD_MIB)
+    if (!sd_is_quantized(m->type) || p->k % SOFTDOT_MX_BLOCK != 0 || p->k == 0 ||
+        p->k >= 8 * SD_MIB)
         return false;
     const int64_t units = sd_units(m->type, p->k);
     if (lies_across(m))

@@ -72,6 +72,10 @@ static void bad_types(void) {
     REFUSED(softmax(matrix(1, (softdot_dtype)99, 4, 8), x), DTYPE, "x.dtype is 99");
     REFUSED(softmax(matrix(1, SOFTDOT_E4M3, 4, 8), x), DTYPE,
             "x.dtype is e4m3, but must be f32, f16, bf16 or f64");
+    REFUSED(softmax(matrix(1, SOFTDOT_I64, 4, 8), x), DTYPE, "x.dtype is i64, but must be f32");
+    REFUSED(dot(mx(4, SOFTDOT_I32, 4, 8), q, x), DTYPE, "a.elements.dtype is i32");
+    CHECK(softdot_row_bytes(SOFTDOT_I32, 3) == 12 && softdot_row_bytes(SOFTDOT_I64, 3) == 24,
+          "indices have the wrong size");
     REFUSED(softmax(x, half), DTYPE, "y.dtype is f16, but must be f32");
     REFUSED(softdot_softmax_backward(target, &x, &half, &x, NULL, NULL), DTYPE, "dy.dtype is f16");
     REFUSED(softdot_quantize(target, &x, &q, NULL, NULL), DTYPE, "q.elements.dtype is bf16");

@@ -4,6 +4,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include "backends/dtypes.h"
 #include "backends/formats.h"
 #include "tests/harness/oracle.h"
 
@@ -204,11 +205,7 @@ void set_value(array *a, int64_t index, double value) {
 }
 
 const char *dtype_name(softdot_dtype dtype) {
-    static const char *const names[] = {
-        "",     "f32",           "f16",           "bf16",          "f64",       "e4m3",
-        "e5m2", "e3m2",          "e2m3",          "e2m1",          "int8",      "e8m0",
-        "bool", "e3m2_unpacked", "e2m3_unpacked", "e2m1_unpacked", "e2m1_gguf", "nvfp4"};
-    return names[dtype];
+    return sd_dtype_name(dtype) ? sd_dtype_name(dtype) : "";
 }
 
 const char *shape_text(shape s) {

@@ -14,7 +14,7 @@ enum { DLPACK_CPU = 1, DLPACK_CUDA = 2, DLPACK_PINNED = 3, DLPACK_MANAGED = 13 }
 
 /* All types but the floats come as bytes. */
 static Py_ssize_t item_bytes_of(softdot_dtype dtype) {
-    return dtype > SOFTDOT_F64 ? 1 : (Py_ssize_t)softdot_row_bytes(dtype, 1);
+    return sd_is_number(dtype) ? sd_unit_bytes(dtype) : 1;
 }
 
 static bool start_view(borrowed *to, softdot_dtype dtype, Py_ssize_t rank, Py_ssize_t item_bytes) {

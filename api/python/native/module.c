@@ -111,6 +111,15 @@ static PyObject *describe(PyObject *module, PyObject *args) {
                : throw_for(status, softdot_last_error());
 }
 
+static PyObject *dtypes(PyObject *module, PyObject *unused) {
+    (void)module, (void)unused;
+#define FORMAT(...) "(sisiin)"
+#define ROW(arg, type, name, kind, bits, element, block, scale)                                    \
+    , name, SOFTDOT_##type, #kind, SOFTDOT_##element, SOFTDOT_##scale,                             \
+        (Py_ssize_t)softdot_row_bytes(SOFTDOT_##type, SOFTDOT_MX_BLOCK)
+    return Py_BuildValue("[" SD_DTYPES(FORMAT, 0) "]" SD_DTYPES(ROW, 0));
+}
+
 static PyObject *handlers(PyObject *module, PyObject *unused) {
     (void)module, (void)unused;
 #ifdef SOFTDOT_HAVE_XLA
@@ -125,6 +134,7 @@ static PyMethodDef methods[] = {
     {"plan", (PyCFunction)(void (*)(void))plan, METH_FASTCALL, NULL},
     {"devices", devices, METH_NOARGS, NULL},
     {"describe", describe, METH_VARARGS, NULL},
+    {"dtypes", dtypes, METH_NOARGS, NULL},
     {"xla_handlers", handlers, METH_NOARGS, NULL},
     {NULL, NULL, 0, NULL},
 };

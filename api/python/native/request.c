@@ -51,7 +51,7 @@ static bool make_operand(softdot_tensor *arrays, int64_t k, bool swizzled,
         (softdot_operand){sizeof *operand, arrays[0], arrays[1],
                           swizzled ? SOFTDOT_SCALES_SWIZZLED : SOFTDOT_SCALES_PLAIN, arrays[2]};
     softdot_tensor *elements = &operand->elements;
-    if (elements->dtype < SOFTDOT_E4M3 || elements->rank < 1)
+    if (!sd_is_quantized(elements->dtype) || elements->rank < 1)
         return true;
     const int64_t bytes = elements->shape[elements->rank - 1];
     elements->shape[elements->rank - 1] = k;

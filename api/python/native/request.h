@@ -2,9 +2,7 @@
 #ifndef SOFTDOT_PYTHON_REQUEST_H
 #define SOFTDOT_PYTHON_REQUEST_H
 
-#include <stdbool.h>
-
-#include "softdot.h"
+#include "backends/dtypes.h"
 
 #define REQUEST_OPTIONS 3
 #define REQUEST_ARRAYS 7

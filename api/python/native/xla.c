@@ -26,14 +26,23 @@ static bool answer_metadata(const XLA_FFI_CallFrame *frame) {
     return true;
 }
 
+/* The XLA type in which an array of this type comes. */
+static XLA_FFI_DataType holder_of(softdot_dtype dtype) {
+    switch (dtype) {
+    case SOFTDOT_F32: return XLA_FFI_DataType_F32;
+    case SOFTDOT_F16: return XLA_FFI_DataType_F16;
+    case SOFTDOT_BF16: return XLA_FFI_DataType_BF16;
+    case SOFTDOT_F64: return XLA_FFI_DataType_F64;
+    case SOFTDOT_I32: return XLA_FFI_DataType_S32;
+    case SOFTDOT_I64: return XLA_FFI_DataType_S64;
+    case SOFTDOT_BOOL: return XLA_FFI_DataType_PRED;
+    default: return XLA_FFI_DataType_U8;
+    }
+}
+
 static bool read_buffer(const XLA_FFI_Buffer *buffer, softdot_dtype dtype, softdot_tensor *view) {
-    const XLA_FFI_DataType holders[] = {XLA_FFI_DataType_U8, XLA_FFI_DataType_F32,
-                                        XLA_FFI_DataType_F16, XLA_FFI_DataType_BF16,
-                                        XLA_FFI_DataType_F64};
-    const bool bytes = (unsigned)dtype > SOFTDOT_F64;
-    const XLA_FFI_DataType holder =
-        dtype == SOFTDOT_BOOL ? XLA_FFI_DataType_PRED : holders[bytes ? 0 : dtype];
-    if (buffer->rank > SOFTDOT_MAX_RANK || buffer->dtype != holder)
+    const bool bytes = !sd_is_number(dtype);
+    if (buffer->rank > SOFTDOT_MAX_RANK || buffer->dtype != holder_of(dtype))
         return false;
     *view = softdot_contiguous(buffer->data, bytes ? SOFTDOT_INT8 : dtype, (int)buffer->rank,
                                buffer->dims);

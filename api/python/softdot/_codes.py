@@ -1,6 +1,8 @@
 """The numbers that softdot.h and native/request.h give to types, options and operations."""
 
-from typing import Literal, TypeVar
+from typing import Literal, NamedTuple, TypeVar
+
+from . import _native
 
 # Each operation's options, and its arrays.
 SOFTMAX = 0  # axis, log, flags; x, bias, mask, y
@@ -28,40 +30,51 @@ Layout = Literal["packed", "unpacked", "gguf"]
 Rounding = Literal["floor", "rceil"]
 Precision = Literal["exact", "fast"]
 
-FLOATS = {"float32": 1, "float16": 2, "bfloat16": 3, "float64": 4}
-FORMATS = {  # the dtype of each of a format's layouts
-    "e4m3": {"packed": 5, "unpacked": 5},
-    "e5m2": {"packed": 6, "unpacked": 6},
-    "e3m2": {"packed": 7, "unpacked": 13},
-    "e2m3": {"packed": 8, "unpacked": 14},
-    "e2m1": {"packed": 9, "unpacked": 15, "gguf": 16},
-    "int8": {"packed": 10, "unpacked": 10},
-    "nvfp4": {"packed": 17},
-}
-F32 = 1
-E4M3 = 5
-GGUF = 16
-NVFP4 = 17
-E8M0 = 11
-BOOL = 12
+
+class DType(NamedTuple):
+    name: str
+    code: int
+    kind: str
+    element: int  # the type whose codes it holds
+    scale: int  # the type of its array of scales, or 0
+    block_bytes: int  # that 32 elements take
+
+
+DTYPES = {row[1]: DType(*row) for row in _native.dtypes()}
+CODES = {t.name: t.code for t in DTYPES.values()}
+F32, E4M3, E8M0, BOOL, GGUF, NVFP4 = (
+    CODES[name] for name in ("f32", "e4m3", "e8m0", "bool", "e2m1_gguf", "nvfp4")
+)
+
+
+def _layouts(format: DType) -> dict[str, int]:
+    others = {t.kind: t.code for t in DTYPES.values() if t.element == format.code}
+    layouts = {"packed": format.code, "unpacked": others.get("UNPACKED", format.code)}
+    return layouts | ({"gguf": others["GGUF"]} if "GGUF" in others else {})
+
+
+FLOATS = {t.name.replace("f", "float"): t.code for t in DTYPES.values() if t.kind == "FLOAT"}
+# The dtype of each of a format's layouts.
+FORMATS = {t.name: _layouts(t) for t in DTYPES.values() if t.kind == "MX"}
+FORMATS["nvfp4"] = {"packed": NVFP4}
 ROUNDINGS = {"floor": 0, "rceil": 1}
 PRECISIONS = {"exact": 0, "fast": 1}
 
 # What PyTorch, JAX and ml_dtypes call the types whose bytes are those of a dtype.
 BYTE_TYPES = {
-    5: "float8_e4m3fn",
-    6: "float8_e5m2",
-    9: "float4_e2m1fn_x2",
-    10: "int8",
-    11: "float8_e8m0fnu",
-    13: "float6_e3m2fn",
-    14: "float6_e2m3fn",
-    15: "float4_e2m1fn",
-    17: "float4_e2m1fn_x2",
+    CODES["e4m3"]: "float8_e4m3fn",
+    CODES["e5m2"]: "float8_e5m2",
+    CODES["e2m1"]: "float4_e2m1fn_x2",
+    CODES["int8"]: "int8",
+    CODES["e8m0"]: "float8_e8m0fnu",
+    CODES["e3m2_unpacked"]: "float6_e3m2fn",
+    CODES["e2m3_unpacked"]: "float6_e2m3fn",
+    CODES["e2m1_unpacked"]: "float4_e2m1fn",
+    CODES["nvfp4"]: "float4_e2m1fn_x2",
 }
 
-# The bytes that 32 elements take.
-BLOCK_BYTES = {5: 32, 6: 32, 7: 24, 8: 24, 9: 16, 10: 32, 13: 32, 14: 32, 15: 32, 16: 17, 17: 16}
+BLOCK_BYTES = {t.code: t.block_bytes for t in DTYPES.values()}
+SCALE_TYPES = {t.code: t.scale for t in DTYPES.values()}
 
 T = TypeVar("T")
 
@@ -82,7 +95,7 @@ def format_code(format: Format, layout: Layout, swizzled: bool) -> int:
 def dtypes_of(format: int) -> tuple[int, int]:
     """Of an operand's data and scales. GGUF has no array of scales, so their dtype is 0."""
     dtype = format & ~SWIZZLED
-    return dtype, 0 if dtype == GGUF else E4M3 if dtype == NVFP4 else E8M0
+    return dtype, SCALE_TYPES[dtype]
 
 
 def first_option(choice: int, first: int, second: int = 0) -> int:

@@ -14,5 +14,8 @@ def devices() -> list[str]: ...
 def describe(device: int, /) -> tuple[str, int]:
     """A line about a CUDA device, or about the CPU for -1, and the CPU threads that it uses."""
 
+def dtypes() -> list[tuple[str, int, str, int, int, int]]:
+    """The C library's type table, with the fields of _codes.DType."""
+
 def xla_handlers() -> dict[str, object]:
     """By platform; empty if the package was built without jaxlib."""
