@@ -23,8 +23,8 @@ typedef struct sd_view {
     int64_t count; /* elements */
     int64_t shape[SOFTDOT_MAX_RANK];
     int64_t stride[SOFTDOT_MAX_RANK]; /* 0 on an axis that holds one unit, and in an empty view */
-    bool reusable;                    /* an input whose very view an output may have */
-    int64_t low, high;                /* its bytes lie in [data + low, data + high) */
+    bool reusable;     /* a reusable output may be the very view of a reusable input */
+    int64_t low, high; /* its bytes lie in [data + low, data + high) */
 } sd_view;
 
 /* The units along axis `d`: packed elements share theirs. */

@@ -14,6 +14,14 @@ static softdot_status check_overlap(const sd_call *call) {
     return SOFTDOT_OK;
 }
 
+/* The first output that is not empty, or NULL. */
+static const sd_view *first_written(const sd_call *call) {
+    for (int o = 0; o < call->outputs; o++)
+        if (call->views[o].count)
+            return &call->views[o];
+    return NULL;
+}
+
 static softdot_status check_place(const sd_call *call, sd_place expected, const void *pointer,
                                   const char *name) {
     const sd_place place = sd_place_of(&call->ctx->devices, pointer);
@@ -21,12 +29,12 @@ static softdot_status check_place(const sd_call *call, sd_place expected, const 
         return SOFTDOT_OK;
     return sd_fail(SOFTDOT_ERROR_LOCATION,
                    "%s is in %s memory, but %s is in %s memory; they must be on one device", name,
-                   sd_place_name(place), call->views[0].name, sd_place_name(expected));
+                   sd_place_name(place), first_written(call)->name, sd_place_name(expected));
 }
 
 static softdot_status pick_device(const sd_call *call, sd_device **device) {
     const sd_selection *devices = &call->ctx->devices;
-    const sd_place place = sd_place_of(devices, call->views[0].data);
+    const sd_place place = sd_place_of(devices, first_written(call)->data);
     for (int v = 1; v < call->count; v++)
         if (call->views[v].count)
             SD_TRY(check_place(call, place, call->views[v].data, call->views[v].name));
@@ -34,7 +42,7 @@ static softdot_status pick_device(const sd_call *call, sd_device **device) {
     if (*device)
         return SOFTDOT_OK;
     return sd_fail(SOFTDOT_ERROR_LOCATION, "%s is in %s memory, but this context runs on %s",
-                   call->views[0].name, place.backend->locate ? sd_place_name(place) : "host",
+                   first_written(call)->name, place.backend->locate ? sd_place_name(place) : "host",
                    sd_place_name((sd_place){devices->home->backend, devices->home->index}));
 }
 
@@ -95,9 +103,10 @@ softdot_status sd_dispatch(const sd_call *call, const sd_problem *problem) {
                           "SOFTDOT_EXEC_INIT"));
     SD_TRY(check_overlap(call));
 
-    const bool empty = call->views[0].count == 0;
+    const bool empty = !first_written(call);
     sd_device *device = call->ctx->devices.home;
-    sd_plan plan = {.kernel = "none"};
+    sd_plan plan; /* its detail is the backend's to fill */
+    plan.kernel = "none", plan.fallback = NULL, plan.workspace_bytes = 0;
     if (!empty) {
         SD_TRY(pick_device(call, &device));
         SD_TRY(device->backend->plan(device, problem, exec.stream, &plan));

@@ -13,7 +13,7 @@ typedef struct sd_call {
     int outputs, count;
 } sd_call;
 
-/* Checks what concerns the views together (overlap, location), then runs `problem`. If the first
+/* Checks what concerns the views together (overlap, location), then runs `problem`. If every
  * output is empty, the problem is not read and nothing runs. */
 softdot_status sd_dispatch(const sd_call *call, const sd_problem *problem);
 

@@ -100,10 +100,11 @@ static bool may_overlap(const sd_view *a, const sd_view *b) {
 }
 
 softdot_status sd_check_apart(const sd_view *output, const sd_view *other) {
-    if (!output->count || !other->count || (other->reusable && same_view(output, other)) ||
+    const bool reusable = output->reusable && other->reusable;
+    if (!output->count || !other->count || (reusable && same_view(output, other)) ||
         !may_overlap(output, other))
         return SOFTDOT_OK;
     return sd_fail(SOFTDOT_ERROR_ARGUMENT, "%s at %p overlaps %s at %p; they must be %s",
                    output->name, (void *)output->data, other->name, (void *)other->data,
-                   other->reusable ? "the same view or share no memory" : "in separate memory");
+                   reusable ? "the same view or share no memory" : "in separate memory");
 }

@@ -8,7 +8,7 @@
 /* Refuses an output in which two elements may have one address. */
 softdot_status sd_check_writable(const sd_view *output);
 
-/* Refuses any byte shared with `other`, unless that is reusable and the very same view. */
+/* Refuses any byte shared with `other`, unless both are reusable and the very same view. */
 softdot_status sd_check_apart(const sd_view *output, const sd_view *other);
 
 #endif

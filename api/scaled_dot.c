@@ -3,7 +3,6 @@
 
 #include "api/dispatch.h"
 #include "api/operand.h"
-#include "backends/loops.h"
 
 #define OPERAND_TYPES (SD_QUANTIZED_TYPES | SD_FLOAT_TYPES)
 
@@ -49,18 +48,23 @@ static void fold_batch_into_rows(sd_dot_problem *p) {
     if (batch->extent[last] == 1 || p->a.swizzled || stride[SD_A_TENSOR_SCALE] != 0 ||
         stride[SD_B] != 0 || stride[SD_B_SCALES] != 0 || stride[SD_B_TENSOR_SCALE] != 0)
         return;
-    if (p->m == 1) {
-        p->c_row_stride = stride[SD_C];
-        p->a.row_stride = stride[SD_A];
-        p->a.scale_row_stride = stride[SD_A_SCALES];
-    } else if (stride[SD_C] != p->m * p->c_row_stride || stride[SD_A] != p->m * p->a.row_stride ||
-               stride[SD_A_SCALES] != p->m * p->a.scale_row_stride) {
-        return;
-    }
+    const int views[] = {SD_C, SD_C_BIAS, SD_A, SD_A_SCALES};
+    int64_t *const row_stride[] = {&p->out.c.row_stride, &p->out.bias.row_stride, &p->a.row_stride,
+                                   &p->a.scale_row_stride};
+    for (int i = 0; i < 4 && p->m > 1; i++)
+        if (stride[views[i]] != p->m * *row_stride[i])
+            return;
+    for (int i = 0; i < 4 && p->m == 1; i++)
+        *row_stride[i] = stride[views[i]];
     p->m *= batch->extent[last];
     memset(stride, 0, sizeof batch->stride[last]);
     batch->rank--;
     sd_finish_loops(batch);
+}
+
+static sd_grid grid_of(const sd_view *view) {
+    return (sd_grid){view->data, view->dtype, stride_at(view, 2),
+                     extent_at(view, 1) > 1 ? stride_at(view, 1) : sd_unit_bytes(view->dtype)};
 }
 
 static void reduce(const sd_view *views, sd_dot_problem *p) {
@@ -68,10 +72,7 @@ static void reduce(const sd_view *views, sd_dot_problem *p) {
     p->m = extent_at(c, 2);
     p->n = extent_at(c, 1);
     p->k = extent_at(&views[SD_A], 1);
-    p->c = c->data;
-    p->c_type = c->dtype;
-    p->c_row_stride = stride_at(c, 2);
-    p->c_column_stride = p->n > 1 ? stride_at(c, 1) : sd_unit_bytes(c->dtype);
+    p->out = (sd_output){grid_of(c), grid_of(&views[SD_C_BIAS])};
     for (int back = c->rank; back >= 3; back--) {
         int64_t stride[SD_MAX_VIEWS];
         for (int v = 0; v < SD_DOT_VIEWS; v++)
@@ -103,6 +104,11 @@ softdot_status softdot_scaled_dot(const softdot_context *ctx, const softdot_oper
                        "options.precision is %" PRId64
                        ", but must be SOFTDOT_PRECISION_EXACT or SOFTDOT_PRECISION_FAST",
                        o.precision);
+    views[SD_C_BIAS] = (sd_view){.name = NULL};
+    if (o.bias) {
+        SD_TRY(sd_check_view(o.bias, "options.bias", SD_FLOAT_TYPES, &views[SD_C_BIAS]));
+        SD_TRY(sd_broadcast(&views[SD_C_BIAS], &views[SD_C]));
+    }
 
     sd_problem problem = {SD_SCALED_DOT, .dot = {sd_matrix_of(&left), sd_matrix_of(&right),
                                                  .fast = o.precision == SOFTDOT_PRECISION_FAST}};

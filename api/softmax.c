@@ -1,236 +1,175 @@
-/* Softmax, its backward and their sharded forms: arguments to a problem. */
-#include <inttypes.h>
-#include <math.h>
+/* Softmax, logsumexp, their gradients and their sliced forms: arguments to a problem. */
+#include "api/softmax_options.h"
 
-#include "api/dispatch.h"
-#include "backends/loops.h"
+#define INPUT_TYPES SD_TYPES_OF(SD_KIND_FLOAT)
 
-#define INPUT_TYPES (SD_FLOAT_TYPES | SD_TYPE(SOFTDOT_F64))
-#define MOST_VIEWS 6
-
-/* The tensors of any of the six calls. Going backward, `in` is y. */
+/* What tells the eight calls apart. Going backward, `in` is y. `line` is a logsumexp or its
+ * gradient. */
 typedef struct arguments {
-    bool backward;
+    sd_finish finish; /* if options.log is not set */
     sd_stage stage;
-    const softdot_tensor *in, *grad, *max, *sum, *out;
+    const softdot_tensor *in, *grad, *max, *sum, *line, *out;
 } arguments;
 
-/* The checked views in the order that sd_call wants, and the role of each. */
-typedef struct views {
-    sd_view all[MOST_VIEWS];
-    int count;
-    sd_view *main[SD_SOFTMAX_VIEWS], *extra[SD_EXTRA_VIEWS];
-} views;
-
-/* The input's type, or F32 beside 16 bits. */
-static unsigned types_beside(softdot_dtype input) {
-    return SD_TYPE(input) | (sd_dtype_bits(input) == 16 ? SD_TYPE(SOFTDOT_F32) : 0);
+static softdot_status add_elements(sd_softmax_call *c, const softdot_tensor *tensor,
+                                   const char *name, unsigned types, int role) {
+    SD_TRY(sd_add_view(c, tensor, name, types, &c->main[role]));
+    c->main[role]->reusable = true; /* an element is read before its result is written */
+    return sd_check_same_shape(c->main[role], c->main[SD_IN]);
 }
 
-static softdot_status add_view(views *v, const softdot_tensor *tensor, const char *name,
-                               unsigned types, sd_view **role) {
-    *role = &v->all[v->count++];
-    return sd_check_view(tensor, name, types, *role);
-}
-
-static softdot_status read_tensors(const arguments *a, views *v, int *outputs) {
-    /* The input decides the output's types, and so is checked ahead of its turn. */
-    *outputs = a->stage == SD_MEASURE && !a->backward ? 2 : 1;
-    v->count = *outputs;
-    SD_TRY(add_view(v, a->in, a->backward ? "y" : "x", INPUT_TYPES, &v->main[SD_IN]));
-    const sd_view *in = v->main[SD_OUT] = v->main[SD_GRAD] = v->main[SD_IN];
-    if (a->backward) {
-        SD_TRY(add_view(v, a->grad, "dy", SD_TYPE(in->dtype), &v->main[SD_GRAD]));
-        SD_TRY(sd_check_same_shape(v->main[SD_GRAD], in));
-    }
-    if (a->stage != SD_MEASURE) {
-        v->main[SD_OUT] = &v->all[0];
-        SD_TRY(sd_check_view(a->out, a->backward ? "dx" : "y", types_beside(in->dtype), v->all));
-        SD_TRY(sd_check_same_shape(v->main[SD_OUT], in));
-    }
-    int next_output = 0;
-    for (int role = a->backward ? SD_SUMS : SD_MAXIMA; a->stage != SD_WHOLE && role <= SD_SUMS;
-         role++) {
-        v->extra[role] = &v->all[a->stage == SD_MEASURE ? next_output++ : v->count++];
-        SD_TRY(sd_check_view(role == SD_SUMS ? a->sum : a->max, role == SD_SUMS ? "sum" : "max",
-                             SD_TYPE(SOFTDOT_F64), v->extra[role]));
-    }
-    return SOFTDOT_OK;
-}
-
-static softdot_status read_options(const softdot_softmax_options *given, const sd_view *input,
-                                   softdot_softmax_options *o) {
-    SD_TRY(sd_read_struct(given, o, SD_SIZE_THROUGH(softdot_softmax_options, reproducible),
-                          "options", "SOFTDOT_SOFTMAX_OPTIONS_INIT"));
-    if (o->axis < -input->rank || o->axis >= input->rank)
-        return sd_fail(SOFTDOT_ERROR_ARGUMENT,
-                       "options.axis is %d, but %s has rank %d, so it must be from %d to %d",
-                       (int)o->axis, input->name, input->rank, -input->rank, input->rank - 1);
-    if (!(o->scale > 0) || isinf(o->scale))
-        return sd_fail(SOFTDOT_ERROR_ARGUMENT,
-                       "options.scale is %g, but must be finite and positive", o->scale);
-    if (o->empty_rows != SOFTDOT_EMPTY_ROWS_NAN && o->empty_rows != SOFTDOT_EMPTY_ROWS_ZERO)
-        return sd_fail(SOFTDOT_ERROR_ARGUMENT,
-                       "options.empty_rows is %d, but must be a softdot_empty_rows",
-                       (int)o->empty_rows);
-    if (o->axis < 0)
-        o->axis += input->rank;
-    if (o->causal && (input->rank < 2 || o->axis != input->rank - 1))
-        return sd_fail(SOFTDOT_ERROR_ARGUMENT,
-                       "options.causal needs the last axis of [..., Q, K], but the axis is %d of "
-                       "%s's %s",
-                       (int)o->axis, input->name, sd_list_text(input->rank, input->shape).text);
-    return SOFTDOT_OK;
-}
-
-static softdot_status check_reproducible(const sd_softmax_problem *p) {
-    if (p->in_type == SOFTDOT_F64)
-        return sd_fail(SOFTDOT_ERROR_DTYPE,
-                       "x.dtype is f64, but options.reproducible needs f32, f16 or bf16");
-    if (p->length > SD_REPRODUCIBLE_LENGTH)
-        return sd_fail(SOFTDOT_ERROR_ARGUMENT,
-                       "x has lines of %" PRId64
-                       " elements, but options.reproducible takes at most 2^30",
-                       p->length);
-    return SOFTDOT_OK;
-}
-
-static softdot_status check_slices(const views *v, sd_stage stage,
-                                   const softdot_softmax_options *o) {
-    if (o->causal || o->reproducible)
-        return sd_fail(SOFTDOT_ERROR_ARGUMENT, "options.%s is set, but needs whole lines",
-                       o->causal ? "causal" : "reproducible");
-    const sd_view *in = v->main[SD_IN], *sum = v->extra[SD_SUMS];
+static softdot_status add_statistics(sd_softmax_call *c, const arguments *a) {
+    const sd_view *in = c->main[SD_IN];
+    const bool writes = a->stage == SD_WRITES_STATS;
+    const int axis = c->given.axis;
+    if (!sd_is_backward(&c->problem.softmax))
+        SD_TRY(sd_add_view(c, a->max, "max", SD_TYPE(SOFTDOT_F64), &c->optional[SD_MAXIMA]));
+    SD_TRY(sd_add_view(c, a->sum, "sum", SD_TYPE(SOFTDOT_F64), &c->optional[SD_SUMS]));
+    const sd_view *sum = c->optional[SD_SUMS];
     bool fits = sum->rank == in->rank;
     for (int d = 0; fits && d < in->rank; d++)
-        fits = d != o->axis          ? sum->shape[d] == in->shape[d]
-               : stage == SD_MEASURE ? sum->shape[d] == 1
-                                     : sum->shape[d] >= 1;
+        fits = d != axis ? sum->shape[d] == in->shape[d]
+               : writes  ? sum->shape[d] == 1
+                         : sum->shape[d] >= 1;
     if (!fits)
         return sd_fail(SOFTDOT_ERROR_ARGUMENT,
                        "sum has shape %s, but must have the shape of %s, %s, with %s on axis %d",
                        sd_list_text(sum->rank, sum->shape).text, in->name,
                        sd_list_text(in->rank, in->shape).text,
-                       stage == SD_MEASURE ? "1" : "the number of slices", (int)o->axis);
-    return v->extra[SD_MAXIMA] ? sd_check_same_shape(v->extra[SD_MAXIMA], sum) : SOFTDOT_OK;
+                       writes ? "1" : "the number of slices", axis);
+    return c->optional[SD_MAXIMA] ? sd_check_same_shape(c->optional[SD_MAXIMA], sum) : SOFTDOT_OK;
 }
 
-static softdot_status read_bias_and_mask(const softdot_softmax_options *o, views *v) {
-    const sd_view *in = v->main[SD_IN];
-    if (o->bias) {
-        SD_TRY(add_view(v, o->bias, "options.bias", types_beside(in->dtype), &v->extra[SD_BIAS]));
-        SD_TRY(sd_broadcast(v->extra[SD_BIAS], in));
-    }
-    if (o->mask) {
-        SD_TRY(add_view(v, o->mask, "options.mask", SD_TYPE(SOFTDOT_BOOL), &v->extra[SD_MASK]));
-        SD_TRY(sd_broadcast(v->extra[SD_MASK], in));
-    }
-    return SOFTDOT_OK;
+/* The views that add_outputs adds. */
+static int count_outputs(const sd_softmax_call *c, const arguments *a) {
+    const bool backward = sd_is_backward(&c->problem.softmax);
+    return a->stage == SD_WRITES_STATS ? 2 - backward
+                                       : 1 + (c->given.logsumexp && !backward) +
+                                             (c->given.dsink != NULL) + (c->given.dscale != NULL);
 }
 
-static bool has_extras(sd_stage stage, const softdot_softmax_options *o) {
-    return stage != SD_WHOLE || o->bias || o->mask || o->causal || o->empty_rows || o->reproducible;
+static softdot_status add_outputs(sd_softmax_call *c, const arguments *a) {
+    if (a->stage == SD_WRITES_STATS)
+        return add_statistics(c, a);
+    if (a->finish == SD_FINISH_LOGSUMEXP)
+        return sd_add_line_values(c, a->line, "out", SD_LOGSUMEXP);
+    SD_TRY(add_elements(c, a->out, sd_is_gradient(&c->problem.softmax) ? "dx" : "y",
+                        sd_types_beside(c->main[SD_IN]->dtype), SD_OUT));
+    return sd_add_option_outputs(c);
 }
 
-static sd_softmax_extras extras_of(const views *v, sd_stage stage,
-                                   const softdot_softmax_options *o) {
-    const sd_view *in = v->main[SD_IN], *bias = v->extra[SD_BIAS], *sum = v->extra[SD_SUMS];
-    const int64_t queries = o->causal ? in->shape[in->rank - 2] : 1;
-    sd_softmax_extras e = {.bias_type = bias ? bias->dtype : in->dtype,
-                           .causal = queries > 1, /* the last query sees every key */
-                           .zero_empty = o->empty_rows == SOFTDOT_EMPTY_ROWS_ZERO,
-                           .reproducible = o->reproducible != 0,
-                           .first_kept = in->shape[o->axis] - queries + 1,
-                           .stage = stage,
-                           .slices = sum ? sum->shape[o->axis] : 0};
-    for (int role = 0; role < SD_EXTRA_VIEWS; role++)
-        if (v->extra[role]) {
-            e.data[role] = v->extra[role]->data;
-            e.step[role] = v->extra[role]->stride[o->axis];
-        }
-    return e;
+static softdot_status add_inputs(sd_softmax_call *c, const arguments *a) {
+    const sd_view *in = c->main[SD_IN];
+    if (sd_is_backward(&c->problem.softmax))
+        SD_TRY(add_elements(c, a->grad, "dy", SD_TYPE(in->dtype), SD_GRAD));
+    if (a->stage == SD_READS_STATS)
+        SD_TRY(add_statistics(c, a));
+    if (a->finish == SD_FINISH_LOGSUMEXP_GRADIENT)
+        SD_TRY(sd_add_line_input(c, a->line, "dout", SD_UPSTREAM));
+    return sd_add_option_inputs(c);
 }
 
-/* `e` may be NULL. */
-static void reduce(const views *v, int axis, sd_softmax_problem *p, sd_softmax_extras *e) {
-    const sd_view *in = v->main[SD_IN];
+/* `o` is NULL for a plain softmax. */
+static void reduce(const sd_softmax_call *c, sd_softmax_problem *p, sd_softmax_options *o) {
+    const sd_view *in = c->main[SD_IN];
+    const int axis = c->given.axis, count = o ? SD_OPTION_VIEWS : 0;
+    sd_optional_view *optional = o ? o->view : NULL;
     p->in_type = in->dtype;
-    p->out_type = v->main[SD_OUT]->dtype;
+    p->out_type = c->main[SD_OUT]->dtype;
+    p->scale = c->given.scale;
     p->length = in->shape[axis];
     for (int role = 0; role < SD_SOFTMAX_VIEWS; role++) {
-        p->data[role] = v->main[role]->data;
-        p->step[role] = p->length > 1 ? v->main[role]->stride[axis] : sd_softmax_bytes(p, role);
+        p->data[role] = c->main[role]->data;
+        p->step[role] = p->length > 1 ? c->main[role]->stride[axis] : sd_softmax_bytes(p, role);
+    }
+    for (int role = 0; role < count; role++) {
+        const sd_view *view = c->optional[role];
+        if (view)
+            optional[role] =
+                (sd_optional_view){view->data, view->dtype, .step = view->stride[axis]};
     }
     for (int d = 0; d < in->rank; d++) {
         if (d == axis)
             continue;
-        const int64_t stride[SD_MAX_VIEWS] = {v->main[SD_OUT]->stride[d], in->stride[d],
-                                              v->main[SD_GRAD]->stride[d]};
-        int64_t extra[SD_MAX_VIEWS] = {[SD_KEPT] = e && e->causal && d == in->rank - 2};
-        for (int role = 0; e && role < SD_KEPT; role++)
-            extra[role] = v->extra[role] ? v->extra[role]->stride[d] : 0;
-        sd_add_twin_loop(&p->lines, e ? &e->lines : NULL, in->shape[d], stride, extra);
+        const int64_t stride[SD_MAX_VIEWS] = {c->main[SD_OUT]->stride[d], in->stride[d],
+                                              c->main[SD_GRAD]->stride[d]};
+        int64_t more[SD_OPTION_VIEWS];
+        for (int role = 0; role < count; role++)
+            more[role] = c->optional[role] ? c->optional[role]->stride[d]
+                                           : role == SD_QUERY && o->causal && d == in->rank - 2;
+        sd_add_loop_with(&p->lines, in->shape[d], stride, optional, count, more);
     }
-    sd_finish_twin_loops(&p->lines, e ? &e->lines : NULL);
+    sd_finish_loops_with(&p->lines, optional, count);
+    for (int d = 1; o && d < p->lines.rank; d++)
+        o->reciprocal[d] = 1 / (double)p->lines.extent[d];
 }
 
 static softdot_status run(const char *function, const softdot_context *ctx, const arguments *a,
                           const softdot_softmax_options *options, const softdot_exec *exec) {
     sd_enter(function);
-    views v;
-    memset(v.extra, 0, sizeof v.extra);
-    sd_call call = {function, ctx, exec, .views = v.all};
-    SD_TRY(read_tensors(a, &v, &call.outputs));
-    softdot_softmax_options o = SOFTDOT_SOFTMAX_OPTIONS_INIT;
-    SD_TRY(read_options(options, v.main[SD_IN], &o));
-    if (a->stage != SD_WHOLE)
-        SD_TRY(check_slices(&v, a->stage, &o));
-    if (a->backward) { /* y holds what these options did */
-        o.bias = NULL;
-        o.reproducible = 0;
-        o.empty_rows = o.log ? o.empty_rows : SOFTDOT_EMPTY_ROWS_NAN; /* a y of 0 gives dx = 0 */
-    }
-    SD_TRY(read_bias_and_mask(&o, &v));
-    call.count = v.count;
-    /* An element is read before its result is written. Statistics serve a whole line. */
-    for (sd_view *in = v.all + 1; in < v.all + v.count && a->stage != SD_MEASURE; in++)
-        in->reusable = in != v.extra[SD_MAXIMA] && in != v.extra[SD_SUMS];
+    sd_softmax_call c;
+    c.call = (sd_call){function, ctx, exec, .views = c.views};
+    c.problem = (sd_problem){SD_SOFTMAX, .softmax = {.finish = a->finish}};
+    c.stage = a->stage;
+    memset(c.optional, 0, sizeof c.optional);
 
-    sd_problem problem = {
-        SD_SOFTMAX, .softmax = {.backward = a->backward, .log = o.log != 0, .scale = o.scale}};
-    sd_softmax_extras extras;
-    if (has_extras(a->stage, &o)) {
-        extras = extras_of(&v, a->stage, &o);
-        problem.extras = &extras;
+    /* The input decides the other views' types and shapes, and so is checked ahead of its turn. */
+    sd_view *in = c.main[SD_OUT] = c.main[SD_IN] = c.main[SD_GRAD] = &c.views[1];
+    SD_TRY(sd_check_view(a->in, sd_is_backward(&c.problem.softmax) ? "y" : "x", INPUT_TYPES, in));
+    in->reusable = true;
+    SD_TRY(sd_read_softmax_options(&c, options));
+    const int outputs = count_outputs(&c, a);
+    if (outputs > 1) {
+        c.views[outputs] = *in;
+        c.main[SD_OUT] = c.main[SD_IN] = c.main[SD_GRAD] = &c.views[outputs];
     }
-    reduce(&v, o.axis, &problem.softmax, problem.extras ? &extras : NULL);
-    if ((o.reproducible || a->stage != SD_WHOLE) && sd_scale_is_extreme(o.scale))
-        return sd_fail(SOFTDOT_ERROR_ARGUMENT, "options.scale is %g, but %s needs 2^-60 to 2^60",
-                       o.scale, o.reproducible ? "options.reproducible" : "this call");
-    if (o.reproducible)
-        SD_TRY(check_reproducible(&problem.softmax));
-    return sd_dispatch(&call, &problem);
+    SD_TRY(add_outputs(&c, a));
+    c.call.outputs = c.call.count++;
+    SD_TRY(add_inputs(&c, a));
+
+    sd_softmax_options o;
+    const bool plain = !sd_settle_options(&c, &o);
+    c.problem.options = plain ? NULL : &o;
+    reduce(&c, &c.problem.softmax, plain ? NULL : &o);
+    return sd_dispatch(&c.call, &c.problem);
 }
 
 softdot_status softdot_softmax(const softdot_context *ctx, const softdot_tensor *x,
                                const softdot_tensor *y, const softdot_softmax_options *options,
                                const softdot_exec *exec) {
-    return run(__func__, ctx, &(arguments){false, SD_WHOLE, x, .out = y}, options, exec);
+    const arguments a = {SD_FINISH_SOFTMAX, .in = x, .out = y};
+    return run(__func__, ctx, &a, options, exec);
 }
 
 softdot_status softdot_softmax_backward(const softdot_context *ctx, const softdot_tensor *y,
                                         const softdot_tensor *dy, const softdot_tensor *dx,
                                         const softdot_softmax_options *options,
                                         const softdot_exec *exec) {
-    return run(__func__, ctx, &(arguments){true, SD_WHOLE, y, dy, .out = dx}, options, exec);
+    const arguments a = {SD_FINISH_GRADIENT, .in = y, .grad = dy, .out = dx};
+    return run(__func__, ctx, &a, options, exec);
+}
+
+softdot_status softdot_logsumexp(const softdot_context *ctx, const softdot_tensor *x,
+                                 const softdot_tensor *out, const softdot_softmax_options *options,
+                                 const softdot_exec *exec) {
+    const arguments a = {SD_FINISH_LOGSUMEXP, .in = x, .line = out};
+    return run(__func__, ctx, &a, options, exec);
+}
+
+softdot_status softdot_logsumexp_backward(const softdot_context *ctx, const softdot_tensor *x,
+                                          const softdot_tensor *dout, const softdot_tensor *dx,
+                                          const softdot_softmax_options *options,
+                                          const softdot_exec *exec) {
+    const arguments a = {SD_FINISH_LOGSUMEXP_GRADIENT, .in = x, .line = dout, .out = dx};
+    return run(__func__, ctx, &a, options, exec);
 }
 
 softdot_status softdot_softmax_stats(const softdot_context *ctx, const softdot_tensor *x,
                                      const softdot_tensor *max, const softdot_tensor *sum,
                                      const softdot_softmax_options *options,
                                      const softdot_exec *exec) {
-    return run(__func__, ctx, &(arguments){false, SD_MEASURE, x, .max = max, .sum = sum}, options,
-               exec);
+    const arguments a = {SD_FINISH_SOFTMAX, SD_WRITES_STATS, x, .max = max, .sum = sum};
+    return run(__func__, ctx, &a, options, exec);
 }
 
 softdot_status softdot_softmax_finish(const softdot_context *ctx, const softdot_tensor *x,
@@ -238,14 +177,16 @@ softdot_status softdot_softmax_finish(const softdot_context *ctx, const softdot_
                                       const softdot_tensor *y,
                                       const softdot_softmax_options *options,
                                       const softdot_exec *exec) {
-    return run(__func__, ctx, &(arguments){false, SD_FINISH, x, NULL, max, sum, y}, options, exec);
+    const arguments a = {SD_FINISH_SOFTMAX, SD_READS_STATS, x, .max = max, .sum = sum, .out = y};
+    return run(__func__, ctx, &a, options, exec);
 }
 
 softdot_status softdot_softmax_backward_stats(const softdot_context *ctx, const softdot_tensor *y,
                                               const softdot_tensor *dy, const softdot_tensor *sum,
                                               const softdot_softmax_options *options,
                                               const softdot_exec *exec) {
-    return run(__func__, ctx, &(arguments){true, SD_MEASURE, y, dy, .sum = sum}, options, exec);
+    const arguments a = {SD_FINISH_GRADIENT, SD_WRITES_STATS, y, dy, .sum = sum};
+    return run(__func__, ctx, &a, options, exec);
 }
 
 softdot_status softdot_softmax_backward_finish(const softdot_context *ctx, const softdot_tensor *y,
@@ -253,5 +194,6 @@ softdot_status softdot_softmax_backward_finish(const softdot_context *ctx, const
                                                const softdot_tensor *dx,
                                                const softdot_softmax_options *options,
                                                const softdot_exec *exec) {
-    return run(__func__, ctx, &(arguments){true, SD_FINISH, y, dy, NULL, sum, dx}, options, exec);
+    const arguments a = {SD_FINISH_GRADIENT, SD_READS_STATS, y, dy, .sum = sum, .out = dx};
+    return run(__func__, ctx, &a, options, exec);
 }

@@ -2,6 +2,7 @@
 #ifndef SOFTDOT_BACKENDS_ARITHMETIC_H
 #define SOFTDOT_BACKENDS_ARITHMETIC_H
 
+#include <assert.h>
 #include <stdbool.h>
 #include <stdint.h>
 #include <string.h>

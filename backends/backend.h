@@ -29,7 +29,7 @@ typedef struct sd_plan {
     const char *kernel;
     const char *fallback; /* as in softdot_plan */
     size_t workspace_bytes;
-    int64_t detail[40]; /* the backend's own plan, copied in and out */
+    _Alignas(int64_t) unsigned char detail[320]; /* the backend's own plan */
 } sd_plan;
 
 /* A function that fails has called sd_fail. */

@@ -1,68 +1,57 @@
 #include "backends/loops.h"
 
-/* Each function here acts on `sets` loops, which hold different views and share their extents. */
-
-static void move_loop(sd_loops *const *loops, int sets, int to, int from, int64_t extent) {
-    for (int s = 0; s < sets; s++) {
-        loops[s]->extent[to] = extent;
-        memmove(loops[s]->stride[to], loops[s]->stride[from], sizeof loops[s]->stride[to]);
-    }
+static void move_loop(sd_loops *loops, sd_optional_view *views, int count, int to, int from,
+                      int64_t extent) {
+    loops->extent[to] = extent;
+    memmove(loops->stride[to], loops->stride[from], sizeof loops->stride[to]);
+    for (int v = 0; v < count; v++)
+        views[v].stride[to] = views[v].stride[from];
 }
 
-static void add(sd_loops *const *loops, int sets, int64_t extent, const int64_t *const *stride) {
+void sd_add_loop_with(sd_loops *loops, int64_t extent, const int64_t *stride,
+                      sd_optional_view *views, int count, const int64_t *more) {
     if (extent == 1)
         return;
-    int d = loops[0]->rank;
-    for (; d > 0 && sd_abs(loops[0]->stride[d - 1][0]) < sd_abs(stride[0][0]); d--)
-        move_loop(loops, sets, d, d - 1, loops[0]->extent[d - 1]);
-    for (int s = 0; s < sets; s++) {
-        loops[s]->rank++;
-        loops[s]->extent[d] = extent;
-        memcpy(loops[s]->stride[d], stride[s], sizeof loops[s]->stride[d]);
-    }
+    int d = loops->rank++;
+    for (; d > 0 && sd_abs(loops->stride[d - 1][0]) < sd_abs(stride[0]); d--)
+        move_loop(loops, views, count, d, d - 1, loops->extent[d - 1]);
+    loops->extent[d] = extent;
+    memcpy(loops->stride[d], stride, sizeof loops->stride[d]);
+    for (int v = 0; v < count; v++)
+        views[v].stride[d] = more[v];
 }
 
-static bool continues(sd_loops *const *loops, int sets, int outer, int inner) {
-    for (int s = 0; s < sets; s++)
-        for (int v = 0; v < SD_MAX_VIEWS; v++)
-            if (loops[s]->stride[outer][v] != loops[s]->stride[inner][v] * loops[s]->extent[inner])
-                return false;
+static bool continues(const sd_loops *loops, const sd_optional_view *views, int count, int outer,
+                      int inner) {
+    for (int v = 0; v < SD_MAX_VIEWS; v++)
+        if (loops->stride[outer][v] != loops->stride[inner][v] * loops->extent[inner])
+            return false;
+    for (int v = 0; v < count; v++)
+        if (views[v].stride[outer] != views[v].stride[inner] * loops->extent[inner])
+            return false;
     return true;
 }
 
-static void finish(sd_loops *const *loops, int sets) {
-    const int64_t *extent = loops[0]->extent;
-    for (int s = 0; s < sets && loops[s]->rank == 0; s++)
-        loops[s]->extent[0] = 1;
-    int64_t count = extent[0];
+void sd_finish_loops_with(sd_loops *loops, sd_optional_view *views, int count) {
+    const int64_t *extent = loops->extent;
+    if (loops->rank == 0)
+        loops->extent[0] = 1;
+    loops->count = extent[0];
     int last = 0;
-    for (int d = 1; d < loops[0]->rank; d++) {
-        count *= extent[d];
-        if (continues(loops, sets, last, d))
-            move_loop(loops, sets, last, d, extent[last] * extent[d]);
+    for (int d = 1; d < loops->rank; d++) {
+        loops->count *= extent[d];
+        if (continues(loops, views, count, last, d))
+            move_loop(loops, views, count, last, d, extent[last] * extent[d]);
         else
-            move_loop(loops, sets, ++last, d, extent[d]);
+            move_loop(loops, views, count, ++last, d, extent[d]);
     }
-    for (int s = 0; s < sets; s++) {
-        loops[s]->rank = last + 1;
-        loops[s]->count = count;
-    }
+    loops->rank = last + 1;
 }
 
 void sd_add_loop(sd_loops *loops, int64_t extent, const int64_t *stride) {
-    add(&loops, 1, extent, &stride);
+    sd_add_loop_with(loops, extent, stride, NULL, 0, NULL);
 }
 
 void sd_finish_loops(sd_loops *loops) {
-    finish(&loops, 1);
-}
-
-void sd_add_twin_loop(sd_loops *loops, sd_loops *twin, int64_t extent, const int64_t *stride,
-                      const int64_t *twin_stride) {
-    add((sd_loops *[]){loops, twin}, twin ? 2 : 1, extent,
-        (const int64_t *[]){stride, twin_stride});
-}
-
-void sd_finish_twin_loops(sd_loops *loops, sd_loops *twin) {
-    finish((sd_loops *[]){loops, twin}, twin ? 2 : 1);
+    sd_finish_loops_with(loops, NULL, 0);
 }

@@ -10,8 +10,20 @@
 
 typedef enum operation { SOFTMAX, BACKWARD, SCALED_DOT, QUANTIZE, DEQUANTIZE } operation;
 
-/* What a softmax has beyond a plain one, which on a CPU is then its ceiling. */
-typedef enum extra { PLAIN, CAUSAL, MASK, BIAS, REPRODUCIBLE } extra;
+/* What a call has beyond a plain one. The plain one is then its ceiling, except for a GPU's
+ * softmax. A scaled dot can have only a bias. */
+typedef enum variety {
+    PLAIN,
+    CAUSAL,
+    MASK,
+    BIAS,
+    WINDOW,
+    SOFTCAP,
+    SINK,
+    LINE_SCALE,
+    LOGSUMEXP,
+    REPRODUCIBLE
+} variety;
 
 /* One row of the table. A scaled dot's shape is M, N, K. */
 typedef struct workload {
@@ -23,11 +35,11 @@ typedef struct workload {
     softdot_dtype in, out; /* A and C of a scaled dot */
     softdot_dtype b;
     bool log, b_transposed, b_swizzled, fast;
-    bool decodes; /* the ceiling of a scaled dot decodes its operands before cuBLAS */
-    bool plain;   /* the ceiling of a softmax is a plain loop over expf */
-    int batch;    /* of a scaled dot, if more than 1 */
-    extra extra;  /* a mask or bias is one last axis, broadcast over the others */
-    int shift[3]; /* softmax: elements by which the output and each input are misaligned */
+    bool decodes;   /* the ceiling of a scaled dot decodes its operands before cuBLAS */
+    bool plain;     /* the ceiling of a softmax is a plain loop over expf */
+    int batch;      /* of a scaled dot, if more than 1 */
+    variety option; /* a mask or bias is one last axis, broadcast over the others */
+    int shift[3];   /* softmax: elements by which the output and each input are misaligned */
 } workload;
 
 typedef struct machine {
@@ -44,6 +56,8 @@ typedef struct result {
     double bytes, flops;
     size_t workspace_bytes;
 } result;
+
+/* ---- data.c ---- */
 
 /* Prints the message and ends the program. */
 __attribute__((format(printf, 1, 2), noreturn)) void fail(const char *format, ...);

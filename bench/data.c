@@ -2,6 +2,7 @@
 
 #include <inttypes.h>
 #include <math.h>
+#include <stdarg.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -128,4 +129,18 @@ void check_element(softdot_dtype dtype, int64_t index, double actual, double exa
         dtype == SOFTDOT_F16 && fabs(exact) + bound >= 65520 && !isfinite(actual);
     if (!overflows && !(fabs(actual - exact) <= bound + rounding + 0x1p-126))
         fail("wrong result: element %" PRId64 " is %.9g, but should be %.9g", index, actual, exact);
+}
+
+void fail(const char *format, ...) {
+    va_list arguments;
+    va_start(arguments, format);
+    fprintf(stderr, "softdot-bench: ");
+    vfprintf(stderr, format, arguments);
+    va_end(arguments);
+    fputc('\n', stderr);
+    exit(EXIT_FAILURE);
+}
+
+int64_t log_uniform(uint64_t *state, double low, double high) {
+    return llround(low * pow(high / low, (double)next_random(state) * 0x1p-53));
 }

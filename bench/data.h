@@ -13,6 +13,7 @@ typedef struct buffer {
 } buffer;
 
 uint64_t next_random(uint64_t *state);
+int64_t log_uniform(uint64_t *state, double low, double high);
 
 /* Poisoned with NaN. `shift` elements come before `data`. */
 buffer output_buffer(const machine *m, softdot_dtype dtype, size_t bytes, int shift);

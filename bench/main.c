@@ -1,6 +1,5 @@
 /* The command line. */
 #include <getopt.h>
-#include <stdarg.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
@@ -44,16 +43,6 @@ typedef struct settings {
     workload one;
     const char *one_flag; /* the latest flag that describes `one` */
 } settings;
-
-void fail(const char *format, ...) {
-    va_list arguments;
-    va_start(arguments, format);
-    fprintf(stderr, "softdot-bench: ");
-    vfprintf(stderr, format, arguments);
-    va_end(arguments);
-    fputc('\n', stderr);
-    exit(EXIT_FAILURE);
-}
 
 static int parse_number(const char *flag, const char *text, int low, int high) {
     char *end;
@@ -180,10 +169,10 @@ static result measure(const machine *m, const workload *w, int done, int count) 
     const bool terminal = isatty(STDERR_FILENO);
     if (terminal)
         fprintf(stderr, "[%d/%d] %s\r", done + 1, count, text);
-    const result r = w->b > SOFTDOT_INT8 || w->b_swizzled ? measure_storage(m, w)
-                     : w->op == SCALED_DOT                ? measure_scaled_dot(m, w)
-                     : w->op >= QUANTIZE                  ? measure_convert(m, w)
-                                                          : measure_softmax(m, w);
+    const result r = sd_is_other_storage(w->b) || w->b_swizzled ? measure_storage(m, w)
+                     : w->op == SCALED_DOT                      ? measure_scaled_dot(m, w)
+                     : w->op >= QUANTIZE                        ? measure_convert(m, w)
+                                                                : measure_softmax(m, w);
     if (terminal)
         fprintf(stderr, "\033[K");
     return r;

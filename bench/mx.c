@@ -173,7 +173,7 @@ typedef struct dot_job {
     const workload *w;
     int batch;
     matrix a, b;
-    buffer c;
+    buffer c, bias; /* the second is empty if there is none */
     softdot_tensor c_view;
     size_t copies, *turn; /* of b; each call takes the next */
 } dot_job;
@@ -192,7 +192,9 @@ static softdot_status call_dot(const dot_job *j, const softdot_exec *exec) {
                           b = batch_of_operands(&j->b, next_weights(j), j->batch);
     const softdot_tensor c =
         batch_of(j->c_view, j->batch, (size_t)(j->c_view.shape[0] * j->c_view.shape[1]));
-    const softdot_scaled_dot_options options = {sizeof options, j->w->fast};
+    const softdot_tensor bias = softdot_matrix(j->bias.data, j->w->out, 1, j->w->shape[1]);
+    const softdot_scaled_dot_options options = {sizeof options, j->w->fast,
+                                                j->bias.bytes ? &bias : NULL};
     return softdot_scaled_dot(j->m->ctx, &a, &b, &c, &options, exec);
 }
 
@@ -204,7 +206,7 @@ static void run_dot(const void *job) {
 static void check_product(const dot_job *j, int64_t row, int64_t column) {
     const int64_t *shape = j->w->shape, k = shape[2], at = row * shape[1] + column;
     float *a = row_of(&j->a, row), *b = row_of(&j->b, row / shape[0] * shape[1] + column);
-    double sum = 0, magnitude = 0, squares = 0;
+    double sum = j->bias.bytes ? input_at(&j->bias, column) : 0, magnitude = fabs(sum), squares = 0;
     for (int64_t i = 0; i < k; i++) {
         sum += (double)a[i] * b[i];
         magnitude += fabs((double)a[i] * b[i]);
@@ -301,6 +303,8 @@ result measure_scaled_dot(const machine *m, const workload *w) {
     j.a = random_matrix(m, w->in, p.rows, p.depth, false, (size_t)batch);
     j.b = random_matrix(m, w->b, p.columns, p.depth, w->b_transposed, j.copies * (size_t)batch);
     j.c = output_buffer(m, w->out, softdot_row_bytes(w->out, batch * p.rows * p.columns), 0);
+    j.bias = random_buffer(m, w->out, w->option == BIAS ? softdot_row_bytes(w->out, p.columns) : 0,
+                           0, 0, 100);
     j.c_view = softdot_matrix(j.c.data, w->out, p.rows, p.columns);
 
     softdot_plan plan = SOFTDOT_PLAN_INIT;
@@ -316,10 +320,16 @@ result measure_scaled_dot(const machine *m, const workload *w) {
                 .workspace_bytes = plan.workspace_bytes,
                 .bytes = (double)(bytes * (size_t)batch + j.c.bytes),
                 .flops = 2.0 * batch * (double)p.rows * (double)p.columns * (double)p.depth};
-    if (m->gpu)
+    dot_job plain = j;
+    plain.bias.bytes = 0;
+    if (w->option == BIAS)
+        race(m, (contender){"softdot", run_dot, &j}, &(contender){"no bias", run_dot, &plain}, 1,
+             &r);
+    else if (m->gpu)
         race_on_gpu(&j, p, &r);
     else
         race_on_cpu(&j, &p, &r);
+    free_buffer(m, &j.bias);
     free_buffer(m, &j.c);
     free_matrix(m, &j.b);
     free_matrix(m, &j.a);

@@ -10,7 +10,9 @@
 
 const char *const operation_names[] = {"softmax", "backward", "dot", "quantize", "dequantize"};
 
-static const char *const extra_names[] = {"", "causal", "mask", "bias", "reproducible"};
+static const char *const option_names[] = {"",          "causal",      "mask", "bias",
+                                           "window",    "softcap",     "sink", "line_scale",
+                                           "logsumexp", "reproducible"};
 
 static bool is_softmax(const workload *w) {
     return w->op == SOFTMAX || w->op == BACKWARD;
@@ -42,7 +44,7 @@ void describe_workload(const workload *w, char *text, size_t size) {
              : w->b_swizzled ? " swizzled"
                              : "",
              w->shift[0] || w->shift[1] || (w->shift[2] && w->op == BACKWARD) ? " shifted" : "",
-             w->extra ? " " : "", extra_names[w->extra]);
+             w->option ? " " : "", option_names[w->option]);
 }
 
 void print_table_header(FILE *to, const machine *m) {
@@ -105,8 +107,8 @@ static void print_json_workload(FILE *to, const workload *w) {
     if (is_softmax(w))
         fprintf(to, ", \"axis\": %d, \"log\": %s, \"shift\": [%d, %d, %d]", w->axis,
                 w->log ? "true" : "false", w->shift[0], w->shift[1], w->shift[2]);
-    if (w->extra)
-        fprintf(to, ", \"extra\": \"%s\"", extra_names[w->extra]);
+    if (w->option)
+        fprintf(to, ", \"extra\": \"%s\"", option_names[w->option]);
     if (w->op == SCALED_DOT)
         fprintf(to, ", \"b_dtype\": \"%s\", \"b_transposed\": %s, \"batch\": %d, \"fast\": %s",
                 sd_dtype_name(w->b), w->b_transposed ? "true" : "false", w->batch ? w->batch : 1,

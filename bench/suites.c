@@ -107,10 +107,6 @@ static void outer(const builder *b) {
         add_each(b, F32, 0, 4, (const int64_t[][2]){{n, 10}, {n, 128}, {n, 1024}, {n, 4096}});
 }
 
-static int64_t log_uniform(uint64_t *state, double low, double high) {
-    return llround(low * pow(high / low, (double)next_random(state) * 0x1p-53));
-}
-
 static softdot_dtype random_type(uint64_t *state, unsigned types) {
     for (uint64_t skipped = next_random(state) % (uint64_t)__builtin_popcount(types); skipped > 0;
          skipped--)
@@ -245,10 +241,54 @@ static void fused(const builder *b) {
                                          2,
                                          BF16,
                                          BF16,
-                                         .extra = (extra)(CAUSAL + i % 3)});
+                                         .option = (variety)(CAUSAL + i % 3)});
     }
     if (b->gpu)
         add(b, SOFTMAX, BF16, 8192, 128256)->out = F32;
+}
+
+/* Within a quarter of `usual`. */
+static int64_t near(uint64_t *state, int64_t usual) {
+    return log_uniform(state, 0.75 * (double)usual, 1.25 * (double)usual);
+}
+
+/* Long and short rows, each followed by two neighbours drawn from the seed, with each option. */
+static void logits(const builder *b) {
+    const int64_t shapes[][3] = {{b->gpu ? 64 : 4, 2048, 2048}, {b->gpu ? 1024 : 32, 256, 197}};
+    uint64_t state = b->seed;
+    for (int i = 0; i < 3 * COUNT(shapes); i++) {
+        const int64_t *usual = shapes[i / 3], keys = i % 3 ? near(&state, usual[2]) : usual[2];
+        const int64_t length = i % 3 == 1 ? keys / 8 * 8 : keys;
+        for (variety option = CAUSAL; option <= LOGSUMEXP; option++) {
+            /* A causal mask needs no more queries than keys. */
+            const int64_t queries =
+                option == CAUSAL || option == WINDOW ? sd_min(usual[1], length) : usual[1];
+            add_workload(b->list, (workload){b->suite,
+                                             SOFTMAX,
+                                             3,
+                                             {usual[0] * usual[1] / queries, queries, length},
+                                             2,
+                                             BF16,
+                                             BF16,
+                                             .option = option});
+        }
+    }
+}
+
+/* Usual weights, and then as many neighbours drawn from the seed. */
+static void bias(const builder *b) {
+    const int64_t weights[][2] = {{14336, 4096}, {4096, 4096}, {5760, 2880}, {28672, 8192}},
+                  tokens[] = {1, 16, 32, 64, 128, 256, 512, 4096};
+    uint64_t state = b->seed;
+    for (int i = 0; i < (b->gpu ? 2 * COUNT(weights) * COUNT(tokens) : COUNT(tokens) - 1); i++) {
+        const int64_t *usual = weights[b->gpu ? i / COUNT(tokens) % COUNT(weights) : 2],
+                      m = tokens[i % COUNT(tokens)];
+        workload *w = add_dot(b, BF16, E2M1, m, usual[0], usual[1]);
+        for (int d = 0; d < 3 && i >= COUNT(weights) * COUNT(tokens); d++)
+            w->shape[d] = d ? near(&state, w->shape[d]) / 32 * 32 : near(&state, m);
+        w->out = BF16;
+        w->option = BIAS;
+    }
 }
 
 static void reproducible(const builder *b) {
@@ -266,7 +306,7 @@ static void reproducible(const builder *b) {
     }
     odd(b);
     for (int i = first; i < b->list->count; i++)
-        b->list->items[i].extra = REPRODUCIBLE;
+        b->list->items[i].option = REPRODUCIBLE;
 }
 
 static void quick(const builder *b) {
@@ -292,6 +332,8 @@ static const struct {
     {"storage", "GGUF, NVFP4, unpacked and swizzled weights against plain ones", storage},
     {"quantize", "quantise and dequantise", quantize},
     {"fused", "masks and a bias; on a CPU against plain softmax", fused},
+    {"logits", "each logit option, with neighbours drawn from --seed", logits},
+    {"bias", "scaled dot with a bias against none, with such neighbours", bias},
     {"reproducible", "that mode; on a CPU against the default one", reproducible},
     {"tiny", "the smallest softmax calls against a loop over expf, for a CPU", tiny},
     {"growth", "problems and ones ten times their size, for a CPU", growth},

@@ -2,8 +2,8 @@ softdot_add_objects(softdot_cpu
     backend.c kernels.c operand.c quota.c team.c threads.c topology.c
     quantize/loops.c
     scaled_dot/packed.c scaled_dot/stream.c scaled_dot/tables.c scaled_dot/tile.c
-    softmax/f64.c softmax/panel.c softmax/plan.c softmax/rows.c softmax/tile.c
-    softmax/tile_plan.c softmax/tile_tasks.c)
+    softmax/f64.c softmax/finish.c softmax/plan.c softmax/split.c softmax/tile.c
+    softmax/columns/plan.c softmax/columns/steps.c softmax/rows/plan.c softmax/rows/steps.c)
 if(softdot_has_OPENMP)
     target_link_libraries(softdot_cpu PRIVATE OpenMP::OpenMP_C)
 endif()
@@ -17,9 +17,9 @@ function(softdot_add_level level)
     softdot_add_objects(softdot_cpu_${level}
         quantize/convert_simd.c
         scaled_dot/multiply_simd.c scaled_dot/pack_simd.c scaled_dot/stream_simd.c
-        softmax/columns_simd.c softmax/gradient_simd.c softmax/lines_simd.c softmax/overlay_simd.c
-        softmax/panel_simd.c softmax/partials_simd.c softmax/reproducible_simd.c softmax/rows_simd.c
-        softmax/short_rows_simd.c)
+        softmax/logits_simd.c softmax/partials_simd.c softmax/reproducible_simd.c
+        softmax/columns/panel_simd.c softmax/columns/sum_simd.c
+        softmax/rows/gradient_simd.c softmax/rows/long_simd.c softmax/rows/short_simd.c)
     string(TOUPPER ${level} name)
     target_compile_definitions(softdot_cpu_${level} PRIVATE SD_LEVEL_${name})
     target_compile_options(softdot_cpu_${level} PRIVATE ${ARGN}

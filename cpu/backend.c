@@ -65,24 +65,23 @@ static softdot_status cpu_plan(sd_device *device, const sd_problem *problem, voi
                                sd_plan *plan) {
     (void)stream;
     const sd_cpu *cpu = (const sd_cpu *)device;
-    sd_cpu_plan own = {0};
+    sd_cpu_plan *own = memset(plan->detail, 0, sizeof *own);
     switch (problem->operation) {
-    case SD_SOFTMAX: sd_cpu_plan_softmax(cpu, problem, &own); break;
+    case SD_SOFTMAX: sd_cpu_plan_softmax(cpu, problem, own); break;
     case SD_QUANTIZE:
-    case SD_DEQUANTIZE: sd_cpu_plan_convert(cpu, problem, &own); break;
-    case SD_SCALED_DOT: sd_cpu_plan_dot(cpu, &problem->dot, &own); break;
+    case SD_DEQUANTIZE: sd_cpu_plan_convert(cpu, problem, own); break;
+    case SD_SCALED_DOT: sd_cpu_plan_dot(cpu, &problem->dot, own); break;
     }
-    own.shared_bytes = sd_round_up(own.shared_bytes, SD_ALIGNMENT);
-    own.thread_bytes = sd_round_up(own.thread_bytes, SD_ALIGNMENT);
-    plan->kernel = own.kernel;
-    plan->workspace_bytes = (size_t)(own.shared_bytes + own.threads * own.thread_bytes);
-    memcpy(plan->detail, &own, sizeof own);
+    own->shared_bytes = sd_round_up(own->shared_bytes, SD_ALIGNMENT);
+    own->thread_bytes = sd_round_up(own->thread_bytes, SD_ALIGNMENT);
+    plan->kernel = own->kernel;
+    plan->workspace_bytes = (size_t)(own->shared_bytes + own->threads * own->thread_bytes);
     return SOFTDOT_OK;
 }
 
 static void run_job(const void *argument) {
     const sd_cpu_job *job = argument;
-    job->plan.run(job);
+    job->plan->run(job);
 }
 
 static softdot_status cpu_run(sd_device *device, const sd_problem *problem, sd_plan *plan,
@@ -98,10 +97,9 @@ static softdot_status cpu_run(sd_device *device, const sd_problem *problem, sd_p
                            plan->workspace_bytes);
         workspace = own + (-(uintptr_t)own & (SD_ALIGNMENT - 1));
     }
-    sd_cpu_plan detail;
-    memcpy(&detail, plan->detail, sizeof detail);
-    const sd_cpu_job job = {&((const sd_cpu *)device)->kernels, problem, detail, workspace};
-    sd_with_team(detail.threads, device->threads, run_job, &job);
+    const sd_cpu_job job = {&((const sd_cpu *)device)->kernels, problem, (const void *)plan->detail,
+                            workspace};
+    sd_with_team(job.plan->threads, device->threads, run_job, &job);
     free(own);
     return SOFTDOT_OK;
 }

@@ -14,34 +14,47 @@ typedef struct sd_cpu {
 
 typedef struct sd_cpu_job sd_cpu_job;
 
+/* cpu/softmax/tile.h explains tiles and panels. */
+typedef struct sd_tile_plan {
+    const struct sd_steps *steps;
+    bool along;       /* lines lie along the rows of a panel, not down its columns */
+    bool keep;        /* held values stay in scratch between the phases */
+    int limbs;        /* as in sd_softmax_math */
+    int64_t lines;    /* in a tile */
+    int64_t apart;    /* from the index of one of them to the next */
+    int64_t fold;     /* rows of a narrow view that lie side by side in a panel */
+    int64_t depth;    /* folds of a line's elements in a panel */
+    int64_t panels;   /* in a tile */
+    int64_t segments; /* runs of them, each of which leaves one partial result */
+    int64_t wave;     /* the tiles that are split at a time */
+} sd_tile_plan;
+
 /* Block sizes that decide how sums are grouped never depend on `threads`, so results do not. */
 typedef struct sd_cpu_plan {
     const char *kernel;
     void (*run)(const sd_cpu_job *job);
     int threads;
     int64_t shared_bytes, thread_bytes; /* scratch for all threads together, and for each */
-    int64_t tile_rows, tile_columns;
-    int64_t packed_columns; /* scaled dot: rows of B that are packed at a time */
-    int64_t fold;           /* softmax: rows of a narrow view that lie side by side in a panel */
-    int64_t inner;          /* softmax: the lines that lie between two columns of a tile, plus 1 */
-    int64_t segments;       /* softmax: the pieces of a split line */
-    int64_t wave;           /* softmax: the lines or tiles that are split at a time */
-    int limbs;              /* softmax: as in sd_softmax_math */
-    bool along;             /* softmax: lines lie along the rows of a panel, not down its columns */
-    bool swapped;           /* scaled dot: B and A change places, and C is written transposed */
-    bool stream;            /* output bypasses the caches */
-    bool keep;              /* softmax: held values stay in scratch between the phases */
+    bool stream;                        /* output bypasses the caches */
+    union {
+        sd_tile_plan softmax;
+        struct { /* scaled dot */
+            int64_t tile_rows, tile_columns;
+            int64_t packed_columns; /* rows of B that are packed at a time */
+            bool swapped;           /* B and A change places, and C is written transposed */
+        };
+    };
 } sd_cpu_plan;
 
 struct sd_cpu_job {
     const sd_cpu_kernels *kernels;
     const sd_problem *problem;
-    sd_cpu_plan plan;
+    const sd_cpu_plan *plan;
     char *workspace;
 };
 
 static inline void *sd_thread_scratch(const sd_cpu_job *job, int thread) {
-    return job->workspace + job->plan.shared_bytes + thread * job->plan.thread_bytes;
+    return job->workspace + job->plan->shared_bytes + thread * job->plan->thread_bytes;
 }
 
 /* As many threads as have `grain` of the work each. Below that, waking one costs more than it

@@ -4,7 +4,7 @@
 #define SOFTDOT_CPU_KERNELS_H
 
 #include "backends/backend.h"
-#include "backends/exp_log.h"
+#include "backends/softmax/finish.h"
 
 #define SD_CACHE_LINE INT64_C(64)
 #define SD_WIDEST_VECTOR INT64_C(16) /* floats; float buffers are padded to a multiple of it */
@@ -22,28 +22,29 @@ SD_INLINE void prefetch_bytes(const char *from, int64_t bytes) {
 
 /* ---- Softmax ---- */
 
-#define SD_SHORT_ROW 256   /* the longest row that short_rows takes */
-#define SD_PANEL_WIDTH 256 /* the most lines in a panel */
-#define SD_LINE_BLOCK 4096 /* the most elements of a line that lies along a panel */
+#define SD_SHORT_ROW 256                   /* the longest row that rows_max and rows_write take */
+#define SD_ROW_BLOCK INT64_C(2048)         /* elements, so that three blocks fit L1 */
+#define SD_PANEL_FLOATS (2 * SD_ROW_BLOCK) /* the most in a panel of rows */
+#define SD_PANEL_WIDTH 256                 /* the most lines in a panel */
 
 typedef struct sd_softmax_math {
     softdot_dtype in_type, out_type;
     bool backward, log;
     bool stream; /* output bypasses the caches */
-    double scale;
-    sd_softmax_factors factors;
-    int limbs; /* of a sum: 1, or more if it is reproducible */
+    int limbs;   /* of a sum: 1, or more if it is reproducible */
+    const sd_softmax_factors *factors;
+    bool per_line; /* each line of a panel has its own factors */
 } sd_softmax_math;
 
 /* The last step of a forward pass: out = held * factor + offset, where the held value is
- * exp(scale * (x - max)) for some local maximum, or for log-softmax shrink * (x - max). */
-typedef struct sd_finish {
+ * exp(late * (value - max)) for some local maximum, or for log-softmax shrink * (value - max). */
+typedef struct sd_affine {
     float factor, offset;
-} sd_finish;
+} sd_affine;
 
 typedef struct sd_row_output {
     char *to;
-    sd_finish finish;
+    sd_affine last;
 } sd_row_output;
 
 /* Contiguous elements of a row. */
@@ -53,8 +54,8 @@ typedef struct sd_block {
     float max;
 } sd_block;
 
-/* A rectangle of a view, and its copy as floats. For the panel_ kernels a line runs down each
- * column, and for the lines_ kernels along each row. */
+/* A rectangle of a view, and its copy as floats. A line runs along each row, or down each column.
+ */
 typedef struct sd_panel {
     char *data;
     int64_t row_stride, column_stride;
@@ -65,34 +66,35 @@ typedef struct sd_panel {
     int64_t pitch; /* the width, padded */
 } sd_panel;
 
-/* Of a part of each of several lines: its maximum, and the sum of exp(scale * (x - max)). Going
- * backward, `sum` is that of y * dy or of dy, and `max` is unused. Sums are doubles, so that a line
- * of any length loses nothing between its parts. */
+/* The sd_totals of a part of each of several lines. Sums are doubles, so that a line of any length
+ * loses nothing between its parts. */
 typedef struct sd_partials {
     float *max;
     double *sum;
     int64_t limb_pitch; /* from a line's sum to its next limb */
 } sd_partials;
 
-/* The rectangle of a bias or mask that lies over a panel. `data` is NULL if there is none. */
+/* The rectangle of an option's view that lies over a panel. `data` is NULL if there is none. */
 typedef struct sd_plane {
     const char *data;
     int64_t row_stride, column_stride;
 } sd_plane;
 
-/* Turns a panel's values into scale * value + bias, or into `fill` where they are masked. Without
- * a bias they are not scaled. */
+/* The elements of a line, counted within a panel, that the causal mask and the window keep. */
+typedef struct sd_kept {
+    int32_t first, end;
+} sd_kept;
+
+/* What the logits step lays over a panel. */
 typedef struct sd_overlay {
-    sd_plane bias, mask;
-    softdot_dtype bias_type;
-    float scale, fill;
-    const int32_t *kept; /* if set, each line is masked from this element of the panel on */
-    float skipped;       /* what lines_load leaves in the vectors beyond those */
+    bool active, capped;
+    sd_plane bias, mask, x;
+    softdot_dtype bias_type, x_type;
+    const sd_kept *kept; /* for each line, or NULL if all is kept */
 } sd_overlay;
 
-/* The elements of a panel's row that need an exp, in whole vectors or not. */
-static inline int64_t sd_kept_width(const sd_panel *panel, const int32_t *kept, int64_t row) {
-    return kept ? kept[row] : panel->width;
+static inline sd_kept sd_kept_of(const sd_panel *panel, const sd_kept *kept, int64_t row) {
+    return kept ? kept[row] : (sd_kept){0, (int32_t)panel->width};
 }
 
 /* ---- Scaled dot ---- */
@@ -101,20 +103,20 @@ static inline int64_t sd_kept_width(const sd_panel *panel, const int32_t *kept, 
 #define SD_STREAM_ROWS 4          /* the most rows of A that a stream kernel takes */
 
 /* Rows [row, row + rows) of a matrix, from k, a multiple of 32, for `depth` elements. */
-typedef struct sd_window {
+typedef struct sd_patch {
     const sd_matrix *matrix;
     int64_t row, rows, k, depth;
     float tensor_scale; /* of NVFP4 */
-} sd_window;
+} sd_patch;
 
-/* The part of a window that starts `row` rows and `k` elements into it. */
-static inline sd_window sd_subwindow(const sd_window *w, int64_t row, int64_t rows, int64_t k,
-                                     int64_t depth) {
-    return (sd_window){w->matrix, w->row + row, rows, w->k + k, depth, w->tensor_scale};
+/* The part of a patch that starts `row` rows and `k` elements into it. */
+static inline sd_patch sd_subpatch(const sd_patch *w, int64_t row, int64_t rows, int64_t k,
+                                   int64_t depth) {
+    return (sd_patch){w->matrix, w->row + row, rows, w->k + k, depth, w->tensor_scale};
 }
 
-/* c[i * c_pitch + row] += decoded row i of `a` times the window's rows, less their tensor scale. */
-typedef void sd_stream_kernel(const sd_window *b, const float *a, int64_t a_pitch, float *c,
+/* c[i * c_pitch + row] += decoded row i of `a` times the patch's rows, less their tensor scale. */
+typedef void sd_stream_kernel(const sd_patch *b, const float *a, int64_t a_pitch, float *c,
                               int64_t c_pitch);
 
 /* Whether a matrix is read across its rows, since it is contiguous that way and not along K. */
@@ -127,9 +129,25 @@ typedef struct sd_cpu_kernels {
     const char *level;
     int lanes;
 
-    /* Finishes rows of `lanes` to SD_SHORT_ROW contiguous elements. */
-    void (*short_rows)(const sd_softmax_math *math, char *const *at, const int64_t *stride,
+    /* The logits step, from a panel's rows or within its loaded columns, which finds each line's
+     * maximum. Given each line's `gain`, it takes a gradient in the panel's floats back instead. */
+    void (*row_logits)(const sd_softmax_math *math, const sd_panel *panel,
+                       const sd_overlay *overlay, const float *gain, float *max);
+    void (*column_logits)(const sd_softmax_math *math, const sd_panel *panel,
+                          const sd_overlay *overlay, const float *gain, float *max);
+
+    /* For all the rows of a panel, which have at least `lanes` elements. With an overlay, rows_sum
+     * takes what row_logits has left. */
+    void (*rows_max)(softdot_dtype dtype, const sd_panel *panel, float *max);
+    void (*rows_sum)(const sd_softmax_math *math, const sd_panel *panel, const sd_overlay *overlay,
+                     sd_partials part);
+    void (*rows_write)(const sd_softmax_math *math, const sd_panel *panel, const float *factor,
+                       const float *offset);
+
+    /* All three steps, for short rows without options. */
+    void (*plain_rows)(const sd_softmax_math *math, char *const *at, const int64_t *stride,
                        int64_t rows, int64_t length);
+
     float (*row_max)(softdot_dtype dtype, const char *x, int64_t count);
     /* Turns a block into held values, and returns the sum of its exps. Meanwhile it finds the
      * maximum of `next` and, unless `previous` is NULL, writes out what `held` contained. */
@@ -152,38 +170,25 @@ typedef struct sd_cpu_kernels {
     /* Stores values * factor + offset, and spoils the values. */
     void (*panel_write)(const sd_softmax_math *math, const sd_panel *panel, const float *factor,
                         const float *offset);
-    /* Changes a loaded panel, and finds the maxima again. */
-    void (*panel_overlay)(const sd_panel *panel, const sd_overlay *overlay, float *max);
 
-    /* panel_load with panel_overlay, and the forward panel_sum, for lines along the rows. */
-    void (*lines_load)(softdot_dtype dtype, const sd_panel *panel, const sd_overlay *overlay,
-                       float *max);
-    void (*lines_sum)(const sd_softmax_math *math, const sd_panel *panel, const int32_t *kept,
-                      sd_partials part);
-    /* Stores values * factor + offset for lines of `lanes` to SD_SHORT_ROW elements. */
-    void (*short_lines_write)(softdot_dtype dtype, const sd_panel *panel, const float *factor,
-                              const float *offset);
-
-    /* The reproducible forms of panel_sum, lines_sum and finish. Their maxima are the whole lines'.
-     */
+    /* The reproducible forms of panel_sum and rows_sum. Their maxima are the whole lines'. */
     void (*panel_sum_fixed)(const sd_softmax_math *math, const sd_panel *panels, sd_partials part);
-    void (*lines_sum_fixed)(const sd_softmax_math *math, const sd_panel *panel, const int32_t *kept,
-                            sd_partials part);
-    void (*finish_fixed)(const sd_softmax_math *math, int64_t count, sd_partials whole,
-                         float *factor, float *offset);
+    void (*rows_sum_fixed)(const sd_softmax_math *math, const sd_panel *panel, const sd_kept *kept,
+                           sd_partials part);
 
     /* Adds a part of each of `count` lines to `whole`. */
     void (*merge)(const sd_softmax_math *math, int64_t count, sd_partials whole, sd_partials part);
-    /* How to finish values that are held against `max`, which may be whole.max itself. */
+    /* How to finish values that are held against `max`, which may be whole.max itself. `norm` is
+     * NULL if the lines have nothing but their sums. */
     void (*finish)(const sd_softmax_math *math, int64_t count, sd_partials whole, const float *max,
-                   float *factor, float *offset);
+                   const sd_norm *norm, float *factor, float *offset);
     /* Orders streamed output before the thread's later stores. */
     void (*fence)(void);
 
     /* Decodes to out[row * pitch + k], up to the end of the last block. */
-    void (*decode_rows)(const sd_window *window, float *out, int64_t pitch);
-    /* Decodes to panels of [SD_DOT_DEPTH][dot_columns]. Rows past the window are zero. */
-    void (*decode_panels)(const sd_window *window, float *out);
+    void (*decode_rows)(const sd_patch *patch, float *out, int64_t pitch);
+    /* Decodes to panels of [SD_DOT_DEPTH][dot_columns]. Rows past the patch are zero. */
+    void (*decode_panels)(const sd_patch *patch, float *out);
     /* c[dot_rows][dot_columns] (+)= a[dot_rows][SD_DOT_PITCH] times one panel. With `half`,
      * only the first half of the columns. */
     int64_t dot_rows, dot_columns;
@@ -199,11 +204,13 @@ typedef struct sd_cpu_kernels {
     sd_stream_kernel *const (*stream_along)[SD_STREAM_ROWS];
     sd_stream_kernel *const (*stream_across)[SD_STREAM_ROWS];
 
+    /* Adds F32, F16 or BF16 elements, `stride` bytes apart, to floats. */
+    void (*add)(softdot_dtype dtype, const char *from, int64_t stride, float *to, int64_t count);
     /* Writes floats as F32, F16 or BF16, `stride` bytes apart. */
     void (*store)(softdot_dtype dtype, char *to, int64_t stride, const float *from, int64_t count,
                   bool stream);
-    /* Quantises the problem's plain elements at `from` into a window of one row. */
-    void (*quantize)(const sd_convert_problem *p, const char *from, const sd_window *to);
+    /* Quantises the problem's plain elements at `from` into a patch of one row. */
+    void (*quantize)(const sd_convert_problem *p, const char *from, const sd_patch *to);
     /* The bits of the largest finite magnitude of `count` such elements. */
     uint32_t (*finite_amax)(const sd_convert_problem *p, const char *from, int64_t count);
 } sd_cpu_kernels;
@@ -217,8 +224,8 @@ void sd_cpu_select_kernels(sd_isa cap, sd_cpu_kernels *kernels);
 /* Each kernel file overwrites its own slots. */
 // clang-format off
 #define SD_KERNEL_FILES(X, level) \
-    X(rows, level) X(short_rows, level) X(gradient, level) X(columns, level) X(panel, level) \
-    X(partials, level) X(overlay, level) X(lines, level) X(reproducible, level) \
+    X(long_rows, level) X(short_rows, level) X(gradient, level) X(columns, level) X(panel, level) \
+    X(partials, level) X(logits, level) X(reproducible, level) \
     X(pack, level) X(multiply, level) X(stream, level) X(convert, level)
 // clang-format on
 #define SD_DECLARE_INSTALL(file, level) void sd_install_##file##_##level(sd_cpu_kernels *kernels);

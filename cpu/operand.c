@@ -6,7 +6,7 @@ static uint8_t *scale_at(const sd_matrix *m, int64_t row, int64_t column) {
     return m->scales + sd_scale_row_offset(m, row) + sd_scale_column_offset(m, column);
 }
 
-void sd_stage_output(sd_window *w, sd_staging *staging) {
+void sd_stage_output(sd_patch *w, sd_patch_copy *staging) {
     sd_matrix *m = &staging->matrix;
     *m = *w->matrix;
     m->data += w->row * m->row_stride + sd_units(m->type, w->k) * m->unit_stride;
@@ -35,7 +35,7 @@ static void fetch_next_band(const sd_matrix *m, int64_t row, int64_t first, int6
     prefetch_bytes((const char *)from + row % SD_BAND_ROWS * count, NEIGHBOURS * count);
 }
 
-void sd_stage_input(sd_window *w, sd_staging *staging) {
+void sd_stage_input(sd_patch *w, sd_patch_copy *staging) {
     const sd_matrix m = *w->matrix;
     const int64_t row = w->row, first = sd_scale_count(m.type, w->k),
                   count = sd_scale_count(m.type, w->depth);
@@ -56,7 +56,7 @@ void sd_stage_input(sd_window *w, sd_staging *staging) {
     }
 }
 
-void sd_write_swizzled(const sd_window *w, bool last_row, sd_staging *staging) {
+void sd_write_swizzled(const sd_patch *w, bool last_row, sd_patch_copy *staging) {
     const sd_matrix m = *w->matrix;
     const int64_t first = sd_scale_count(m.type, w->k), count = sd_scale_count(m.type, w->depth);
     const int64_t padded = sd_round_up(count, SD_TILE_COLUMNS);

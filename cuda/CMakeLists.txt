@@ -1,7 +1,7 @@
 # The planner is plain C, so that every build can test it.
 softdot_add_objects(softdot_cuda_plan
-    plan.c scaled_dot/geometry.c scaled_dot/plan.c scaled_dot/stream_geometry.c
-    softmax/geometry.c softmax/plan.c softmax/plan_columns.c softmax/plan_extras.c)
+    plan.c scaled_dot/costs.c scaled_dot/geometry.c scaled_dot/plan.c scaled_dot/stream/geometry.c
+    softmax/geometry.c softmax/plan.c softmax/columns/plan.c)
 if(NOT softdot_has_CUDA)
     return()
 endif()
@@ -9,13 +9,18 @@ endif()
 softdot_add_objects(softdot_cuda
     backend.c driver.c launch.c probe.cu scratch.c survey.c
     quantize/convert.cu quantize/packed.cu
-    scaled_dot/across.cu scaled_dot/blas.c scaled_dot/copy_out.cu scaled_dot/fold.cu
-    scaled_dot/launch.c scaled_dot/library.c scaled_dot/sm80_mma.cu scaled_dot/sm80_stream.cu
-    scaled_dot/sm90_small.cu scaled_dot/sm90_wgmma.cu scaled_dot/tokens.cu
-    softmax/columns.cu softmax/extras.cu softmax/f64.cu softmax/flat.cu
-    softmax/launch.c softmax/launch_extras.c softmax/merge.cu
-    softmax/ragged.cu softmax/rows.cu softmax/staged.cu softmax/strided.cu softmax/strips.cu)
-set_source_files_properties(softmax/extras.cu PROPERTIES COMPILE_OPTIONS --fmad=false)
+    scaled_dot/launch.c scaled_dot/tokens.cu scaled_dot/mma/mma.cu scaled_dot/stream/stream.cu
+    scaled_dot/wgmma/wgmma.cu scaled_dot/wgmma/wgmma_small.cu
+    scaled_dot/cublas/across.cu scaled_dot/cublas/alpha.cu scaled_dot/cublas/calls.c
+    scaled_dot/cublas/copy_out.cu scaled_dot/cublas/fold.cu scaled_dot/cublas/launch.c
+    softmax/any_strides.cu softmax/f64.cu softmax/launch.c softmax/merge.cu
+    softmax/rows/flat.cu softmax/rows/options.cu softmax/rows/ragged.cu softmax/rows/reproducible.cu
+    softmax/rows/rows.cu
+    softmax/columns/columns1.cu softmax/columns/columns4.cu softmax/columns/staged.cu
+    softmax/columns/strips.cu)
+# These hold the reproducible mode.
+set_source_files_properties(softmax/any_strides.cu softmax/rows/reproducible.cu
+                            PROPERTIES COMPILE_OPTIONS --fmad=false)
 target_include_directories(softdot_cuda SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})
 
 # Machine code for Ampere, Ada and Hopper, and PTX for whatever comes later. The flags are written

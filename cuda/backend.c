@@ -5,8 +5,8 @@
 #include "backends/failure.h"
 #include "cuda/driver.h"
 #include "cuda/launch.h"
+#include "cuda/scaled_dot/cublas/launch.h"
 #include "cuda/scaled_dot/geometry.h"
-#include "cuda/scaled_dot/library.h"
 #include "cuda/scratch.h"
 #include "cuda/survey.h"
 
@@ -155,9 +155,9 @@ static cudaError_t plan_in_context(gpu_device *device, unsigned long long contex
     /* cuBLASLt is large, so only a plan that wants it loads it, and asks whether it can serve. */
     for (;;) {
         sd_cuda_make_plan(&own.gpu, problem, &own.plan);
-        const bool fp8 = own.plan.kernel == SD_CUDA_DOT_FP8;
-        const char *refusal = fp8 || own.plan.kernel == SD_CUDA_DOT_PANELS
-                                  ? sd_library_refusal(&own.gpu, &problem->dot, &own.plan)
+        const bool fp8 = own.plan.kernel == SD_CUDA_DOT_CUBLAS_FP8;
+        const char *refusal = fp8 || own.plan.kernel == SD_CUDA_DOT_CUBLAS_BF16
+                                  ? sd_cublas_refusal(&own.gpu, &problem->dot, &own.plan)
                                   : NULL;
         if (!refusal)
             break;
@@ -191,7 +191,7 @@ static cudaError_t run_in_context(gpu_device *device, unsigned long long context
     error = sd_cuda_launch(&own.gpu, problem, &own.plan, stream, scratch.memory);
     /* cuBLASLt can still refuse now. The kernel that takes any product then does all of it. */
     if (error == SD_LIBRARY_REFUSED) {
-        own.plan = sd_mma_plan(&own.gpu, &problem->dot);
+        own.plan = sd_mma_geometry(&own.gpu, &problem->dot);
         plan->kernel = sd_cuda_variant_of(&own.plan)->name;
         plan->fallback = "cuBLASLt refused to run the algorithm that it had offered";
         error = sd_cuda_launch(&own.gpu, problem, &own.plan, stream, NULL);

@@ -7,17 +7,6 @@
 
 namespace sd {
 
-SD_DEVICE uint32_t divide(const sd_divisor &d, uint32_t n) {
-    return (__umulhi(n, d.multiplier) + n) >> d.shift;
-}
-
-/* Divides `rest`, and returns the remainder. */
-SD_DEVICE int take_digit(unsigned &rest, const sd_divisor &d) {
-    const unsigned all = rest;
-    rest = divide(d, all);
-    return static_cast<int>(all - rest * d.divisor);
-}
-
 /* `stride` has one entry for each of the operand's views. */
 SD_DEVICE sd_matrix matrix_in_batch(const sd_matrix &m, const int64_t *stride, unsigned index) {
     const int64_t offset[] = {index * stride[0], index * stride[1], index * stride[2]};

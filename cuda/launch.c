@@ -3,7 +3,8 @@
 #define DEFAULT_SHARED_LIMIT (48 << 10)
 #define PORTABLE_CLUSTER 8
 
-cudaError_t sd_start(const sd_launch *l, const void *kernel, const void *args) {
+cudaError_t sd_start_with(const sd_launch *l, const void *kernel, const void *args,
+                          const void *more) {
     cudaError_t error = cudaSuccess;
     /* Always the same limit, so that threads which launch one kernel do not undo each other. */
     if (l->shared_bytes > DEFAULT_SHARED_LIMIT - SD_STATIC_SHARED)
@@ -30,17 +31,8 @@ cudaError_t sd_start(const sd_launch *l, const void *kernel, const void *args) {
         .stream = l->stream,
         .attrs = attributes,
         .numAttrs = count};
-    void *arguments[] = {(void *)args};
+    void *arguments[] = {(void *)args, (void *)more};
     return cudaLaunchKernelExC(&config, kernel, arguments);
-}
-
-sd_divisor sd_divisor_of(int64_t divisor) {
-    uint32_t shift = 0;
-    while ((INT64_C(1) << shift) < divisor)
-        shift++;
-    const uint64_t multiplier =
-        (uint64_t)((INT64_C(1) << shift) - divisor) * (UINT64_C(1) << 32) / (uint64_t)divisor + 1;
-    return (sd_divisor){(uint32_t)divisor, (uint32_t)multiplier, shift};
 }
 
 static cudaError_t launch_packed(const sd_launch *l, const sd_problem *problem) {
@@ -90,10 +82,8 @@ cudaError_t sd_cuda_launch(const sd_gpu *gpu, const sd_problem *problem, const s
     if (plan->blocks > INT32_MAX)
         return cudaErrorInvalidConfiguration;
     const sd_launch l = sd_launch_of(gpu, stream, plan);
-    if (problem->extras || plan->kernel == SD_CUDA_F64)
-        return sd_launch_extras(l, problem, plan, workspace);
     if (problem->operation == SD_SOFTMAX)
-        return sd_launch_softmax(l, &problem->softmax, plan, workspace);
+        return sd_launch_softmax(l, problem, plan, workspace);
     if (problem->operation == SD_SCALED_DOT)
         return sd_launch_dot(l, &problem->dot, plan, workspace);
     return sd_launch_convert(&l, problem, plan, false);

@@ -26,15 +26,18 @@ static inline sd_launch sd_launch_of(const sd_gpu *gpu, cudaStream_t stream,
     return l;
 }
 
-cudaError_t sd_start(const sd_launch *l, const void *kernel, const void *args);
-sd_divisor sd_divisor_of(int64_t divisor);
+/* A kernel that has only one parameter ignores `more`. */
+cudaError_t sd_start_with(const sd_launch *l, const void *kernel, const void *args,
+                          const void *more);
+
+static inline cudaError_t sd_start(const sd_launch *l, const void *kernel, const void *args) {
+    return sd_start_with(l, kernel, args, NULL);
+}
 
 cudaError_t sd_launch_convert(const sd_launch *l, const sd_problem *problem,
                               const sd_cuda_plan *plan, bool for_product);
-cudaError_t sd_launch_softmax(sd_launch l, const sd_softmax_problem *p, const sd_cuda_plan *plan,
+cudaError_t sd_launch_softmax(sd_launch l, const sd_problem *problem, const sd_cuda_plan *plan,
                               void *workspace);
-cudaError_t sd_launch_extras(sd_launch l, const sd_problem *problem, const sd_cuda_plan *plan,
-                             void *workspace);
 cudaError_t sd_launch_dot(sd_launch l, const sd_dot_problem *given, const sd_cuda_plan *plan,
                           void *workspace);
 

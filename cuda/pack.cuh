@@ -56,16 +56,20 @@ struct pack {
         return p;
     }
 
+    static SD_DEVICE pack repeating(uint32_t bits) {
+        pack p;
+#pragma unroll
+        for (uint32_t &own : p.word)
+            own = bits;
+        return p;
+    }
+
     /* Every element is -inf, or 0. */
     static SD_DEVICE pack filled(bool minus_infinity) {
         constexpr uint32_t bits = Type == SOFTDOT_F32   ? 0xFF800000
                                   : Type == SOFTDOT_F16 ? 0xFC00FC00
                                                         : 0xFF80FF80;
-        pack p;
-#pragma unroll
-        for (int w = 0; w < words; w++)
-            p.word[w] = minus_infinity ? bits : 0;
-        return p;
+        return repeating(minus_infinity ? bits : 0);
     }
 
     /* The larger of each two elements; a NaN loses. */

@@ -2,92 +2,79 @@
 
 #define CONVERT_THREADS 256
 
+#define SOFTMAX(name, kernel, scope_name, scope, registers)                                        \
+    {                                                                                              \
+        "softmax_" #name #scope_name "_r" #registers, SD_CUDA_SOFTMAX_##kernel, SD_SCOPE_##scope,  \
+            registers, false                                                                       \
+    }
+#define IN_SIZES(name, kernel, scope_name, scope, least)                                           \
+    SOFTMAX(name, kernel, scope_name, scope, least), SOFTMAX(name, kernel, scope_name, scope, 16), \
+        SOFTMAX(name, kernel, scope_name, scope, 32)
+#define SHORT_LINES(name, kernel)                                                                  \
+    SOFTMAX(name, kernel, , WARP, 2), SOFTMAX(name, kernel, , WARP, 4),                            \
+        SOFTMAX(name, kernel, , WARP, 6), SOFTMAX(name, kernel, , WARP, 8),                        \
+        SOFTMAX(name, kernel, , WARP, 10), SOFTMAX(name, kernel, , WARP, 12),                      \
+        SOFTMAX(name, kernel, , WARP, 14), SOFTMAX(name, kernel, , WARP, 16)
+#define IN_SCOPES(name, kernel, suffix)                                                            \
+    {"softmax_" #name "_warp" suffix, SD_CUDA_SOFTMAX_##kernel, SD_SCOPE_WARP, 0, true},           \
+        {"softmax_" #name "_block" suffix, SD_CUDA_SOFTMAX_##kernel, SD_SCOPE_BLOCK, 0, true},     \
+        {"softmax_" #name "_cluster" suffix, SD_CUDA_SOFTMAX_##kernel, SD_SCOPE_CLUSTER, 0, true}, \
+    {                                                                                              \
+        "softmax_" #name "_split" suffix, SD_CUDA_SOFTMAX_##kernel, SD_SCOPE_SPLIT, 0, true        \
+    }
+
 const sd_cuda_variant sd_cuda_variants[] = {
-    {"softmax_rows_warp_r8", SD_CUDA_ROWS, SD_SCOPE_WARP, 8},
-    {"softmax_rows_warp_r16", SD_CUDA_ROWS, SD_SCOPE_WARP, 16},
-    {"softmax_rows_block_r8", SD_CUDA_ROWS, SD_SCOPE_BLOCK, 8},
-    {"softmax_rows_block_r16", SD_CUDA_ROWS, SD_SCOPE_BLOCK, 16},
-    {"softmax_rows_block_r32", SD_CUDA_ROWS, SD_SCOPE_BLOCK, 32},
-    {"softmax_rows_cluster_r8", SD_CUDA_ROWS, SD_SCOPE_CLUSTER, 8},
-    {"softmax_rows_cluster_r16", SD_CUDA_ROWS, SD_SCOPE_CLUSTER, 16},
-    {"softmax_rows_cluster_r32", SD_CUDA_ROWS, SD_SCOPE_CLUSTER, 32},
-    {"softmax_ragged_warp_r8", SD_CUDA_RAGGED, SD_SCOPE_WARP, 8},
-    {"softmax_ragged_warp_r16", SD_CUDA_RAGGED, SD_SCOPE_WARP, 16},
-    {"softmax_ragged_warp_r32", SD_CUDA_RAGGED, SD_SCOPE_WARP, 32},
-    {"softmax_ragged_block_r8", SD_CUDA_RAGGED, SD_SCOPE_BLOCK, 8},
-    {"softmax_ragged_block_r16", SD_CUDA_RAGGED, SD_SCOPE_BLOCK, 16},
-    {"softmax_ragged_block_r32", SD_CUDA_RAGGED, SD_SCOPE_BLOCK, 32},
-    {"softmax_ragged_cluster_r8", SD_CUDA_RAGGED, SD_SCOPE_CLUSTER, 8},
-    {"softmax_ragged_cluster_r16", SD_CUDA_RAGGED, SD_SCOPE_CLUSTER, 16},
-    {"softmax_ragged_cluster_r32", SD_CUDA_RAGGED, SD_SCOPE_CLUSTER, 32},
-    {"softmax_ragged_split_r32", SD_CUDA_RAGGED, SD_SCOPE_SPLIT, 32},
-    {"softmax_flat_r2", SD_CUDA_FLAT, SD_SCOPE_WARP, 2},
-    {"softmax_flat_r4", SD_CUDA_FLAT, SD_SCOPE_WARP, 4},
-    {"softmax_flat_r6", SD_CUDA_FLAT, SD_SCOPE_WARP, 6},
-    {"softmax_flat_r8", SD_CUDA_FLAT, SD_SCOPE_WARP, 8},
-    {"softmax_flat_r10", SD_CUDA_FLAT, SD_SCOPE_WARP, 10},
-    {"softmax_flat_r12", SD_CUDA_FLAT, SD_SCOPE_WARP, 12},
-    {"softmax_flat_r14", SD_CUDA_FLAT, SD_SCOPE_WARP, 14},
-    {"softmax_flat_r16", SD_CUDA_FLAT, SD_SCOPE_WARP, 16},
-    {"softmax_strips_r2", SD_CUDA_STRIPS, SD_SCOPE_WARP, 2},
-    {"softmax_strips_r4", SD_CUDA_STRIPS, SD_SCOPE_WARP, 4},
-    {"softmax_strips_r6", SD_CUDA_STRIPS, SD_SCOPE_WARP, 6},
-    {"softmax_strips_r8", SD_CUDA_STRIPS, SD_SCOPE_WARP, 8},
-    {"softmax_strips_r10", SD_CUDA_STRIPS, SD_SCOPE_WARP, 10},
-    {"softmax_strips_r12", SD_CUDA_STRIPS, SD_SCOPE_WARP, 12},
-    {"softmax_strips_r14", SD_CUDA_STRIPS, SD_SCOPE_WARP, 14},
-    {"softmax_strips_r16", SD_CUDA_STRIPS, SD_SCOPE_WARP, 16},
-    {"softmax_staged_block", SD_CUDA_STAGED, SD_SCOPE_BLOCK, 0},
-    {"softmax_staged_cluster", SD_CUDA_STAGED, SD_SCOPE_CLUSTER, 0},
-    {"softmax_staged_split", SD_CUDA_STAGED, SD_SCOPE_SPLIT, 0},
-    {"softmax_columns_block_r8", SD_CUDA_COLUMNS, SD_SCOPE_BLOCK, 8},
-    {"softmax_columns_block_r16", SD_CUDA_COLUMNS, SD_SCOPE_BLOCK, 16},
-    {"softmax_columns_block_r32", SD_CUDA_COLUMNS, SD_SCOPE_BLOCK, 32},
-    {"softmax_columns_cluster_r8", SD_CUDA_COLUMNS, SD_SCOPE_CLUSTER, 8},
-    {"softmax_columns_cluster_r16", SD_CUDA_COLUMNS, SD_SCOPE_CLUSTER, 16},
-    {"softmax_columns_cluster_r32", SD_CUDA_COLUMNS, SD_SCOPE_CLUSTER, 32},
-    {"softmax_columns_split_r16", SD_CUDA_COLUMNS, SD_SCOPE_SPLIT, 16},
-    {"softmax_strided_block_r4", SD_CUDA_STRIDED, SD_SCOPE_BLOCK, 4},
-    {"softmax_strided_block_r16", SD_CUDA_STRIDED, SD_SCOPE_BLOCK, 16},
-    {"softmax_strided_block_r32", SD_CUDA_STRIDED, SD_SCOPE_BLOCK, 32},
-    {"softmax_strided_cluster_r4", SD_CUDA_STRIDED, SD_SCOPE_CLUSTER, 4},
-    {"softmax_strided_cluster_r16", SD_CUDA_STRIDED, SD_SCOPE_CLUSTER, 16},
-    {"softmax_strided_cluster_r32", SD_CUDA_STRIDED, SD_SCOPE_CLUSTER, 32},
-    {"softmax_strided_split_r16", SD_CUDA_STRIDED, SD_SCOPE_SPLIT, 16},
-    {"extras_packed_warp", SD_CUDA_EXTRAS_PACKED, .scope = SD_SCOPE_WARP},
-    {"extras_packed_block", SD_CUDA_EXTRAS_PACKED, .scope = SD_SCOPE_BLOCK},
-    {"extras_packed_cluster", SD_CUDA_EXTRAS_PACKED, .scope = SD_SCOPE_CLUSTER},
-    {"extras_packed_split", SD_CUDA_EXTRAS_PACKED, .scope = SD_SCOPE_SPLIT},
-    {"extras_single_warp", SD_CUDA_EXTRAS_SINGLE, .scope = SD_SCOPE_WARP},
-    {"extras_single_block", SD_CUDA_EXTRAS_SINGLE, .scope = SD_SCOPE_BLOCK},
-    {"extras_single_cluster", SD_CUDA_EXTRAS_SINGLE, .scope = SD_SCOPE_CLUSTER},
-    {"extras_single_split", SD_CUDA_EXTRAS_SINGLE, .scope = SD_SCOPE_SPLIT},
-    {"softmax_f64", .kernel = SD_CUDA_F64},
+    SOFTMAX(rows, ROWS, _warp, WARP, 8),
+    SOFTMAX(rows, ROWS, _warp, WARP, 16),
+    IN_SIZES(rows, ROWS, _block, BLOCK, 8),
+    IN_SIZES(rows, ROWS, _cluster, CLUSTER, 8),
+    IN_SCOPES(rows, ROWS, "_options"),
+    IN_SIZES(ragged, RAGGED, _warp, WARP, 8),
+    IN_SIZES(ragged, RAGGED, _block, BLOCK, 8),
+    IN_SIZES(ragged, RAGGED, _cluster, CLUSTER, 8),
+    SOFTMAX(ragged, RAGGED, _split, SPLIT, 32),
+    IN_SCOPES(ragged, RAGGED, "_options"),
+    SHORT_LINES(flat, FLAT),
+    {"softmax_flat_options", SD_CUDA_SOFTMAX_FLAT, .options = true},
+    IN_SIZES(columns4, COLUMNS4, _block, BLOCK, 8),
+    IN_SIZES(columns4, COLUMNS4, _cluster, CLUSTER, 8),
+    SOFTMAX(columns4, COLUMNS4, _split, SPLIT, 16),
+    IN_SIZES(columns1, COLUMNS1, _block, BLOCK, 4),
+    IN_SIZES(columns1, COLUMNS1, _cluster, CLUSTER, 4),
+    SOFTMAX(columns1, COLUMNS1, _split, SPLIT, 16),
+    SHORT_LINES(strips, STRIPS),
+    {"softmax_staged_block", SD_CUDA_SOFTMAX_STAGED, .scope = SD_SCOPE_BLOCK},
+    {"softmax_staged_cluster", SD_CUDA_SOFTMAX_STAGED, .scope = SD_SCOPE_CLUSTER},
+    {"softmax_staged_split", SD_CUDA_SOFTMAX_STAGED, .scope = SD_SCOPE_SPLIT},
+    IN_SCOPES(any_strides, ANY_STRIDES, ""),
+    {"softmax_f64", .kernel = SD_CUDA_SOFTMAX_F64},
     {"quantize", .kernel = SD_CUDA_QUANTIZE},
     {"dequantize", .kernel = SD_CUDA_DEQUANTIZE},
     {"quantize_packed", .kernel = SD_CUDA_QUANTIZE_PACKED},
     {"dequantize_packed", .kernel = SD_CUDA_DEQUANTIZE_PACKED},
-    {"dot_mma_16x64", .kernel = SD_CUDA_DOT_THIN},
-    {"dot_mma_64x64", .kernel = SD_CUDA_DOT_SMALL},
-    {"dot_mma_128x64", .kernel = SD_CUDA_DOT_LARGE},
-    {"dot_mma_planes", .kernel = SD_CUDA_DOT_PLANES},
-    {"dot_mma_stored", .kernel = SD_CUDA_DOT_STORED},
-    {"dot_stream_8", SD_CUDA_DOT_STREAM, .registers = 8},
-    {"dot_stream_16", SD_CUDA_DOT_STREAM, .registers = 16},
-    {"dot_stream_32", SD_CUDA_DOT_STREAM, .registers = 32},
-    {"dot_wgmma_small", .kernel = SD_CUDA_DOT_BOTH},
-    {"dot_wgmma_32x128", SD_CUDA_DOT_FUSED, .registers = 32},
-    {"dot_wgmma_64x128", SD_CUDA_DOT_FUSED, .registers = 64},
-    {"dot_wgmma_128x128", SD_CUDA_DOT_FUSED, .registers = 128},
-    {"dot_cublas_bf16", .kernel = SD_CUDA_DOT_PANELS},
-    {"dot_cublas_fp8", .kernel = SD_CUDA_DOT_FP8},
+    {"dot_mma_16x64", .kernel = SD_CUDA_DOT_MMA_16X64},
+    {"dot_mma_64x64", .kernel = SD_CUDA_DOT_MMA_64X64},
+    {"dot_mma_128x64", .kernel = SD_CUDA_DOT_MMA_128X64},
+    {"dot_mma_planes", .kernel = SD_CUDA_DOT_MMA_PLANES},
+    {"dot_mma_stored", .kernel = SD_CUDA_DOT_MMA_STORED},
+    {"dot_stream_8", SD_CUDA_DOT_STREAM, .size = 8},
+    {"dot_stream_16", SD_CUDA_DOT_STREAM, .size = 16},
+    {"dot_stream_32", SD_CUDA_DOT_STREAM, .size = 32},
+    {"dot_wgmma_small", .kernel = SD_CUDA_DOT_WGMMA_SMALL},
+    {"dot_wgmma_32x128", SD_CUDA_DOT_WGMMA, .size = 32},
+    {"dot_wgmma_64x128", SD_CUDA_DOT_WGMMA, .size = 64},
+    {"dot_wgmma_128x128", SD_CUDA_DOT_WGMMA, .size = 128},
+    {"dot_cublas_bf16", .kernel = SD_CUDA_DOT_CUBLAS_BF16},
+    {"dot_cublas_fp8", .kernel = SD_CUDA_DOT_CUBLAS_FP8},
     {.name = NULL},
 };
 
 const sd_cuda_variant *sd_cuda_variant_of(const sd_cuda_plan *plan) {
+    const sd_cuda_scope scope = plan->kernel == SD_CUDA_SOFTMAX_F64 ? SD_SCOPE_WARP : plan->scope;
+    const int size = plan->options ? 0 : plan->registers + plan->panel_columns;
     const sd_cuda_variant *v = sd_cuda_variants;
-    while (v->name && (v->kernel != plan->kernel || v->scope != plan->scope ||
-                       v->registers != plan->registers))
+    while (v->name && (v->kernel != plan->kernel || v->scope != scope || v->size != size ||
+                       v->options != plan->options))
         v++;
     return v;
 }
@@ -118,11 +105,11 @@ static void plan_convert(const sd_problem *problem, sd_cuda_plan *plan) {
 }
 
 void sd_cuda_make_plan(const sd_gpu *gpu, const sd_problem *problem, sd_cuda_plan *plan) {
-    *plan = (sd_cuda_plan){.segments = 1};
+    *plan = (sd_cuda_plan){.blocks = 0};
     switch (problem->operation) {
     case SD_SOFTMAX: sd_cuda_plan_softmax(gpu, problem, plan); break;
     case SD_QUANTIZE:
     case SD_DEQUANTIZE: plan_convert(problem, plan); break;
-    case SD_SCALED_DOT: sd_cuda_plan_dot(gpu, &problem->dot, plan); break;
+    case SD_SCALED_DOT: sd_cuda_plan_dot(gpu, &problem->dot, NULL, plan); break;
     }
 }

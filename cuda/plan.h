@@ -28,31 +28,31 @@ typedef struct sd_gpu {
     bool pools;     /* scratch can be allocated in stream order */
 } sd_gpu;
 
+/* Each kernel's name in a plan, and its file, follow from its name here. */
 typedef enum sd_cuda_kernel {
-    SD_CUDA_ROWS,          /* contiguous lines that are aligned and evenly spaced, in registers */
-    SD_CUDA_RAGGED,        /* the same kernel for any contiguous lines */
-    SD_CUDA_FLAT,          /* short lines of a dense tensor, through shared memory */
-    SD_CUDA_STRIPS,        /* short neighbouring lines at any alignment, through shared memory */
-    SD_CUDA_STAGED,        /* long ones */
-    SD_CUDA_COLUMNS,       /* neighbouring lines, four to a thread */
-    SD_CUDA_STRIDED,       /* the same kernel with one line to a thread, for any strides */
-    SD_CUDA_EXTRAS_PACKED, /* contiguous lines with extras, in 16-byte packs */
-    SD_CUDA_EXTRAS_SINGLE, /* the same kernel for any strides */
-    SD_CUDA_F64,
+    SD_CUDA_SOFTMAX_ROWS,     /* contiguous lines that are aligned, in registers */
+    SD_CUDA_SOFTMAX_RAGGED,   /* the same for any contiguous lines */
+    SD_CUDA_SOFTMAX_FLAT,     /* short lines of a dense tensor, through shared memory */
+    SD_CUDA_SOFTMAX_COLUMNS4, /* neighbouring lines in registers, four to a thread */
+    SD_CUDA_SOFTMAX_COLUMNS1, /* the same with one to a thread */
+    SD_CUDA_SOFTMAX_STRIPS,   /* short neighbouring lines at any alignment, through shared memory */
+    SD_CUDA_SOFTMAX_STAGED,   /* long ones */
+    SD_CUDA_SOFTMAX_ANY_STRIDES, /* whatever the others decline */
+    SD_CUDA_SOFTMAX_F64,
     SD_CUDA_QUANTIZE,
     SD_CUDA_DEQUANTIZE,
     SD_CUDA_QUANTIZE_PACKED,
     SD_CUDA_DEQUANTIZE_PACKED,
-    SD_CUDA_DOT_THIN,
-    SD_CUDA_DOT_SMALL,
-    SD_CUDA_DOT_LARGE,
-    SD_CUDA_DOT_PLANES, /* f16 or f32 operands, each as a sum of bf16 planes */
-    SD_CUDA_DOT_STORED, /* the same for any storage */
-    SD_CUDA_DOT_STREAM, /* mma.sync, for few tokens; `registers` and `segments` as below */
-    SD_CUDA_DOT_BOTH,   /* wgmma, decoding both operands to shared memory */
-    SD_CUDA_DOT_FUSED,  /* wgmma; `registers` counts a block's columns, and `segments` splits K */
-    SD_CUDA_DOT_PANELS, /* bf16 panels, and cuBLASLt */
-    SD_CUDA_DOT_FP8,    /* FP8 panels, and cuBLASLt */
+    SD_CUDA_DOT_MMA_16X64, /* mma.sync, for any strides */
+    SD_CUDA_DOT_MMA_64X64,
+    SD_CUDA_DOT_MMA_128X64,
+    SD_CUDA_DOT_MMA_PLANES,  /* f16 or f32 operands, each as a sum of bf16 planes */
+    SD_CUDA_DOT_MMA_STORED,  /* the same for any storage */
+    SD_CUDA_DOT_STREAM,      /* mma.sync, for few tokens */
+    SD_CUDA_DOT_WGMMA_SMALL, /* wgmma in one launch, decoding both operands to shared memory */
+    SD_CUDA_DOT_WGMMA,       /* wgmma, decoding the weights in registers */
+    SD_CUDA_DOT_CUBLAS_BF16, /* bf16 panels, and cuBLASLt */
+    SD_CUDA_DOT_CUBLAS_FP8,
     SD_CUDA_KERNELS
 } sd_cuda_kernel;
 
@@ -64,8 +64,8 @@ typedef enum sd_cuda_scope {
     SD_SCOPE_SPLIT, /* nobody: one launch measures each segment, and another reads it again */
 } sd_cuda_scope;
 
-/* The staged kernel's view of a tile, in elements; softmax/window.cuh explains it. */
-typedef struct sd_window {
+/* The staged kernel's view of a tile, in elements; softmax/columns/pane.cuh explains it. */
+typedef struct sd_pane {
     bool run;
     bool cuts_sectors; /* in place, where a halo would read what a neighbour writes */
     uint8_t lags[2];   /* bit v: input v does not share the alignment of SD_OUT, or of SD_IN */
@@ -73,7 +73,7 @@ typedef struct sd_window {
     int grain;         /* rows start a multiple of this apart within their sectors */
     int halo, phase_step, table_pitch;
     int running_at, table_at; /* bytes into shared memory */
-} sd_window;
+} sd_pane;
 
 /* How the streaming kernel reads scales. */
 typedef enum sd_scale_access {
@@ -82,47 +82,65 @@ typedef enum sd_scale_access {
     SD_SCALES_SINGLY
 } sd_scale_access;
 
+typedef enum sd_dot_route {
+    SD_ROUTE_MMA,
+    SD_ROUTE_STREAM,
+    SD_ROUTE_WGMMA_SMALL,
+    SD_ROUTE_WGMMA,
+    SD_ROUTE_CUBLAS
+} sd_dot_route;
+
+/* The order in which an element's products are added. Plans that share it give a row of C the same
+ * bits, whatever their tiles; only cuBLASLt makes choices of its own. */
+typedef struct sd_k_order {
+    sd_dot_route route; /* settles the order within a step of K */
+    int splits;         /* runs of steps, each summed by one block of a cluster */
+    int chains;         /* sums that take turns at a run's steps, each in its own warp */
+    bool swapped;       /* A and B have changed places */
+} sd_k_order;
+
 typedef struct sd_cuda_plan {
     sd_cuda_kernel kernel;
-    sd_cuda_scope scope;
     int64_t blocks;
     int threads, shared_bytes;
     int64_t workspace_bytes;
 
     /* Softmax. A block takes one segment of each of `lines` lines, with `lanes` threads along it.
      */
+    sd_cuda_scope scope;
+    bool options;  /* the kernel takes them, and holds its elements as floats */
     int registers; /* that a thread fills from each input */
     int lines, lanes;
+    int inner; /* flat and any-strides kernels: lines that interleave */
     int64_t segments;
     int64_t span;  /* of a segment: 16-byte packs for the row kernel, else elements */
     int skew;      /* row kernel: a mask; packs are numbered from a multiple of 16 * (skew + 1) */
-    int depth;     /* tiles: the elements of each line that a block holds at a time */
-    int64_t reach; /* tiles: the length that segments cover, with any slack for alignment */
+    int depth;     /* columns: the elements of each line that a block holds at a time */
+    int64_t reach; /* columns: the length that segments cover, with any slack for alignment */
     int packs;     /* staged kernel: that a thread holds of each input */
-    int values;    /* with extras: the same, in elements */
-    sd_window window;
+    sd_pane pane;
     int owned;     /* a cluster's block merges this many lines for all; 0 if each merges all */
-    int inner;     /* flat kernel, and with extras: lines that interleave */
     bool premerge; /* split: a launch between the two merges each line's segments */
 
-    /* Scaled dot with a workspace: the most that goes through it at a time. */
+    /* Scaled dot. */
+    sd_k_order order;
     struct {
         int64_t batch, m, n;
-    } piece;
-    int stages;         /* of the fused and streaming kernels */
-    int groups, slices; /* streaming kernel: warps along the rows, and along K */
+    } piece;           /* the most that goes through the kernels at a time */
+    int panel_columns; /* wgmma and streaming kernels: a block's tokens, times their planes */
+    int stages;        /* of their rings in shared memory */
+    int row_warps;     /* streaming kernel: warps along the rows of the weights */
     sd_scale_access scale_access;
     bool staged_c; /* cuBLASLt writes to the workspace, and a copy follows */
-    bool swapped;  /* A and B have changed places */
 } sd_cuda_plan;
 
-SD_INLINE int sd_window_lines(const sd_cuda_plan *plan) {
-    return plan->lines + plan->window.halo;
+SD_INLINE int sd_pane_lines(const sd_cuda_plan *plan) {
+    return plan->lines + plan->pane.halo;
 }
 
 /* Between the rows of partials that a block receives from its cluster. */
 SD_INLINE int sd_exchange_pitch(const sd_cuda_plan *plan) {
-    return (plan->owned ? plan->owned : sd_window_lines(plan)) | 1;
+    return (plan->owned ? plan->owned : sd_pane_lines(plan)) | 1;
 }
 
 /* Where each view's part of a tile lies in shared memory. */
@@ -138,30 +156,34 @@ sd_staging sd_staging_of(const sd_softmax_problem *p, const sd_cuda_plan *plan);
 
 #define SD_SPLIT_REGISTERS 16
 
-/* The two sizes of the kernels with extras. */
+/* The two values of `registers` for the row and any-strides kernels with options. */
 #define SD_FEW_VALUES 8
 #define SD_MANY_VALUES(backward) ((backward) ? 16 : 32)
 
 /* The most threads with which a softmax kernel is compiled to run. */
 #define SD_THREAD_LIMIT(backward, registers) ((backward) && (registers) > 16 ? 512 : 1024)
 
-/* The scaled-dot kernels: rows of A and of B in a tile; warps that multiply, that load A and that
- * load B; bf16 planes of an operand. */
-#define SD_DOT_THIN 16, 64, 4, 4, 8, 1
-#define SD_DOT_SMALL 64, 64, 4, 8, 8, 1
-#define SD_DOT_LARGE 128, 64, 8, 8, 4, 1
-#define SD_DOT_PLANES 64, 64, 8, 4, 4, 3
-#define SD_DOT_TILE_DEPTH 64
+/* The shared memory for one round of a team whose lines do not interleave. */
+#define SD_ROUND_BYTES (8 * (SD_WARP + SD_LARGEST_CLUSTER))
 
-/* The fused kernel: a block's rows of weights, and the K of a step. */
-#define SD_FUSED_THREADS 256
-#define SD_FUSED_ROWS 128
-#define SD_FUSED_DEPTH 128
+/* The mma kernels: rows of A and of B in a tile; warps that multiply, that load A and that
+ * load B; bf16 planes of an operand. */
+#define SD_MMA_16X64 16, 64, 4, 4, 8, 1
+#define SD_MMA_64X64 64, 64, 4, 8, 8, 1
+#define SD_MMA_128X64 128, 64, 8, 8, 4, 1
+#define SD_MMA_PLANES 64, 64, 8, 4, 4, 3
+#define SD_MMA_DEPTH 64
+
+#define SD_STEP_DEPTH 128 /* the K of a step, in the wgmma and streaming kernels */
+
+#define SD_WGMMA_THREADS 256
+#define SD_WGMMA_ROWS 128 /* of weights, in a block */
 #define SD_MOST_STAGES 8
 #define SD_SWIZZLE_BYTES 1024 /* that a stage is aligned to */
 
 /* The most that a block of the streaming kernel has. */
 #define SD_STREAM_WARPS 16
+#define SD_STREAM_MULTIPLIERS (SD_STREAM_WARPS - 2) /* the other warps copy */
 #define SD_STREAM_STAGES 6
 #define SD_STREAM_SCALES 64 /* of a row, that it copies at a time */
 
@@ -187,14 +209,18 @@ SD_INLINE bool sd_rows_aligned(const void *data, int64_t row_stride, const sd_lo
 
 void sd_cuda_make_plan(const sd_gpu *gpu, const sd_problem *problem, sd_cuda_plan *plan);
 void sd_cuda_plan_softmax(const sd_gpu *gpu, const sd_problem *problem, sd_cuda_plan *plan);
-void sd_cuda_plan_dot(const sd_gpu *gpu, const sd_dot_problem *p, sd_cuda_plan *plan);
+/* The fastest plan with the `required` order, or with any if that is NULL. If the problem has no
+ * such plan, the result is one for the mma route. */
+void sd_cuda_plan_dot(const sd_gpu *gpu, const sd_dot_problem *p, const sd_k_order *required,
+                      sd_cuda_plan *plan);
 
 /* Everything that a plan can ask for. The list ends with an entry whose name is NULL. */
 typedef struct sd_cuda_variant {
     const char *name;
     sd_cuda_kernel kernel;
     sd_cuda_scope scope;
-    int registers;
+    int size; /* registers or panel columns, where they tell variants apart */
+    bool options;
 } sd_cuda_variant;
 
 extern const sd_cuda_variant sd_cuda_variants[];

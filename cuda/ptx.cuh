@@ -17,6 +17,9 @@
 #define SD_NEEDS_HOPPER(...) __trap()
 #endif
 
+/* For a lambda that is too large for the compiler to inline unasked. */
+#define SD_INLINED __attribute__((always_inline))
+
 namespace sd {
 
 constexpr bool on_hopper = SD_HOPPER;
@@ -32,6 +35,10 @@ SD_DEVICE char *dynamic_shared() {
 }
 
 /* Within 2 units in the last place; results below 2^-126 are zero. */
+SD_DEVICE void prefetch_to_l2(const void *global) {
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(global));
+}
+
 SD_DEVICE float fast_exp2(float x) {
     float y;
     asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));

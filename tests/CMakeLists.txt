@@ -2,10 +2,10 @@ add_executable(softdot-tests
     harness/array.c harness/coverage.c harness/main.c harness/oracle.c
     api/allocations.c api/contexts.c api/errors.c api/properties.c api/threads.c
     cpu/fma.c cpu/topology.c
-    cuda/pinned_plans.c cuda/planner.c
+    cuda/pinned_plans.c cuda/planner.c cuda/scheduler.c ../bench/fit/solve.c
     mx/conversion.c mx/operand.c mx/product.c mx/quantize.c mx/scaled_dot.c mx/storage.c
-    softmax/check.c softmax/large.c softmax/masks.c softmax/random.c softmax/reproducible.c
-    softmax/shapes.c softmax/slices.c softmax/thresholds.c softmax/values.c)
+    softmax/check.c softmax/expected.c softmax/large.c softmax/logits.c softmax/masks.c softmax/random.c
+    softmax/reproducible.c softmax/shapes.c softmax/slices.c softmax/thresholds.c softmax/values.c)
 target_include_directories(softdot-tests PRIVATE ${PROJECT_SOURCE_DIR})
 target_link_libraries(softdot-tests PRIVATE softdot::softdot_static m pthread)
 target_link_options(softdot-tests PRIVATE
@@ -20,7 +20,7 @@ if(softdot_has_OPENMP)
 endif()
 if(softdot_has_CUDA)
     target_sources(softdot-tests PRIVATE
-        cuda/allocations.c cuda/dot_kernels.c cuda/exact_sums.c cuda/extras_kernels.c cuda/routes.c
+        cuda/allocations.c cuda/dot_kernels.c cuda/exact_sums.c cuda/option_kernels.c cuda/routes.c
         cuda/softmax_kernels.c cuda/streams.c cuda/surroundings.c cuda/workload.c)
     # With these the tests can force a plan, make an allocation fail, and describe another GPU.
     target_link_options(softdot-tests PRIVATE
@@ -45,8 +45,8 @@ function(softdot_add_groups name)
     endforeach()
 endfunction()
 
-set(extras softmax_masks softmax_slices softmax_reproducible storage storage_products)
-set(operations softmax_values softmax_shapes softmax_thresholds quantize scaled_dot properties ${extras})
+set(options softmax_logits softmax_masks softmax_slices softmax_reproducible storage storage_products)
+set(operations softmax_values softmax_shapes softmax_thresholds quantize scaled_dot properties ${options})
 
 set(levels portable avx2 avx512)
 if(TARGET softdot_cpu_neon)
@@ -58,11 +58,11 @@ foreach(level ${levels})
 endforeach()
 if(softdot_has_HWLOC) # Small shapes then take the paths of tensors that outgrow the caches.
     softdot_add_groups(small_cache TARGET cpu
-        GROUPS softmax_values softmax_shapes ${extras} quantize threads
+        GROUPS softmax_values softmax_shapes ${options} quantize threads
         LABELS cpu ENVIRONMENT "HWLOC_SYNTHETIC=l3:1(size=65536) l2:2(size=16384) core:1 pu:1")
 endif()
 softdot_add_groups(cpu TARGET cpu LABELS cpu
-                   GROUPS allocations errors contexts fma topology planner pinned_plans)
+                   GROUPS allocations errors contexts fma topology planner pinned_plans scheduler)
 if(NOT CMAKE_CROSSCOMPILING) # qemu-user 7 aborts when a forked child starts threads
     softdot_add_groups(cpu TARGET cpu GROUPS fork LABELS cpu)
 endif()
@@ -87,7 +87,7 @@ if(softdot_has_OPENMP AND NOT SOFTDOT_SANITIZE AND NOT CMAKE_CROSSCOMPILING)
 endif()
 
 if(softdot_has_CUDA)
-    list(APPEND operations softmax_kernels extras_kernels dot_kernels)
+    list(APPEND operations softmax_kernels option_kernels dot_kernels)
     softdot_add_groups(cuda TARGET cuda GROUPS ${operations} errors contexts streams
                        gpu_allocations gpu_surroundings exact_sums LABELS gpu)
     softdot_add_groups(cuda TARGET cuda GROUPS softmax_large softmax_long_sums LABELS gpu large)
@@ -113,7 +113,7 @@ if(softdot_has_CUDA)
     endfunction()
     if(SOFTDOT_SANITIZER)
         softdot_add_sanitized(softmax_kernels each_kernel_once)
-        softdot_add_sanitized(extras_kernels each_kernel_once)
+        softdot_add_sanitized(option_kernels each_kernel_once)
         softdot_add_sanitized(storage conversions_in_every_layout)
         softdot_add_sanitized(dot_kernels each_kernel_once)
     endif()

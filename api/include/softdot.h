@@ -223,22 +223,45 @@ typedef struct softdot_softmax_options {
     int32_t log;  /* nonzero for log-softmax */
     double scale; /* multiplies x; finite and positive; default 1 */
     /* Each is NULL, or broadcasts to x's shape as in NumPy. */
-    const softdot_tensor *bias; /* added to scale * x; of x's type, or F32 if that has 16 bits */
-    const softdot_tensor *mask; /* BOOL; where it is false, x and the bias count as -inf */
+    const softdot_tensor *bias; /* of x's type, or F32 if that has 16 bits */
+    const softdot_tensor *mask; /* BOOL; where it is false, the logit is -inf */
     /* Nonzero keeps only k <= q + K - Q of [..., Q, K]. The axis must be the last. */
     int32_t causal;
     int32_t empty_rows; /* a softdot_empty_rows; default NaN */
     /* Nonzero makes a line's bits depend on its own values and these options alone. Not for F64. */
     int64_t reproducible;
+    double softcap; /* finite and positive, or 0 for none */
+    int64_t window; /* with causal: the most keys that a query keeps, its own included; 0 for all */
+
+    /* Each is NULL, or has a value for each line: it broadcasts to x's shape with the axis as 1.
+     * It is F32, F16 or BF16, or F64 if x is. */
+    const softdot_tensor *line_scale; /* replaces scale; a bad element makes its line NaN */
+    const softdot_tensor *sink; /* one more logit, which is not scaled, capped, masked or written */
+
+    /* Each is NULL, or receives a value for each line: it has x's shape with the axis as 1. It is
+     * F32, or F64 if x is. */
+    const softdot_tensor *logsumexp;      /* from a softmax; its gradient call reads it for dsink */
+    const softdot_tensor *dsink, *dscale; /* from a gradient call: those of the sink and scale */
+
+    /* The forward call's input, which softdot_softmax_backward needs for softcap and dscale. */
+    const softdot_tensor *x;
 } softdot_softmax_options;
 
 #define SOFTDOT_SOFTMAX_OPTIONS_INIT                                                               \
-    { sizeof(softdot_softmax_options), -1, 0, 1.0, NULL, NULL, 0, SOFTDOT_EMPTY_ROWS_NAN, 0 }
+    {                                                                                              \
+        sizeof(softdot_softmax_options), -1, 0, 1.0, NULL, NULL, 0, SOFTDOT_EMPTY_ROWS_NAN, 0, 0,  \
+            0, NULL, NULL, NULL, NULL, NULL, NULL                                                  \
+    }
 
-/* y = softmax(scale * x + bias) along one axis, or its logarithm.
+/* y = softmax(z) along one axis, or its logarithm. The logits are
+ *
+ *     z = scale * x + bias      or, with options.softcap,
+ *     z = softcap * tanh(scale * x / softcap) + bias
+ *
+ * and -inf where they are masked or x is -inf.
  *
  * x is F32, F16, BF16 or F64. y has x's shape and type, or is F32 if x is a 16-bit type. y may be
- * the same view as an input; any other overlap is refused.
+ * the same view as x or the bias; any other overlap is refused.
  */
 SOFTDOT_API softdot_status softdot_softmax(const softdot_context *ctx, const softdot_tensor *x,
                                            const softdot_tensor *y,
@@ -250,15 +273,30 @@ SOFTDOT_API softdot_status softdot_softmax(const softdot_context *ctx, const sof
  *     dx = scale * y * (dy - sum(y * dy))      or, with options.log,
  *     dx = scale * (dy - exp(y) * sum(dy))
  *
- * dx is 0 at masked positions, and throughout a line that empty_rows made zero. The options bias
- * and reproducible have no effect. The bias's gradient is dx at a scale of 1, summed over the axes
- * along which the bias is broadcast.
+ * A soft cap multiplies that by 1 - tanh(scale * x / softcap)^2, and so needs options.x. dx is 0 at
+ * masked positions, and throughout a line that empty_rows made zero. The option reproducible has no
+ * effect. The bias's gradient is dx at a scale of 1 and with no cap, summed over the axes along
+ * which the bias is broadcast. dsink and dscale need such a sum too.
  *
  * y and dy share a shape and a type. dx has them too, or is F32 if they are 16-bit. dx may be the
- * same view as y or as dy.
+ * same view as y, dy or options.x.
  */
 SOFTDOT_API softdot_status softdot_softmax_backward(
     const softdot_context *ctx, const softdot_tensor *y, const softdot_tensor *dy,
+    const softdot_tensor *dx, const softdot_softmax_options *options, const softdot_exec *exec);
+
+/* out = log(sum(exp(z))) for each line, with the logits and the sink of softdot_softmax. It is -inf
+ * for an empty line. out is F32, or F64 if x is, and has x's shape with the axis as 1. */
+SOFTDOT_API softdot_status softdot_logsumexp(const softdot_context *ctx, const softdot_tensor *x,
+                                             const softdot_tensor *out,
+                                             const softdot_softmax_options *options,
+                                             const softdot_exec *exec);
+
+/* The gradient of x from that of its logsumexp: dx = scale * dout * softmax(z), with a soft cap and
+ * masks as in softdot_softmax_backward. dout broadcasts like a sink, and dx is like a softmax's y.
+ */
+SOFTDOT_API softdot_status softdot_logsumexp_backward(
+    const softdot_context *ctx, const softdot_tensor *x, const softdot_tensor *dout,
     const softdot_tensor *dx, const softdot_softmax_options *options, const softdot_exec *exec);
 
 /* ---- Softmax of lines that are cut into slices ----
@@ -270,9 +308,12 @@ SOFTDOT_API softdot_status softdot_softmax_backward(
  * element there, and a _finish call reads one for each slice. All four calls take the options of
  * softdot_softmax, except causal and reproducible, with the slice's own part of a bias or mask.
  * An output shares no memory with the statistics.
+ *
+ * Every holder passes the same sink, and it counts once. Each gets the whole line's logsumexp and
+ * dsink, but only its own slice's share of dscale.
  */
 
-/* With z = scale * x + bias, writes max(z) and sum(exp(z - max)); logsumexp is max + log(sum). A
+/* Writes max(z) and sum(exp(z - max)) of the logits z, without the sink. A
  * slice that is empty, all masked or all -inf gives -inf and 0, and one with NaN or +inf two NaNs.
  * Where z is beyond the range of F64, max is that of x.
  */
@@ -424,16 +465,19 @@ typedef enum softdot_precision {
 typedef struct softdot_scaled_dot_options {
     size_t size;
     int64_t precision; /* a softdot_precision; default exact */
+    /* NULL, or F32, F16 or BF16 that broadcasts to c's shape. It is added in f32, before c rounds.
+     */
+    const softdot_tensor *bias;
 } softdot_scaled_dot_options;
 
 #define SOFTDOT_SCALED_DOT_OPTIONS_INIT                                                            \
-    { sizeof(softdot_scaled_dot_options), SOFTDOT_PRECISION_EXACT }
+    { sizeof(softdot_scaled_dot_options), SOFTDOT_PRECISION_EXACT, NULL }
 
-/* c[..., M, N] = a[..., M, K] times the transpose of b[..., N, K].
+/* c[..., M, N] = a[..., M, K] times the transpose of b[..., N, K], plus the bias.
  *
- * The operands may have any two types but F64. c is F32, F16 or BF16, and overlaps neither. The
+ * The operands may have any two types but F64. c is F32, F16 or BF16, and overlaps no input. The
  * leading axes of a and b broadcast against each other as in NumPy, and c has the shape that
- * results. K = 0 gives zeros.
+ * results. K = 0 gives the bias, or zeros.
  */
 SOFTDOT_API softdot_status softdot_scaled_dot(const softdot_context *ctx, const softdot_operand *a,
                                               const softdot_operand *b, const softdot_tensor *c,

@@ -190,7 +190,7 @@ static const float *load_batch(const sd_convert_problem *p, const char *from, in
     return copy;
 }
 
-static void quantize(const sd_convert_problem *p, const char *from, const sd_window *to) {
+static void quantize(const sd_convert_problem *p, const char *from, const sd_patch *to) {
     _Alignas(SD_CACHE_LINE) float copy[BATCH];
     for (int64_t k = 0; k < to->depth; k += BATCH) {
         const char *first = from + k * p->plain_stride;
@@ -224,6 +224,19 @@ static uint32_t finite_amax(const sd_convert_problem *p, const char *from, int64
     return sd_bits(vf_largest(vi_float(vi_add(largest, vi_set(-one)))));
 }
 
+SD_INLINE void add_as(softdot_dtype dtype, const char *from, int64_t stride, float *to,
+                      int64_t count) {
+    int64_t i = 0;
+    for (; stride == sd_unit_bytes(dtype) && i + VL <= count; i += VL)
+        vf_store(to + i, vf_add(vf_load(to + i), load_at(dtype, from, i)));
+    for (; i < count; i++)
+        to[i] += sd_load(dtype, from + i * stride, 0);
+}
+
+static void add(softdot_dtype dtype, const char *from, int64_t stride, float *to, int64_t count) {
+    SD_WITH_FLOAT_TYPE(dtype, add_as, from, stride, to, count);
+}
+
 static void store(softdot_dtype dtype, char *to, int64_t stride, const float *from, int64_t count,
                   bool stream) {
     SD_WITH_FLOAT_TYPE(dtype, store_run, to, stride, from, count, stream);
@@ -232,5 +245,6 @@ static void store(softdot_dtype dtype, char *to, int64_t stride, const float *fr
 void SD_AT_LEVEL(sd_install_convert)(sd_cpu_kernels *kernels) {
     kernels->quantize = quantize;
     kernels->finite_amax = finite_amax;
+    kernels->add = add;
     kernels->store = store;
 }

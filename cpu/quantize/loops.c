@@ -45,36 +45,36 @@ static void dequantize_task(const void *argument, int thread, int64_t begin, int
     const sd_cpu_job *job = argument;
     const sd_convert_problem *p = &job->problem->convert;
     _Alignas(SD_CACHE_LINE) float values[PIECE];
-    sd_staging staging;
+    sd_patch_copy staging;
     piece at = any_piece(&job->problem->convert);
     for (int64_t item = begin; item < end; item++) {
         find_piece(job->problem, item, &at);
-        sd_window from;
-        sd_open_window(&from, &at.q, at.row, 1, at.k, at.count, &staging);
+        sd_patch from;
+        sd_open_patch(&from, &at.q, at.row, 1, at.k, at.count, &staging);
         job->kernels->decode_rows(&from, values, PIECE);
         job->kernels->store(p->plain_type, at.plain, p->plain_stride, values, at.count,
-                            job->plan.stream);
+                            job->plan->stream);
     }
     job->kernels->fence();
 }
 
 static void run_dequantize(const sd_cpu_job *job) {
-    sd_parallel(job->plan.threads, piece_count(&job->problem->convert), dequantize_task, job);
+    sd_parallel(job->plan->threads, piece_count(&job->problem->convert), dequantize_task, job);
 }
 
 static void quantize_task(const void *argument, int thread, int64_t begin, int64_t end) {
     (void)thread;
     const sd_cpu_job *job = argument;
-    sd_staging staging;
+    sd_patch_copy staging;
     piece at = any_piece(&job->problem->convert);
     for (int64_t item = begin; item < end; item++) {
         find_piece(job->problem, item, &at);
-        const sd_window to = sd_window_of(&at.q, at.row, 1, at.k, at.count);
+        const sd_patch to = sd_patch_of(&at.q, at.row, 1, at.k, at.count);
         if (!at.q.swizzled) {
             job->kernels->quantize(&job->problem->convert, at.plain, &to);
             continue;
         }
-        sd_window staged = to;
+        sd_patch staged = to;
         sd_stage_output(&staged, &staging);
         job->kernels->quantize(&job->problem->convert, at.plain, &staged);
         sd_write_swizzled(&to, at.row == job->problem->convert.matrix_rows - 1, &staging);
@@ -119,10 +119,10 @@ static void run_quantize(const sd_cpu_job *job) {
     if (p->measured) {
         for (int64_t i = 0; i < p->measured->count; i++)
             *measured_at(p, i) = 0;
-        sd_parallel(job->plan.threads, pieces, measure_task, job);
+        sd_parallel(job->plan->threads, pieces, measure_task, job);
         sd_parallel(1, p->measured->count, tensor_scale_task, p);
     }
-    sd_parallel(job->plan.threads, pieces, quantize_task, job);
+    sd_parallel(job->plan->threads, pieces, quantize_task, job);
 }
 
 void sd_cpu_plan_convert(const sd_cpu *cpu, const sd_problem *problem, sd_cpu_plan *plan) {

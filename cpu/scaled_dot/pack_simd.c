@@ -14,8 +14,8 @@ SD_INLINE void store_block(softdot_dtype dtype, scaled_block block, float tensor
 }
 
 /* To out[row * pitch + k], up to the end of the last block. */
-SD_INLINE void along_k_as(softdot_dtype dtype, const sd_window *given, float *out, int64_t pitch) {
-    const sd_window w = *given;
+SD_INLINE void along_k_as(softdot_dtype dtype, const sd_patch *given, float *out, int64_t pitch) {
+    const sd_patch w = *given;
     const sd_matrix m = *w.matrix;
     const int64_t block_bytes = block_bytes_of(dtype), step = scale_step(&m);
     const int64_t in_place = m.unit_stride == sd_unit_bytes(dtype) ? w.depth / BLOCK * BLOCK : 0;
@@ -44,7 +44,7 @@ SD_INLINE void along_k_as(softdot_dtype dtype, const sd_window *given, float *ou
     }
 }
 
-static void read_along_k(sd_window w, float *out, int64_t pitch) {
+static void read_along_k(sd_patch w, float *out, int64_t pitch) {
     const softdot_dtype dtype = w.matrix->type;
     if (sd_is_other_storage(dtype))
         SD_WITH_STORAGE_TYPE(dtype, along_k_as, &w, out, pitch);
@@ -53,7 +53,7 @@ static void read_along_k(sd_window w, float *out, int64_t pitch) {
 }
 
 /* The block at `k` of VL adjacent rows from `r` on, to out[k * pitch + row]. */
-SD_INLINE void across_rows_as(softdot_dtype dtype, const sd_window *w, int64_t r, int64_t k,
+SD_INLINE void across_rows_as(softdot_dtype dtype, const sd_patch *w, int64_t r, int64_t k,
                               float *out, int64_t pitch) {
     const sd_matrix *m = w->matrix;
     const vf scale = scales_across(dtype, m, w->row + r, VL, w->k + k);
@@ -66,19 +66,19 @@ SD_INLINE void across_rows_as(softdot_dtype dtype, const sd_window *w, int64_t r
                      vf_mul(decode_across_rows(dtype, block, stride, i), scale));
 }
 
-static void read_across_rows(const sd_window *w, int64_t r, int64_t k, float *out, int64_t pitch) {
+static void read_across_rows(const sd_patch *w, int64_t r, int64_t k, float *out, int64_t pitch) {
     SD_WITH_OPERAND_TYPE(w->matrix->type, across_rows_as, w, r, k, out, pitch);
 }
 
-/* The part of a window, from its first element, that is read across rows. */
-static sd_window across_part(const sd_window *w) {
+/* The part of a patch, from its first element, that is read across rows. */
+static sd_patch across_part(const sd_patch *w) {
     const bool adjacent = sd_rows_are_adjacent(w->matrix) && w->rows >= VL;
-    return sd_subwindow(w, 0, adjacent ? w->rows / VL * VL : 0, 0,
-                        adjacent ? w->depth / BLOCK * BLOCK : 0);
+    return sd_subpatch(w, 0, adjacent ? w->rows / VL * VL : 0, 0,
+                       adjacent ? w->depth / BLOCK * BLOCK : 0);
 }
 
-static void decode_rows(const sd_window *w, float *out, int64_t pitch) {
-    const sd_window part = across_part(w);
+static void decode_rows(const sd_patch *w, float *out, int64_t pitch) {
+    const sd_patch part = across_part(w);
     for (int64_t k = 0; k < part.depth; k += BLOCK)
         for (int64_t r = 0; r < part.rows; r += VL) {
             _Alignas(SD_CACHE_LINE) float turned[BLOCK * VL];
@@ -87,9 +87,9 @@ static void decode_rows(const sd_window *w, float *out, int64_t pitch) {
                 transpose(turned + j * VL * VL, VL, out + r * pitch + k + j * VL, pitch);
         }
     if (part.rows && part.depth < w->depth)
-        read_along_k(sd_subwindow(w, 0, part.rows, part.depth, w->depth - part.depth),
+        read_along_k(sd_subpatch(w, 0, part.rows, part.depth, w->depth - part.depth),
                      out + part.depth, pitch);
-    read_along_k(sd_subwindow(w, part.rows, w->rows - part.rows, 0, w->depth),
+    read_along_k(sd_subpatch(w, part.rows, w->rows - part.rows, 0, w->depth),
                  out + part.rows * pitch, pitch);
 }
 
@@ -97,8 +97,8 @@ static float *in_panels(float *panels, int64_t row, int64_t k) {
     return panels + (row / PANEL_WIDTH * SD_DOT_DEPTH + k) * PANEL_WIDTH + row % PANEL_WIDTH;
 }
 
-static void decode_panels(const sd_window *w, float *out) {
-    const sd_window part = across_part(w);
+static void decode_panels(const sd_patch *w, float *out) {
+    const sd_patch part = across_part(w);
     for (int64_t k = 0; k < part.depth; k += BLOCK)
         for (int64_t r = 0; r < part.rows; r += VL)
             read_across_rows(w, r, k, in_panels(out, r, k), PANEL_WIDTH);
@@ -108,7 +108,7 @@ static void decode_panels(const sd_window *w, float *out) {
         const int64_t rows = sd_max(sd_min(VL, w->rows - r), 0), depth = w->depth - first;
         if (depth == 0)
             continue;
-        read_along_k(sd_subwindow(w, r, rows, first, depth), turned, SD_DOT_PITCH);
+        read_along_k(sd_subpatch(w, r, rows, first, depth), turned, SD_DOT_PITCH);
         if (rows < VL)
             memset(turned + rows * SD_DOT_PITCH, 0,
                    (size_t)(VL - rows) * SD_DOT_PITCH * sizeof(float));

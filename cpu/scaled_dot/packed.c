@@ -4,15 +4,15 @@
 
 #define FEW_ROWS INT64_C(64) /* of A, up to which transposing B into panels would show */
 
-_Static_assert(SD_LARGEST_TILE *SD_DOT_DEPTH / SOFTDOT_NVFP4_BLOCK <= SD_WINDOW_SCALES,
-               "a window must fit");
+_Static_assert(SD_LARGEST_TILE *SD_DOT_DEPTH / SOFTDOT_NVFP4_BLOCK <= SD_PATCH_SCALES,
+               "a patch must fit");
 
 /* A strip that meets only one group of panels is decoded when it is needed, and never leaves L1. */
 static bool keeps_strips(const sd_matrix *left, const sd_cpu_plan *plan) {
     return plan->packed_columns < plan->tile_columns || sd_rows_are_adjacent(left);
 }
 
-static void decode_strips(const sd_cpu_kernels *kernels, sd_window w, float *strips) {
+static void decode_strips(const sd_cpu_kernels *kernels, sd_patch w, float *strips) {
     const int64_t spare_rows = sd_round_up(w.rows, kernels->dot_rows) - w.rows;
     kernels->decode_rows(&w, strips, SD_DOT_PITCH);
     if (spare_rows)
@@ -20,26 +20,26 @@ static void decode_strips(const sd_cpu_kernels *kernels, sd_window w, float *str
                (size_t)(spare_rows * SD_DOT_PITCH) * sizeof(float));
 }
 
-static void multiply_slice(const sd_cpu_job *job, const sd_tile *t, int64_t k, float *panels,
+static void multiply_slice(const sd_cpu_job *job, const sd_dot_tile *t, int64_t k, float *panels,
                            float *strips) {
     const sd_cpu_kernels *kernels = job->kernels;
     const int64_t depth = sd_min(SD_DOT_DEPTH, job->problem->dot.k - k);
-    const bool kept = keeps_strips(&t->left, &job->plan);
-    sd_staging staging[2];
-    sd_window left;
-    sd_open_window(&left, &t->left, t->row, t->rows, k, depth, &staging[0]);
-    sd_window right;
-    sd_open_window(&right, &t->right, t->column, t->columns, k, depth, &staging[1]);
+    const bool kept = keeps_strips(&t->left, job->plan);
+    sd_patch_copy staging[2];
+    sd_patch left;
+    sd_open_patch(&left, &t->left, t->row, t->rows, k, depth, &staging[0]);
+    sd_patch right;
+    sd_open_patch(&right, &t->right, t->column, t->columns, k, depth, &staging[1]);
     if (kept)
         decode_strips(kernels, left, strips);
-    for (int64_t first = 0; first < t->columns; first += job->plan.packed_columns) {
-        const int64_t columns = sd_min(job->plan.packed_columns, t->columns - first);
-        const sd_window group = sd_subwindow(&right, first, columns, 0, depth);
+    for (int64_t first = 0; first < t->columns; first += job->plan->packed_columns) {
+        const int64_t columns = sd_min(job->plan->packed_columns, t->columns - first);
+        const sd_patch group = sd_subpatch(&right, first, columns, 0, depth);
         kernels->decode_panels(&group, panels);
         for (int64_t i = 0; i < t->rows; i += kernels->dot_rows) {
             const int64_t rows = sd_min(kernels->dot_rows, t->rows - i);
             if (!kept)
-                decode_strips(kernels, sd_subwindow(&left, i, rows, 0, depth), strips);
+                decode_strips(kernels, sd_subpatch(&left, i, rows, 0, depth), strips);
             for (int64_t j = 0; j < columns; j += kernels->dot_columns)
                 kernels->dot_tile(strips + (kept ? i * SD_DOT_PITCH : 0), panels + j * SD_DOT_DEPTH,
                                   depth, t->sums + i * t->pitch + first + j, t->pitch, k > 0,
@@ -51,9 +51,9 @@ static void multiply_slice(const sd_cpu_job *job, const sd_tile *t, int64_t k, f
 static void packed_task(const void *argument, int thread, int64_t begin, int64_t end) {
     const sd_cpu_job *job = argument;
     for (int64_t index = begin; index < end; index++) {
-        const sd_tile t = sd_tile_at(job, thread, index);
+        const sd_dot_tile t = sd_dot_tile_at(job, thread, index);
         float *panels = t.rest;
-        float *strips = panels + job->plan.packed_columns * SD_DOT_DEPTH;
+        float *strips = panels + job->plan->packed_columns * SD_DOT_DEPTH;
         if (job->problem->dot.k == 0)
             sd_clear_tile(&t);
         for (int64_t k = 0; k < job->problem->dot.k; k += SD_DOT_DEPTH)
@@ -63,7 +63,8 @@ static void packed_task(const void *argument, int thread, int64_t begin, int64_t
 }
 
 static void run_packed(const sd_cpu_job *job) {
-    sd_parallel(job->plan.threads, sd_tile_count(&job->problem->dot, &job->plan), packed_task, job);
+    sd_parallel(job->plan->threads, sd_dot_tile_count(&job->problem->dot, job->plan), packed_task,
+                job);
 }
 
 /* Tries grids from the coarsest that the scratch allows, and keeps the one on which the busiest
@@ -81,7 +82,7 @@ static void choose_tiles(const sd_cpu_kernels *kernels, const sd_dot_problem *p,
         const int64_t work =
             trial.tile_rows * trial.tile_columns + 16 * (trial.tile_rows + trial.tile_columns);
         const double cost =
-            (double)sd_ceil_div(sd_tile_count(p, &trial), plan->threads) * (double)work;
+            (double)sd_ceil_div(sd_dot_tile_count(p, &trial), plan->threads) * (double)work;
         if (attempt == 0 || cost < best) {
             best = cost;
             *plan = trial;

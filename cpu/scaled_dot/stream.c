@@ -9,10 +9,10 @@
 #define WIDEST_TILE 1024
 #define BUFFERED_DEPTH INT64_C(1024)
 
-_Static_assert(MOST_ROWS *DEPTH / SOFTDOT_NVFP4_BLOCK <= SD_WINDOW_SCALES &&
-                   GROUP * 2 * L1_FLOATS / SOFTDOT_NVFP4_BLOCK <= SD_WINDOW_SCALES &&
-                   WIDEST_TILE * SD_TILE_COLUMNS <= SD_WINDOW_SCALES,
-               "every window must fit");
+_Static_assert(MOST_ROWS *DEPTH / SOFTDOT_NVFP4_BLOCK <= SD_PATCH_SCALES &&
+                   GROUP * 2 * L1_FLOATS / SOFTDOT_NVFP4_BLOCK <= SD_PATCH_SCALES &&
+                   WIDEST_TILE * SD_TILE_COLUMNS <= SD_PATCH_SCALES,
+               "every patch must fit");
 
 /* A thread's scratch after the sums. A tile often needs the same rows as the one before it. */
 typedef struct decoded {
@@ -27,7 +27,7 @@ static int64_t pitch_of(const sd_dot_problem *p) {
 
 /* NVFP4's tensor scale goes to the decoded rows, which makes it free, unless they lack the range.
  */
-static void decode_left(const sd_cpu_job *job, const sd_tile *t, int64_t k, int64_t depth) {
+static void decode_left(const sd_cpu_job *job, const sd_dot_tile *t, int64_t k, int64_t depth) {
     const sd_cpu_kernels *kernels = job->kernels;
     const sd_matrix *right = &t->right;
     const int64_t pitch = pitch_of(&job->problem->dot);
@@ -37,9 +37,9 @@ static void decode_left(const sd_cpu_job *job, const sd_tile *t, int64_t k, int6
     if (depth == job->problem->dot.k && memcmp(left->sources, sources, sizeof sources) == 0)
         return;
     memcpy(left->sources, sources, sizeof sources);
-    sd_staging staging;
-    sd_window w;
-    sd_open_window(&w, &t->left, 0, t->rows, k, depth, &staging);
+    sd_patch_copy staging;
+    sd_patch w;
+    sd_open_patch(&w, &t->left, 0, t->rows, k, depth, &staging);
     kernels->decode_rows(&w, left->rows, pitch);
     bool lost = false;
     for (int64_t i = 0; i < t->rows && t->right.tensor_scale; i++)
@@ -51,9 +51,9 @@ static void decode_left(const sd_cpu_job *job, const sd_tile *t, int64_t k, int6
         kernels->stream_order(right->type, left->rows + i * pitch, depth);
 }
 
-/* Takes a window past all the decoded rows, from their element `k`, into the sums from `column`. */
-static void stream_window(const sd_cpu_job *job, const sd_tile *t, const sd_window *w,
-                          int64_t column, int64_t k) {
+/* Takes a patch past all the decoded rows, from their element `k`, into the sums from `column`. */
+static void stream_patch(const sd_cpu_job *job, const sd_dot_tile *t, const sd_patch *w,
+                         int64_t column, int64_t k) {
     const int64_t passes = sd_ceil_div(t->rows, SD_STREAM_ROWS),
                   pitch = pitch_of(&job->problem->dot);
     const float *left = ((const decoded *)t->rest)->rows;
@@ -68,35 +68,35 @@ static void stream_window(const sd_cpu_job *job, const sd_tile *t, const sd_wind
 }
 
 /* The same through floats, which get the tensor scale, two rows at a time. */
-static void stream_buffered(const sd_cpu_job *job, const sd_tile *t, const sd_window *w,
+static void stream_buffered(const sd_cpu_job *job, const sd_dot_tile *t, const sd_patch *w,
                             int64_t column, int64_t k) {
     _Alignas(SD_CACHE_LINE) float values[2][BUFFERED_DEPTH];
     const sd_matrix floats = {(char *)values, NULL, SOFTDOT_F32, sizeof values[0],
                               .unit_stride = sizeof(float)};
     for (int64_t r = 0; r < w->rows; r += 2)
         for (int64_t first = 0; first < w->depth; first += BUFFERED_DEPTH) {
-            const sd_window part = sd_subwindow(w, r, sd_min(2, w->rows - r), first,
-                                                sd_min(BUFFERED_DEPTH, w->depth - first));
+            const sd_patch part = sd_subpatch(w, r, sd_min(2, w->rows - r), first,
+                                              sd_min(BUFFERED_DEPTH, w->depth - first));
             job->kernels->decode_rows(&part, values[0], BUFFERED_DEPTH);
-            stream_window(job, t, &(sd_window){&floats, 0, part.rows, 0, part.depth, 1}, column + r,
-                          k + first);
+            stream_patch(job, t, &(sd_patch){&floats, 0, part.rows, 0, part.depth, 1}, column + r,
+                         k + first);
         }
 }
 
-static void stream_slab(const sd_cpu_job *job, const sd_tile *t, int64_t k, int64_t depth) {
+static void stream_slab(const sd_cpu_job *job, const sd_dot_tile *t, int64_t k, int64_t depth) {
     const bool across = sd_rows_are_adjacent(&t->right);
     const int64_t slices = sd_ceil_div(depth * sd_min(t->rows, SD_STREAM_ROWS), L1_FLOATS);
     const int64_t group = across ? t->columns : GROUP;
     const int64_t slice =
         across ? SOFTDOT_MX_BLOCK : sd_even_size(depth, slices, INT64_C(4) * SOFTDOT_MX_BLOCK);
-    sd_staging staging;
+    sd_patch_copy staging;
     for (int64_t j = 0; j < t->columns; j += group)
         for (int64_t first = 0; first < depth; first += slice) {
-            sd_window w;
-            sd_open_window(&w, &t->right, t->column + j, sd_min(group, t->columns - j), k + first,
-                           sd_min(slice, depth - first), &staging);
-            (((const decoded *)t->rest)->buffered ? stream_buffered : stream_window)(job, t, &w, j,
-                                                                                     first);
+            sd_patch w;
+            sd_open_patch(&w, &t->right, t->column + j, sd_min(group, t->columns - j), k + first,
+                          sd_min(slice, depth - first), &staging);
+            (((const decoded *)t->rest)->buffered ? stream_buffered : stream_patch)(job, t, &w, j,
+                                                                                    first);
         }
 }
 
@@ -104,7 +104,7 @@ static void stream_task(const void *argument, int thread, int64_t begin, int64_t
     const sd_cpu_job *job = argument;
     const sd_dot_problem *p = &job->problem->dot;
     for (int64_t index = begin; index < end; index++) {
-        const sd_tile t = sd_tile_at(job, thread, index);
+        const sd_dot_tile t = sd_dot_tile_at(job, thread, index);
         sd_clear_tile(&t);
         for (int64_t k = 0; k < p->k; k += DEPTH) {
             decode_left(job, &t, k, sd_min(DEPTH, p->k - k));
@@ -115,9 +115,10 @@ static void stream_task(const void *argument, int thread, int64_t begin, int64_t
 }
 
 static void run(const sd_cpu_job *job) {
-    for (int thread = 0; thread < job->plan.threads; thread++)
-        *(decoded *)sd_tile_at(job, thread, 0).rest = (decoded){{NULL}, false};
-    sd_parallel(job->plan.threads, sd_tile_count(&job->problem->dot, &job->plan), stream_task, job);
+    for (int thread = 0; thread < job->plan->threads; thread++)
+        *(decoded *)sd_dot_tile_at(job, thread, 0).rest = (decoded){{NULL}, false};
+    sd_parallel(job->plan->threads, sd_dot_tile_count(&job->problem->dot, job->plan), stream_task,
+                job);
 }
 
 static bool can_stream(int64_t left_rows, const sd_matrix *right) {

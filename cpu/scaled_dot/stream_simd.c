@@ -70,7 +70,7 @@ SD_INLINE void multiply_block(softdot_dtype dtype, int64_t a_rows, scaled_block 
     }
 }
 
-SD_INLINE void along_as(softdot_dtype dtype, int64_t a_rows, const sd_window *w, const float *a,
+SD_INLINE void along_as(softdot_dtype dtype, int64_t a_rows, const sd_patch *w, const float *a,
                         int64_t a_pitch, float *c, int64_t c_pitch) {
     const sd_matrix m = *w->matrix;
     const int64_t block_bytes = block_bytes_of(dtype), blocks = w->depth / BLOCK;
@@ -124,7 +124,7 @@ SD_INLINE void along_as(softdot_dtype dtype, int64_t a_rows, const sd_window *w,
 /* ---- B is contiguous across its rows ---- */
 
 /* A patch of fewer than VL rows or BLOCK elements, gathered in `spare` and padded with zeros. */
-static const char *gather_patch(const sd_window *w, int64_t r, int64_t k, float *spare) {
+static const char *gather_patch(const sd_patch *w, int64_t r, int64_t k, float *spare) {
     const sd_matrix *m = w->matrix;
     const int64_t bytes = sd_unit_bytes(m->type), units = sd_units(m->type, BLOCK);
     char *to = memset(spare, 0, (size_t)(units * VL * bytes));
@@ -138,9 +138,9 @@ static const char *gather_patch(const sd_window *w, int64_t r, int64_t k, float 
     return to;
 }
 
-SD_INLINE void across_as(softdot_dtype dtype, int64_t a_rows, const sd_window *given,
-                         const float *a, int64_t a_pitch, float *c, int64_t c_pitch) {
-    const sd_window w = *given;
+SD_INLINE void across_as(softdot_dtype dtype, int64_t a_rows, const sd_patch *given, const float *a,
+                         int64_t a_pitch, float *c, int64_t c_pitch) {
+    const sd_patch w = *given;
     const sd_matrix m = *w.matrix;
     for (int64_t k = 0; k < w.depth; k += BLOCK)
         for (int64_t r = 0; r < w.rows; r += VL) {
@@ -179,7 +179,7 @@ SD_INLINE void across_as(softdot_dtype dtype, int64_t a_rows, const sd_window *g
     X(way, E2M1_GGUF) X(way, NVFP4)
 
 #define KERNEL(way, type, rows) \
-    static void way##_##type##_##rows(const sd_window *b, const float *a, int64_t a_pitch, \
+    static void way##_##type##_##rows(const sd_patch *b, const float *a, int64_t a_pitch, \
                                       float *c, int64_t c_pitch) { \
         way##_as(SOFTDOT_##type, rows, b, a, a_pitch, c, c_pitch); \
     }

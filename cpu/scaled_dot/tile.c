@@ -2,7 +2,7 @@
 
 #define GRAIN 1e6 /* multiply-adds */
 
-int64_t sd_tile_count(const sd_dot_problem *p, const sd_cpu_plan *plan) {
+int64_t sd_dot_tile_count(const sd_dot_problem *p, const sd_cpu_plan *plan) {
     return p->batch.count * sd_ceil_div(sd_left_rows(p, plan), plan->tile_rows) *
            sd_ceil_div(sd_right_rows(p, plan), plan->tile_columns);
 }
@@ -12,9 +12,9 @@ static int64_t sums_pitch(const sd_cpu_plan *plan) {
     return plan->tile_columns + (plan->tile_columns > 64 ? 16 : 0);
 }
 
-sd_tile sd_tile_at(const sd_cpu_job *job, int thread, int64_t index) {
+sd_dot_tile sd_dot_tile_at(const sd_cpu_job *job, int thread, int64_t index) {
     const sd_dot_problem *p = &job->problem->dot;
-    const sd_cpu_plan *plan = &job->plan;
+    const sd_cpu_plan *plan = job->plan;
     const int64_t down = sd_ceil_div(sd_left_rows(p, plan), plan->tile_rows);
     const int64_t across = sd_ceil_div(sd_right_rows(p, plan), plan->tile_columns);
     const int64_t step = index / across / down;
@@ -25,39 +25,46 @@ sd_tile sd_tile_at(const sd_cpu_job *job, int thread, int64_t index) {
         operands[0] = sd_matrix_at(&p->a, offset + SD_A);
         operands[1] = sd_matrix_at(&p->b, offset + SD_B);
     }
-    sd_tile t = {.left = operands[plan->swapped],
-                 .right = operands[!plan->swapped],
-                 .c = p->c + offset[SD_C],
-                 .row = index / across % down * plan->tile_rows,
-                 .column = index % across * plan->tile_columns,
-                 .sums = sd_thread_scratch(job, thread),
-                 .pitch = sums_pitch(plan)};
+    sd_dot_tile t = {.left = operands[plan->swapped],
+                     .right = operands[!plan->swapped],
+                     .row = index / across % down * plan->tile_rows,
+                     .column = index % across * plan->tile_columns,
+                     .sums = sd_thread_scratch(job, thread),
+                     .pitch = sums_pitch(plan)};
     t.rows = sd_min(plan->tile_rows, sd_left_rows(p, plan) - t.row);
     t.columns = sd_min(plan->tile_columns, sd_right_rows(p, plan) - t.column);
+    const sd_output out = plan->swapped ? sd_output_transposed(&p->out) : p->out;
+    t.out = sd_output_at(&out, offset + SD_C, t.row, t.column);
     t.rest = t.sums + plan->tile_rows * t.pitch;
     return t;
 }
 
-void sd_clear_tile(const sd_tile *t) {
+void sd_clear_tile(const sd_dot_tile *t) {
     memset(t->sums, 0, (size_t)(t->rows * t->pitch) * sizeof(float));
 }
 
-void sd_write_tile(const sd_cpu_job *job, const sd_tile *t) {
-    const sd_dot_problem *p = &job->problem->dot;
-    const int64_t down = job->plan.swapped ? p->c_column_stride : p->c_row_stride;
-    const int64_t across = job->plan.swapped ? p->c_row_stride : p->c_column_stride;
-    char *c = t->c + t->row * down + t->column * across;
-    if (sd_abs(across) <= sd_abs(down) || t->rows < t->columns) {
+/* The epilogue, on `count` sums of a row of `out`. */
+static void store_row(const sd_cpu_kernels *kernels, const sd_output *out, int64_t row, float *sums,
+                      int64_t count) {
+    const sd_grid *c = &out->c, *bias = &out->bias;
+    if (bias->data)
+        kernels->add(bias->type, bias->data + row * bias->row_stride, bias->column_stride, sums,
+                     count);
+    kernels->store(c->type, c->data + row * c->row_stride, c->column_stride, sums, count, false);
+}
+
+void sd_write_tile(const sd_cpu_job *job, const sd_dot_tile *t) {
+    if (sd_abs(t->out.c.column_stride) <= sd_abs(t->out.c.row_stride) || t->rows < t->columns) {
         for (int64_t i = 0; i < t->rows; i++)
-            job->kernels->store(p->c_type, c + i * down, across, t->sums + i * t->pitch, t->columns,
-                                false);
+            store_row(job->kernels, &t->out, i, t->sums + i * t->pitch, t->columns);
         return;
     }
+    const sd_output transposed = sd_output_transposed(&t->out);
     float column[SD_LARGEST_TILE];
     for (int64_t j = 0; j < t->columns; j++) {
         for (int64_t i = 0; i < t->rows; i++)
             column[i] = t->sums[i * t->pitch + j];
-        job->kernels->store(p->c_type, c + j * across, down, column, t->rows, false);
+        store_row(job->kernels, &transposed, j, column, t->rows);
     }
 }
 
@@ -69,6 +76,6 @@ void sd_cpu_plan_dot(const sd_cpu *cpu, const sd_dot_problem *p, sd_cpu_plan *pl
     if (!sd_plan_stream(p, plan))
         sd_plan_packed(cpu, p, plan);
     plan->thread_bytes += plan->tile_rows * sums_pitch(plan) * (int64_t)sizeof(float);
-    plan->threads = (int)sd_min(sd_min(plan->threads, sd_tile_count(p, plan)),
+    plan->threads = (int)sd_min(sd_min(plan->threads, sd_dot_tile_count(p, plan)),
                                 SD_DOT_WORKSPACE / plan->thread_bytes);
 }

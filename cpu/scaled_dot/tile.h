@@ -14,14 +14,14 @@
 
 /* A tile's rows are those of the left operand, and its columns those of the right. They are A and
  * B, unless the plan swaps them. */
-typedef struct sd_tile {
+typedef struct sd_dot_tile {
     sd_matrix left, right;
-    char *c;
+    sd_output out; /* from the tile's corner on */
     int64_t row, rows, column, columns;
     float *sums; /* at the start of the thread's scratch */
     int64_t pitch;
     void *rest; /* of that scratch */
-} sd_tile;
+} sd_dot_tile;
 
 static inline int64_t sd_left_rows(const sd_dot_problem *p, const sd_cpu_plan *plan) {
     return plan->swapped ? p->n : p->m;
@@ -35,10 +35,10 @@ static inline int64_t sd_even_size(int64_t extent, int64_t pieces, int64_t multi
     return sd_round_up(sd_ceil_div(extent, pieces), multiple);
 }
 
-int64_t sd_tile_count(const sd_dot_problem *p, const sd_cpu_plan *plan);
-sd_tile sd_tile_at(const sd_cpu_job *job, int thread, int64_t index);
-void sd_clear_tile(const sd_tile *t);
-void sd_write_tile(const sd_cpu_job *job, const sd_tile *t);
+int64_t sd_dot_tile_count(const sd_dot_problem *p, const sd_cpu_plan *plan);
+sd_dot_tile sd_dot_tile_at(const sd_cpu_job *job, int thread, int64_t index);
+void sd_clear_tile(const sd_dot_tile *t);
+void sd_write_tile(const sd_cpu_job *job, const sd_dot_tile *t);
 
 /* Each fills in a plan whose `threads` is set. Its `thread_bytes` leave out the tile's sums. The
  * first returns false if the problem does not suit it. */

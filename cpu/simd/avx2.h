@@ -57,10 +57,12 @@ SD_INLINE vf widen(softdot_dtype dtype, __m128i halves) {
 SD_INLINE __m128i narrow(softdot_dtype dtype, vf v) {
     if (dtype == SOFTDOT_F16)
         return _mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT);
-    /* Rounding must leave a NaN alone: the carry could reach the sign. */
+    /* Rounding a NaN could carry into its sign, so it becomes the usual one. */
     const vi bias = vi_add(vi_and(vi_shr(vf_bits(v), 16), vi_set(1)), vi_set(0x7FFF));
-    const vi nan = vf_bits(_mm256_cmp_ps(v, v, _CMP_UNORD_Q));
-    const vi codes = vi_shr(vi_or(vi_add(vf_bits(v), bias), nan), 16);
+    const vf nan = _mm256_cmp_ps(v, v, _CMP_UNORD_Q);
+    const vi codes = vi_shr(vf_bits(_mm256_blendv_ps(vi_float(vi_add(vf_bits(v), bias)),
+                                                     vi_float(vi_set(SD_F32_NAN)), nan)),
+                            16);
     return _mm_packus_epi32(_mm256_castsi256_si128(codes), _mm256_extracti128_si256(codes, 1));
 }
 

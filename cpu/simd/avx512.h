@@ -57,7 +57,7 @@ SD_INLINE vf widen(softdot_dtype dtype, __m256i halves) {
 SD_INLINE __m256i narrow(softdot_dtype dtype, vf v) {
     if (dtype == SOFTDOT_F16)
         return _mm512_maskz_cvtps_ph(0xFFFF, v, _MM_FROUND_TO_NEAREST_INT);
-    /* Rounding must leave a NaN alone: the carry could reach the sign. */
+    /* Rounding a NaN could carry into its sign, so it becomes the usual one. */
     const vi bias = vi_add(vi_and(vi_shr(vf_bits(v), 16), vi_set(1)), vi_set(0x7FFF));
     const __mmask16 numbers = _mm512_cmp_ps_mask(v, v, _CMP_ORD_Q);
     return _mm512_cvtepi32_epi16(

@@ -55,9 +55,10 @@ SD_INLINE vf widen(softdot_dtype dtype, uint16x4_t halves) {
 SD_INLINE uint16x4_t narrow(softdot_dtype dtype, vf v) {
     if (dtype == SOFTDOT_F16)
         return vreinterpret_u16_f16(vcvt_f16_f32(v));
-    /* Rounding must leave a NaN alone: the carry could reach the sign. */
+    /* Rounding a NaN could carry into its sign, so it becomes the usual one. */
     const vi bias = vi_add(vi_and(vi_shr(vf_bits(v), 16), vi_set(1)), vi_set(0x7FFF));
-    return vshrn_n_u32(vornq_u32(vi_add(vf_bits(v), bias), vceqq_f32(v, v)), 16);
+    return vshrn_n_u32(vbslq_u32(vceqq_f32(v, v), vi_add(vf_bits(v), bias), vi_set(SD_F32_NAN)),
+                       16);
 }
 
 SD_INLINE vf vf_load_as(softdot_dtype dtype, const void *from) {

@@ -1,25 +1,26 @@
 /* The loop nest of softmax in double precision. */
-#include "backends/f64_line.h"
-#include "cpu/softmax/softmax.h"
+#include "backends/softmax/f64.h"
+
+#include "cpu/softmax/tile.h"
 
 static void lines_task(const void *argument, int thread, int64_t begin, int64_t end) {
     (void)thread;
     const sd_problem *problem = argument;
-    sd_f64_line l = {&problem->softmax, sd_extras_of(problem), .step = 1,
-                     .end = problem->softmax.length};
-    for (int64_t index = begin; index < end; index++) {
-        sd_f64_locate(&l, index);
+    for (sd_line l = {&problem->softmax, sd_options_of(problem), begin}; l.index < end; l.index++) {
+        const sd_f64_part all = sd_f64_part_of(l, 0, 1, l.p->length);
         sd_totals own = {0, 0};
-        if (l.e->stage != SD_FINISH) {
-            own.max = sd_f64_max(&l);
-            own.sum = sd_f64_sum(&l, own.max);
+        if (l.o->stage != SD_READS_STATS) {
+            own.max = sd_f64_max(&all);
+            own.sum = sd_f64_sum(&all, own.max);
         }
-        sd_f64_finish(&l, own);
+        const double dscale = sd_f64_finish(&all, own);
+        if (sd_has(l.o, SD_DSCALE))
+            sd_put_line_value(&l, SD_DSCALE, dscale);
     }
 }
 
 static void run(const sd_cpu_job *job) {
-    sd_parallel(job->plan.threads, job->problem->softmax.lines.count, lines_task, job->problem);
+    sd_parallel(job->plan->threads, job->problem->softmax.lines.count, lines_task, job->problem);
 }
 
 void sd_cpu_plan_f64(sd_cpu_plan *plan) {

@@ -37,14 +37,4 @@ SD_INLINE void fetch(fetcher *f, int vectors) {
     }
 }
 
-/* The same for the elements from `i` on of a line that lies along a row. It counts cache lines
- * as if they held floats, so that the loop unrolls. */
-SD_INLINE void fetch_along(const sd_panel *panel, int64_t row, int64_t i, int vectors) {
-    const int64_t bytes = panel->column_stride;
-    const char *from = panel->data + panel->ahead + row * panel->row_stride + i * bytes;
-    const int64_t floats = SD_CACHE_LINE / sizeof(float);
-    EACH (line, (vectors * VL + floats - 1) / floats)
-        sd_prefetch(from + line * floats * bytes);
-}
-
 #endif

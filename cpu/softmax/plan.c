@@ -1,9 +1,7 @@
-/* Chooses among the softmax loop nests. */
-#include "cpu/softmax/softmax.h"
+/* Chooses among the ways to run a softmax. */
+#include "cpu/softmax/tile.h"
 
 #define GRAIN 16384 /* elements */
-
-const sd_softmax_extras sd_no_extras = {.lines = {.rank = 1, .count = 1, .extent = {1}}};
 
 /* Rows of a few vectors waste lanes, and are faster transposed if there are enough of them. */
 static bool suits_rows(const sd_softmax_problem *p, int64_t lanes) {
@@ -13,22 +11,22 @@ static bool suits_rows(const sd_softmax_problem *p, int64_t lanes) {
 
 void sd_cpu_plan_softmax(const sd_cpu *cpu, const sd_problem *problem, sd_cpu_plan *plan) {
     const sd_softmax_problem *p = &problem->softmax;
+    const sd_softmax_options *o = sd_options_of(problem);
     const int64_t elements = p->lines.count * p->length;
     plan->threads = sd_threads_for(cpu, (double)elements, GRAIN);
-    plan->limbs = sd_extras_of(problem)->reproducible ? sd_limbs_for(p->length) : 1;
-    plan->along = sd_softmax_adjacent(p, p->step) && suits_rows(p, cpu->kernels.lanes);
+    plan->softmax.limbs = o->reproducible ? sd_limbs_for(p->length) : 1;
 
     /* An ordinary store reads its line first. That is wasted on an output which will not stay in
      * the cache, but free in place, where the line has just been read. */
     const bool in_place = p->data[SD_OUT] == p->data[SD_IN] || p->data[SD_OUT] == p->data[SD_GRAD];
-    const int64_t bytes =
-        elements * (sd_softmax_bytes(p, SD_OUT) + sd_softmax_bytes(p, SD_IN) * (1 + p->backward));
+    const int64_t bytes = elements * (sd_softmax_bytes(p, SD_OUT) +
+                                      sd_softmax_bytes(p, SD_IN) * (1 + sd_is_backward(p)));
     plan->stream = !in_place && bytes > cpu->topology->cache_bytes;
 
-    if (sd_softmax_needs_f64(p) || p->length == 0)
+    if (sd_softmax_needs_f64(p, o))
         sd_cpu_plan_f64(plan);
-    else if (plan->along && !problem->extras)
-        sd_cpu_plan_rows(cpu, p, plan);
+    else if (sd_softmax_adjacent(p, p->step) && suits_rows(p, cpu->kernels.lanes))
+        sd_cpu_plan_rows(cpu, problem, plan);
     else
-        sd_cpu_plan_tiles(cpu, problem, plan);
+        sd_cpu_plan_columns(cpu, problem, plan);
 }

@@ -3,9 +3,8 @@
  * Each exp is cut into limbs of 23 bits by adding constants whose last place is the limb's. The
  * limbs are summed as integers, so neither the order nor the grouping of terms changes a bit. */
 #define SD_ALWAYS_FUSE
+#include "cpu/softmax/exp_simd.h"
 #include "cpu/softmax/fetch_simd.h"
-#include "cpu/softmax/math_simd.h"
-#include "cpu/softmax/partials.h"
 
 #define MOST_TERMS INT64_C(248) /* that a 32-bit lane can add up */
 
@@ -27,9 +26,9 @@ typedef struct adding {
     bool fine; /* the third limb is in use */
 } adding;
 
-SD_INLINE adding adding_of(const sd_softmax_math *math, bool log) {
-    return (adding){exp_constants_of(math->factors, log), vf_set(math->factors.gain),
-                    math->limbs == SD_LIMBS};
+SD_INLINE adding adding_of(const sd_softmax_math *math, int64_t row) {
+    const sd_softmax_factors *f = math->factors + (math->per_line ? row : 0);
+    return (adding){exp_constants_of(f), vf_set(f->gain), math->limbs == SD_LIMBS};
 }
 
 SD_INLINE void add_limb(tally *t, int limb, int count, vf *rest) {
@@ -131,12 +130,14 @@ SD_INLINE tally tally_range(bool log, bool lagging, const adding *a, const sd_pa
     return t;
 }
 
-SD_INLINE void long_lines(bool log, const adding *a, const sd_panel *panel, const int32_t *kept,
-                          sd_partials part) {
+SD_INLINE void long_rows(bool log, const sd_softmax_math *math, const sd_panel *panel,
+                         const sd_kept *kept, sd_partials part) {
     for (int64_t r = 0; r < panel->rows; r++) {
-        const int64_t count = sd_round_up(sd_kept_width(panel, kept, r), VL);
+        const adding own = adding_of(math, r), *a = &own;
+        const sd_kept range = sd_kept_of(panel, kept, r);
+        const int64_t count = sd_round_up(range.end, VL);
         double sums[SD_LIMBS][VL] = {{0}};
-        for (int64_t first = 0; first < count; first += MOST_TERMS * VL) {
+        for (int64_t first = range.first / VL * VL; first < count; first += MOST_TERMS * VL) {
             const int64_t end = sd_min(first + MOST_TERMS * VL, count);
             const tally t = tally_range(log, !log, a, panel, r, first, end, part.max[r]);
             EACH (limb, SD_LIMBS)
@@ -155,16 +156,18 @@ SD_INLINE void long_lines(bool log, const adding *a, const sd_panel *panel, cons
 }
 
 /* A whole row fits one 32-bit lane, so a transposition adds up VL rows at once. */
-SD_INLINE void short_lines(bool log, const adding *a, const sd_panel *panel, const int32_t *kept,
-                           sd_partials part) {
+SD_INLINE void short_rows(bool log, const sd_softmax_math *math, const sd_panel *panel,
+                          const sd_kept *kept, sd_partials part) {
     vf each[3][VL];
     memset(each, 0, sizeof each);
     for (int64_t first = 0; first < panel->rows; first += VL) {
         for (int64_t r = first; r < sd_min(first + VL, panel->rows); r++) {
-            const int64_t count = sd_round_up(sd_kept_width(panel, kept, r), VL);
-            const tally t = tally_range(log, false, a, panel, r, 0, count, part.max[r]);
-            each[0][r - first] = vi_float(limb_of(&t, 0, count / VL));
-            each[1][r - first] = vi_float(limb_of(&t, 1, count / VL));
+            const adding a = adding_of(math, r);
+            const sd_kept range = sd_kept_of(panel, kept, r);
+            const int64_t start = range.first / VL * VL, end = sd_round_up(range.end, VL);
+            const tally t = tally_range(log, false, &a, panel, r, start, end, part.max[r]);
+            EACH (limb, 2)
+                each[limb][r - first] = vi_float(limb_of(&t, (int)limb, (end - start) / VL));
             each[2][r - first] = vi_float(spoiled(&t));
         }
         EACH (limb, 2) {
@@ -175,26 +178,23 @@ SD_INLINE void short_lines(bool log, const adding *a, const sd_panel *panel, con
     }
 }
 
-SD_INLINE void lines_as(bool log, const sd_softmax_math *math, const sd_panel *given,
-                        const int32_t *kept, sd_partials part) {
+static void rows_sum_fixed(const sd_softmax_math *math, const sd_panel *given, const sd_kept *kept,
+                           sd_partials part) {
     const sd_panel panel = *given;
-    const adding a = adding_of(math, log);
-    if (panel.width > MOST_TERMS || a.fine)
-        long_lines(log, &a, &panel, kept, part);
+    if (panel.width > MOST_TERMS || math->limbs == SD_LIMBS)
+        math->log ? long_rows(true, math, &panel, kept, part)
+                  : long_rows(false, math, &panel, kept, part);
     else
-        short_lines(log, &a, &panel, kept, part);
-}
-
-static void lines_sum_fixed(const sd_softmax_math *math, const sd_panel *panel, const int32_t *kept,
-                            sd_partials part) {
-    math->log ? lines_as(true, math, panel, kept, part) : lines_as(false, math, panel, kept, part);
+        math->log ? short_rows(true, math, &panel, kept, part)
+                  : short_rows(false, math, &panel, kept, part);
 }
 
 /* ---- A line down each column ---- */
 
-SD_INLINE void add_rows(bool log, const adding *a, int count, const sd_panel *panel, int64_t row,
+SD_INLINE void add_rows(bool log, const adding *each, int count, const sd_panel *panel, int64_t row,
                         const float *max, tally *tallies, fetcher *next) {
     for (int64_t c = 0; c < panel->pitch; c += VL) {
+        const adding *a = &each[c / VL];
         tally t = tallies[c / VL];
         fetch(next, count);
         add_terms(log, a, count, panel->values + row * panel->pitch + c, panel->pitch,
@@ -216,7 +216,14 @@ static void add_tallies(int limbs, const tally *tallies, int64_t terms, int64_t 
 SD_INLINE void columns_as(bool log, const sd_softmax_math *math, const sd_panel *panels,
                           sd_partials part) {
     const sd_panel panel = panels[SD_IN];
-    const adding a = adding_of(math, log);
+    adding a[SD_PANEL_WIDTH / VL];
+    for (int64_t c = 0; c < panel.pitch; c += VL) {
+        float gain[VL];
+        for (int64_t lane = 0; lane < VL && log; lane++)
+            gain[lane] = math->factors[math->per_line ? sd_min(c + lane, panel.width - 1) : 0].gain;
+        a[c / VL] = (adding){constants_of_columns(math, c, panel.width),
+                             log ? vf_load(gain) : vf_set(1), math->limbs == SD_LIMBS};
+    }
     fetcher next = fetcher_of(&panel, sd_unit_bytes(math->in_type));
     tally tallies[SD_PANEL_WIDTH / VL];
     for (int limb = 0; limb < math->limbs; limb++)
@@ -227,9 +234,9 @@ SD_INLINE void columns_as(bool log, const sd_softmax_math *math, const sd_panel 
             tallies[c / VL] = empty_tally();
         int64_t r = first;
         for (; r + WAYS <= end; r += WAYS)
-            add_rows(log, &a, WAYS, &panel, r, part.max, tallies, &next);
+            add_rows(log, a, WAYS, &panel, r, part.max, tallies, &next);
         for (; r < end; r++)
-            add_rows(log, &a, 1, &panel, r, part.max, tallies, &next);
+            add_rows(log, a, 1, &panel, r, part.max, tallies, &next);
         add_tallies(math->limbs, tallies, end - first, panel.pitch, part);
     }
 }
@@ -238,30 +245,7 @@ static void panel_sum_fixed(const sd_softmax_math *math, const sd_panel *panels,
     math->log ? columns_as(true, math, panels, part) : columns_as(false, math, panels, part);
 }
 
-/* ---- The last step ---- */
-
-SD_INLINE void finish_as(bool log, bool fine, int64_t count, const double *restrict limb,
-                         int64_t pitch, float *restrict factor, float *restrict offset) {
-    for (int64_t i = 0; i < count; i++) {
-        const double coarse = limb[i] + limb[pitch + i];
-        const double sum = fine ? coarse + limb[2 * pitch + i] : coarse;
-        factor[i] = log ? 1 : 1 / (float)sum;
-        offset[i] = log ? (float)(0 - sd_log_sum(sum)) : 0;
-    }
-}
-
-static void finish_fixed(const sd_softmax_math *math, int64_t count, sd_partials whole,
-                         float *factor, float *offset) {
-    if (math->limbs == SD_LIMBS)
-        finish_as(math->log, true, count, whole.sum, whole.limb_pitch, factor, offset);
-    else if (math->log)
-        finish_as(true, false, count, whole.sum, whole.limb_pitch, factor, offset);
-    else
-        finish_as(false, false, count, whole.sum, whole.limb_pitch, factor, offset);
-}
-
 void SD_AT_LEVEL(sd_install_reproducible)(sd_cpu_kernels *kernels) {
-    kernels->lines_sum_fixed = lines_sum_fixed;
+    kernels->rows_sum_fixed = rows_sum_fixed;
     kernels->panel_sum_fixed = panel_sum_fixed;
-    kernels->finish_fixed = finish_fixed;
 }

@@ -1,119 +1,153 @@
-/* The loop nest for lines that are strided or too short to fill vectors, and for all extras.
+/* The loop nest of softmax in f32.
  *
- * A tile is a set of neighbouring lines. It is cut along them into panels, each copied to floats
- * and held against its own maxima. If the caches can keep the whole tile it is read once, and
- * otherwise once in each phase. A contiguous line lies along a row of the panel, and any other runs
- * down a column. Where the view is then dense and narrow, several of its rows lie side by side in
- * one row of the panel (the fold), so that vectors are full.
+ * A tile is a set of neighbouring lines. It is cut along them into panels, each held as floats
+ * against its own maxima. If the caches can keep the whole tile it is read once, and otherwise once
+ * in each phase. A contiguous line lies along a row of the panel, and rows/ has the steps for that.
+ * Any other line runs down a column, and columns/ has those.
  *
  * A line's panels and the order in which they are merged depend on the shape alone. */
 #ifndef SOFTDOT_CPU_SOFTMAX_TILE_H
 #define SOFTDOT_CPU_SOFTMAX_TILE_H
 
-#include "cpu/softmax/softmax.h"
+#include "cpu/device.h"
 
-/* ---- Geometry. A plan's tile_columns counts lines, and its tile_rows folds of their elements.
- * ---- */
+/* ---- Geometry ---- */
 
 /* The loop that leads from one line of a tile to the next. */
-static inline int sd_across_axis(const sd_softmax_problem *p, const sd_cpu_plan *plan) {
-    return p->lines.rank - 1 - (plan->inner > 1);
+static inline int sd_across_axis(const sd_softmax_problem *p, const sd_tile_plan *plan) {
+    return p->lines.rank - 1 - (plan->apart > 1);
 }
 
-static inline int64_t sd_extent_across(const sd_softmax_problem *p, const sd_cpu_plan *plan) {
+static inline int64_t sd_extent_across(const sd_softmax_problem *p, const sd_tile_plan *plan) {
     return p->lines.extent[sd_across_axis(p, plan)];
 }
 
-static inline int64_t sd_tile_count(const sd_softmax_problem *p, const sd_cpu_plan *plan) {
+static inline int64_t sd_tile_count(const sd_softmax_problem *p, const sd_tile_plan *plan) {
     const int64_t extent = sd_extent_across(p, plan);
-    return p->lines.count / extent * sd_ceil_div(extent, plan->tile_columns);
-}
-
-static inline int64_t sd_panel_count(const sd_softmax_problem *p, const sd_cpu_plan *plan) {
-    return sd_ceil_div(p->length, plan->tile_rows * plan->fold);
+    return p->lines.count / extent * sd_ceil_div(extent, plan->lines);
 }
 
 /* ---- Scratch ---- */
 
 /* Kernels may touch whole squares of vectors, and a vector past the last row. */
-static inline int64_t sd_panel_floats(const sd_cpu_plan *plan) {
-    const int64_t columns = plan->tile_columns * plan->fold;
-    return sd_round_up(plan->tile_rows, SD_WIDEST_VECTOR) *
+static inline int64_t sd_panel_floats(const sd_tile_plan *plan) {
+    const int64_t columns = plan->lines * plan->fold;
+    return sd_round_up(plan->depth, SD_WIDEST_VECTOR) *
                (plan->along ? columns : sd_round_up(columns, SD_WIDEST_VECTOR)) +
            SD_WIDEST_VECTOR;
 }
 
 /* For one panel of each input. */
-static inline int64_t sd_panel_bytes(const sd_softmax_problem *p, const sd_cpu_plan *plan) {
-    return (1 + p->backward) * sd_panel_floats(plan) * (int64_t)sizeof(float);
+static inline int64_t sd_panel_bytes(const sd_softmax_problem *p, const sd_tile_plan *plan) {
+    return (1 + sd_is_backward(p)) * sd_panel_floats(plan) * (int64_t)sizeof(float);
 }
 
-static inline int64_t sd_partials_bytes(const sd_cpu_plan *plan) {
-    return sd_round_up(plan->tile_columns, SD_WIDEST_VECTOR) *
+static inline int64_t sd_partials_bytes(const sd_tile_plan *plan) {
+    return sd_round_up(plan->lines, SD_WIDEST_VECTOR) *
            (int64_t)(plan->limbs * sizeof(double) + sizeof(float));
 }
 
-static inline sd_partials sd_partials_at(const sd_cpu_plan *plan, char *memory) {
-    const int64_t pitch = sd_round_up(plan->tile_columns, SD_WIDEST_VECTOR);
+static inline sd_partials sd_partials_at(const sd_tile_plan *plan, char *memory) {
+    const int64_t pitch = sd_round_up(plan->lines, SD_WIDEST_VECTOR);
     double *sum = (void *)memory;
     return (sd_partials){(void *)(sum + plan->limbs * pitch), sum, pitch};
 }
 
 /* What a segment leaves for later phases: its partials, and its panel if that is kept. */
-static inline int64_t sd_segment_bytes(const sd_softmax_problem *p, const sd_cpu_plan *plan) {
+static inline int64_t sd_segment_bytes(const sd_softmax_problem *p, const sd_tile_plan *plan) {
     return sd_partials_bytes(plan) + (plan->keep ? sd_panel_bytes(p, plan) : 0);
 }
 
 /* ---- A thread's place in a tile ---- */
 
 typedef struct sd_tile {
-    const sd_problem *problem;
     const sd_softmax_problem *p;
-    const sd_softmax_extras *e;
-    const sd_cpu_plan *plan;
+    const sd_softmax_options *o;
+    const sd_tile_plan *plan;
     const sd_cpu_kernels *kernels;
     sd_softmax_math math;
-    char *at[SD_SOFTMAX_VIEWS], *next[SD_SOFTMAX_VIEWS]; /* this tile's start, and the next one's */
-    int64_t extra[SD_EXTRA_VIEWS];                       /* the offsets of its first line */
-    int64_t lines;  /* down the columns, column c belongs to line c % lines */
-    char *segments; /* what they leave */
-    float *spare;   /* for a panel that is not kept */
+    bool has_options, lines_differ;
+    int64_t first_line, lines; /* down the columns, column c belongs to line c % lines */
+    char *at[SD_SOFTMAX_VIEWS];
+    int64_t to_next[SD_SOFTMAX_VIEWS]; /* from this tile's start to the next one's */
+    char *segments;                    /* what they leave */
+    int64_t segment_bytes;
+    float *spare; /* for a panel that is not kept */
     sd_panel panel[SD_SOFTMAX_VIEWS];
-    bool overlaid;
+    sd_block scanned; /* a block of a row whose maximum is already known */
     sd_overlay overlay;
     _Alignas(SD_CACHE_LINE) double sum[SD_LIMBS * SD_PANEL_WIDTH];
     float max[SD_PANEL_WIDTH];
     float factor[SD_PANEL_WIDTH + SD_WIDEST_VECTOR], offset[SD_PANEL_WIDTH + SD_WIDEST_VECTOR];
-    int32_t kept[SD_PANEL_WIDTH];
+    sd_kept kept[SD_PANEL_WIDTH];
+    sd_softmax_factors factors[SD_PANEL_WIDTH]; /* only the first, unless each line has a scale */
+    sd_norm norm[SD_PANEL_WIDTH];               /* only if lines_differ */
 } sd_tile;
+
+static inline sd_line sd_line_of(const sd_tile *t, int64_t line) {
+    return (sd_line){t->p, t->o, t->first_line + line * t->plan->apart};
+}
+
+/* Whether the logits step has anything to do to single elements. */
+static inline bool sd_is_overlaid(const sd_softmax_problem *p, const sd_softmax_options *o) {
+    return sd_has(o, SD_BIAS) || sd_has(o, SD_MASK) || o->causal || o->cap != 0 ||
+           (sd_has(o, SD_LINE_SCALE) && !sd_is_backward(p));
+}
+
+/* The steps on the panel that a tile has located. Each array has room for a value in each column.
+ */
+typedef struct sd_steps {
+    /* Finds the largest value of each line, after the logits step. */
+    void (*load)(sd_tile *t, float *max);
+    /* Sums against part.max, and leaves held values. */
+    void (*sum)(sd_tile *t, sd_partials part);
+    /* Going backward: leaves the gradient in the output's values, and in `factor` what it lacks of
+     * its scale. False if it has written the output instead. */
+    bool (*gradient)(sd_tile *t, sd_partials whole);
+    /* Takes such values, times `factor`, back through the logits step. */
+    void (*unwind)(sd_tile *t);
+    /* Writes values * factor + offset. */
+    void (*write)(sd_tile *t);
+} sd_steps;
+
+extern const sd_steps sd_row_steps, sd_column_steps;
+
+/* An empty line of a log-softmax is a constant. `y` and `dx` have `count` floats, `step` apart. */
+static inline void sd_clear_if_empty(const sd_tile *t, float max, softdot_dtype type, const void *y,
+                                     float *dx, int64_t count, int64_t step) {
+    for (int64_t i = 0; i < count && t->o->zero_empty && max == -INFINITY; i++)
+        dx[i * step] = sd_load(type, y, i * step) == -INFINITY ? 0 : dx[i * step];
+}
 
 /* tile.c */
 void sd_tile_open(sd_tile *t, const sd_cpu_job *job, float *spare);
+void sd_tile_move(sd_tile *t, int64_t first_line, int64_t lines);
 void sd_tile_start(sd_tile *t, int64_t index, char *segments);
-/* All phases of a tile that is one panel, or of any other. */
+/* All phases of a tile that is one panel. */
 void sd_tile_run_panel(sd_tile *t);
-void sd_tile_run(sd_tile *t, sd_partials whole);
-/* What a phase needs to know of whole lines, from what the one before left in all segments. */
-void sd_tile_gather(const sd_tile *t, sd_phase phase, sd_partials whole);
+/* What a phase needs to know of whole lines, from what the one before left in all segments. Of the
+ * threads that gather for a tile, one `leads`. */
+void sd_tile_gather(sd_tile *t, sd_phase phase, sd_partials whole, bool leads);
 void sd_tile_segment(sd_tile *t, sd_phase phase, int64_t segment, sd_partials whole);
 
-/* A tile that finishes a slice has only the last phase. */
-static inline sd_phase sd_first_phase(const sd_softmax_extras *e) {
-    return e->stage == SD_FINISH ? SD_FINISHING : e->reproducible ? SD_PEAKING : SD_SUMMING;
+/* finish.c. Turns the lines' sums, or the slices' statistics, into what their elements need. */
+void sd_tile_close(sd_tile *t, sd_partials whole, bool leads);
+/* Writes the located panel, whose values are held against `max`. */
+void sd_tile_finish(sd_tile *t, const float *max, sd_partials whole);
+
+/* Each of these completes a plan that has its threads. */
+void sd_cpu_plan_f64(sd_cpu_plan *plan);
+void sd_cpu_plan_rows(const sd_cpu *cpu, const sd_problem *problem, sd_cpu_plan *plan);
+void sd_cpu_plan_columns(const sd_cpu *cpu, const sd_problem *problem, sd_cpu_plan *plan);
+/* split.c. Shares out the tiles of a plan whose lines are cut into panels. */
+void sd_share_tiles(const sd_cpu *cpu, const sd_problem *problem, sd_cpu_plan *plan);
+
+#define SD_SEGMENTS 256          /* the most partial results that are kept for a line */
+#define SD_NARROWEST INT64_C(32) /* columns: two cache lines of f32 */
+
+/* Whether threads that each take whole items would stand idle for long. */
+static inline bool sd_shares_unevenly(int64_t items, int threads) {
+    return 4 * sd_round_up(items, threads) > 5 * items;
 }
-
-/* panel.c: the steps on the panel that the tile has located. Each array has room for a value in
- * each column. */
-void sd_panel_load(sd_tile *t, float *max);
-/* Sums against part.max. */
-void sd_panel_sum(sd_tile *t, sd_partials part);
-/* Writes values that are held against `max`. */
-void sd_panel_finish(sd_tile *t, const float *max, sd_partials whole);
-
-/* tile_tasks.c: a thread takes whole tiles, or threads share them. */
-void sd_run_whole_tiles(const sd_cpu_job *job);
-void sd_run_split_tiles(const sd_cpu_job *job);
-/* A thread's scratch for either, once the rest of the plan is known. */
-int64_t sd_tile_thread_bytes(const sd_softmax_problem *p, const sd_cpu_plan *plan);
 
 #endif

@@ -210,14 +210,6 @@ __global__ void __launch_bounds__(256) dequantize(const __grid_constant__ sd_con
     });
 }
 
-/* The next kernel must not start early: some of cuBLASLt's read alpha before they wait for the
- * kernel ahead of them (NVIDIA's issue CUB-10409). */
-__global__ void write_alpha(const __grid_constant__ sd_alpha_args a) {
-    a.to[0] = tensor_factors(a.tensor_scale[0]).rest * tensor_factors(a.tensor_scale[1]).rest;
-    a.to[1] = 0;
-    wait_for_previous_kernel();
-}
-
 } // namespace
 } // namespace sd
 
@@ -232,7 +224,4 @@ const void *sd_measured_kernel(void) {
 }
 const void *sd_dequantize_kernel(void) {
     return sd::address_of(sd::dequantize);
-}
-const void *sd_alpha_kernel(void) {
-    return sd::address_of(sd::write_alpha);
 }

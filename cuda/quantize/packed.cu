@@ -15,7 +15,7 @@ struct run {
     SD_DEVICE run(const sd_packed_args &a, int i, int plain_bits, int element_bits) {
         const unsigned wanted = (blockIdx.x * (SD_PACKED_CHUNKS / Chunks) + i) * 256 + threadIdx.x;
         const unsigned first = min(wanted * Chunks, a.chunks - Chunks);
-        const unsigned row = divide(a.per_row, first), index = first - row * a.per_row.divisor;
+        const unsigned row = sd_divide(&a.per_row, first), index = first - row * a.per_row.divisor;
         plain = a.plain + row * a.stride[SD_PLAIN] + static_cast<int64_t>(index) * plain_bits;
         elements =
             a.elements + row * a.stride[SD_ELEMENTS] + static_cast<int64_t>(index) * element_bits;

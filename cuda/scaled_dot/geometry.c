@@ -1,6 +1,6 @@
 #include "cuda/scaled_dot/geometry.h"
 
-#include "cuda/scaled_dot/blas_faults.h"
+#include "cuda/scaled_dot/cublas/faults.h"
 
 #define TOKEN_BYTES (24 * SD_MIB) /* so that the panel stays in L2 */
 #define STAGED_COLUMNS 16384
@@ -9,7 +9,7 @@
 sd_dot_problem sd_dot_swapped(const sd_dot_problem *p) {
     sd_dot_problem q = *p;
     q.a = p->b, q.b = p->a, q.m = p->n, q.n = p->m;
-    q.c_row_stride = p->c_column_stride, q.c_column_stride = p->c_row_stride;
+    q.out = sd_output_transposed(&p->out);
     for (int d = 0; d < p->batch.rank; d++)
         for (int v = 0; v < SD_OPERAND_VIEWS; v++) {
             q.batch.stride[d][SD_A + v] = p->batch.stride[d][SD_B + v];
@@ -31,7 +31,7 @@ static sd_dot_problem piece_at(const sd_dot_problem *p, const sd_cuda_plan *plan
     offset[SD_B_SCALES] += sd_scale_row_offset(&p->b, column);
     q.a = sd_matrix_at(&p->a, offset + SD_A);
     q.b = sd_matrix_at(&p->b, offset + SD_B);
-    q.c += offset[SD_C] + row * p->c_row_stride + column * p->c_column_stride;
+    q.out = sd_output_at(&p->out, offset + SD_C, row, column);
     q.m = sd_min(plan->piece.m, p->m - row);
     q.n = sd_min(plan->piece.n, p->n - column);
     q.batch.rank = 1;
@@ -76,13 +76,13 @@ void sd_cut_into_pieces(const sd_gpu *gpu, const sd_dot_problem *p, int64_t tile
                         bool needs_panel, sd_cuda_plan *plan) {
     const int64_t tokens = sd_tile_tokens(p, plan);
     const int64_t tile_bytes =
-        needs_panel ? 2 * sd_round_up(p->k, SD_FUSED_DEPTH) * plan->registers : 0;
+        needs_panel ? 2 * sd_round_up(p->k, SD_STEP_DEPTH) * plan->panel_columns : 0;
     const int64_t most_tiles = sd_min(sd_max(TOKEN_BYTES / sd_max(tile_bytes, 1), 4), 4096);
     /* A piece of swizzled scales starts on a band. */
     plan->piece.m = sd_even_part(p->m, most_tiles * tokens, p->a.swizzled ? SD_BAND_ROWS : tokens);
     plan->piece.n = sd_min(p->n, 4 * SD_MIB);
     const int64_t tiles = sd_ceil_div(plan->piece.m, tokens);
-    const int64_t blocks = tiles * sd_ceil_div(plan->piece.n, tile_rows) * plan->segments;
+    const int64_t blocks = tiles * sd_ceil_div(plan->piece.n, tile_rows) * plan->order.splits;
     if (tiles * tile_bytes > sd_panel_budget(gpu) || blocks > INT32_MAX)
         return;
     plan->piece.batch = sd_even_part(
@@ -99,10 +99,18 @@ void sd_cut_into_pieces(const sd_gpu *gpu, const sd_dot_problem *p, int64_t tile
 static const struct {
     int m, n, warps, a_warps, b_warps, planes;
 } mma_tiles[SD_CUDA_KERNELS] = {
-    [SD_CUDA_DOT_THIN] = {SD_DOT_THIN},     [SD_CUDA_DOT_SMALL] = {SD_DOT_SMALL},
-    [SD_CUDA_DOT_LARGE] = {SD_DOT_LARGE},   [SD_CUDA_DOT_PLANES] = {SD_DOT_PLANES},
-    [SD_CUDA_DOT_STORED] = {SD_DOT_PLANES},
+    [SD_CUDA_DOT_MMA_16X64] = {SD_MMA_16X64},   [SD_CUDA_DOT_MMA_64X64] = {SD_MMA_64X64},
+    [SD_CUDA_DOT_MMA_128X64] = {SD_MMA_128X64}, [SD_CUDA_DOT_MMA_PLANES] = {SD_MMA_PLANES},
+    [SD_CUDA_DOT_MMA_STORED] = {SD_MMA_PLANES},
 };
+
+int sd_mma_rows(sd_cuda_kernel kernel) {
+    return mma_tiles[kernel].m;
+}
+
+int sd_mma_columns(sd_cuda_kernel kernel) {
+    return mma_tiles[kernel].n;
+}
 
 static int64_t mma_blocks(const sd_dot_problem *p, sd_cuda_kernel kernel) {
     return p->batch.count * sd_ceil_div(p->m, mma_tiles[kernel].m) *
@@ -113,28 +121,28 @@ static bool exact_in_bf16(const sd_dot_problem *p) {
     return sd_planes_of(p->a.type) == 1 && sd_planes_of(p->b.type) == 1;
 }
 
-sd_cuda_plan sd_mma_plan(const sd_gpu *gpu, const sd_dot_problem *p) {
-    sd_cuda_kernel k = SD_CUDA_DOT_SMALL;
+sd_cuda_plan sd_mma_geometry(const sd_gpu *gpu, const sd_dot_problem *p) {
+    sd_cuda_kernel k = SD_CUDA_DOT_MMA_64X64;
     if (sd_is_stored(&p->a) || sd_is_stored(&p->b))
-        k = SD_CUDA_DOT_STORED;
+        k = SD_CUDA_DOT_MMA_STORED;
     else if (!exact_in_bf16(p))
-        k = SD_CUDA_DOT_PLANES;
-    else if (p->m <= mma_tiles[SD_CUDA_DOT_THIN].m)
-        k = SD_CUDA_DOT_THIN;
-    else if (p->m > mma_tiles[SD_CUDA_DOT_SMALL].m &&
-             4 * mma_blocks(p, SD_CUDA_DOT_LARGE) >= INT64_C(3) * gpu->multiprocessors)
-        k = SD_CUDA_DOT_LARGE;
+        k = SD_CUDA_DOT_MMA_PLANES;
+    else if (p->m <= mma_tiles[SD_CUDA_DOT_MMA_16X64].m)
+        k = SD_CUDA_DOT_MMA_16X64;
+    else if (p->m > mma_tiles[SD_CUDA_DOT_MMA_64X64].m &&
+             4 * mma_blocks(p, SD_CUDA_DOT_MMA_128X64) >= INT64_C(3) * gpu->multiprocessors)
+        k = SD_CUDA_DOT_MMA_128X64;
     const int64_t tiles = mma_blocks(p, k) / p->batch.count;
     const int64_t batch = sd_min(p->batch.count, sd_max(INT32_MAX / tiles, 1));
-    const int stages = 2, row_bytes = SD_DOT_TILE_DEPTH * 2;
+    const int stages = 2, row_bytes = SD_MMA_DEPTH * 2;
     return (sd_cuda_plan){
         .kernel = k,
         .blocks = tiles * batch,
-        .piece.batch = batch,
+        .piece = {batch, p->m, p->n},
         .threads = (mma_tiles[k].warps + mma_tiles[k].a_warps + mma_tiles[k].b_warps) * SD_WARP,
         .shared_bytes =
             stages * mma_tiles[k].planes * (mma_tiles[k].m + mma_tiles[k].n) * row_bytes,
-        .segments = 1};
+        .order = {SD_ROUTE_MMA, 1, 1, false}};
 }
 
 /* ---- wgmma in one launch ---- */
@@ -147,24 +155,24 @@ static bool suits_small(const sd_dot_problem *p, int view) {
             sd_rows_aligned(m->data, m->unit_stride, &p->batch, view, 4));
 }
 
-sd_cuda_plan sd_small_geometry(const sd_dot_problem *p) {
+sd_cuda_plan sd_wgmma_small_geometry(const sd_dot_problem *p) {
     const int64_t blocks =
         p->batch.count * sd_ceil_div(p->m, SD_SMALL_SIDE) * sd_ceil_div(p->n, SD_SMALL_SIDE);
     const bool suits = p->k % SOFTDOT_MX_BLOCK == 0 && p->k > 0 && p->k <= 4096 &&
                        p->batch.rank == 1 && blocks <= MOST_IN_GRID && suits_small(p, SD_A) &&
                        suits_small(p, SD_B);
-    return (sd_cuda_plan){.kernel = SD_CUDA_DOT_BOTH,
+    return (sd_cuda_plan){.kernel = SD_CUDA_DOT_WGMMA_SMALL,
                           .blocks = suits ? blocks : 0,
                           .threads = SD_SMALL_THREADS,
-                          .shared_bytes = SD_SMALL_STAGES * 2 * SD_SMALL_SIDE * SD_FUSED_DEPTH * 2,
-                          .segments = 1,
+                          .shared_bytes = SD_SMALL_STAGES * 2 * SD_SMALL_SIDE * SD_STEP_DEPTH * 2,
+                          .order = {SD_ROUTE_WGMMA_SMALL, 1, 1, false},
                           .piece = {p->batch.count, p->m, p->n}};
 }
 
 /* ---- wgmma, with the weights decoded in registers ---- */
 
 /* The copy engine must be able to bring them. */
-bool sd_suits_fused(const sd_dot_problem *p) {
+bool sd_suits_wgmma(const sd_dot_problem *p) {
     const int64_t batch_stride = p->batch.stride[p->batch.rank - 1][SD_B], far = INT64_C(1) << 40;
     return is_streamable(p, SD_B) &&
            sd_rows_aligned(p->b.data, p->b.row_stride, &p->batch, SD_B, 16) &&
@@ -172,21 +180,21 @@ bool sd_suits_fused(const sd_dot_problem *p) {
            batch_stride < far;
 }
 
-sd_cuda_plan sd_fused_geometry(const sd_gpu *gpu, const sd_dot_problem *p, int columns,
+sd_cuda_plan sd_wgmma_geometry(const sd_gpu *gpu, const sd_dot_problem *p, int columns,
                                int splits) {
-    const int64_t steps = sd_ceil_div(p->k, SD_FUSED_DEPTH),
-                  step_bytes = INT64_C(2) * columns * SD_FUSED_DEPTH;
-    sd_cuda_plan plan = {.kernel = SD_CUDA_DOT_FUSED,
-                         .threads = SD_FUSED_THREADS,
-                         .registers = columns,
-                         .segments = splits};
-    if (!sd_suits_fused(p) || steps < splits || splits > gpu->max_cluster)
+    const int64_t steps = sd_ceil_div(p->k, SD_STEP_DEPTH),
+                  step_bytes = INT64_C(2) * columns * SD_STEP_DEPTH;
+    sd_cuda_plan plan = {.kernel = SD_CUDA_DOT_WGMMA,
+                         .threads = SD_WGMMA_THREADS,
+                         .order = {SD_ROUTE_WGMMA, splits, 1, false},
+                         .panel_columns = columns};
+    if (!sd_suits_wgmma(p) || steps < splits || splits > gpu->max_cluster)
         return plan;
-    sd_cut_into_pieces(gpu, p, SD_FUSED_ROWS, true, &plan);
+    sd_cut_into_pieces(gpu, p, SD_WGMMA_ROWS, true, &plan);
 
     /* The narrow tiles leave registers for a second block. The stages then hold the block's sums.
      */
-    const int64_t stage = step_bytes + SD_FUSED_ROWS * sd_units(p->b.type, SD_FUSED_DEPTH);
+    const int64_t stage = step_bytes + SD_WGMMA_ROWS * sd_units(p->b.type, SD_STEP_DEPTH);
     const int sharing = columns <= 32 && plan.blocks > gpu->multiprocessors ? 2 : 1;
     const int64_t room = gpu->shared_bytes / sharing - 2 * SD_STATIC_SHARED - SD_SWIZZLE_BYTES;
     plan.stages =
@@ -222,12 +230,22 @@ static bool folds_to_fp8(const sd_dot_problem *p, int view) {
 
 /* Elsewhere cuBLASLt has only older kernels, which are several times slower and less exact. */
 static bool suits_library(const sd_dot_problem *p) {
-    const int unit = sd_unit_bytes(p->c_type);
-    return p->c_type != SOFTDOT_F16 && p->c_column_stride == unit && p->n % 8 == 0 &&
+    const int unit = sd_unit_bytes(p->out.c.type);
+    return p->out.c.type != SOFTDOT_F16 && p->out.c.column_stride == unit && p->n % 8 == 0 &&
            (p->m == 1 ||
-            (p->c_row_stride >= p->n * unit && p->c_row_stride <= SD_BLAS_LONGEST_PITCH)) &&
+            (p->out.c.row_stride >= p->n * unit && p->out.c.row_stride <= SD_BLAS_LONGEST_PITCH)) &&
            p->batch.stride[p->batch.rank - 1][SD_C] >= 0 &&
-           sd_rows_aligned(p->c, p->c_row_stride, &p->batch, SD_C, 16);
+           sd_rows_aligned(p->out.c.data, p->out.c.row_stride, &p->batch, SD_C, 16);
+}
+
+/* cuBLASLt adds one aligned row of C's type, which beside FP8 must be bf16. */
+static bool library_adds_bias(const sd_dot_problem *p, bool fp8) {
+    const sd_grid *bias = &p->out.bias;
+    return !bias->data ||
+           (bias->type == p->out.c.type && (!fp8 || bias->type == SOFTDOT_BF16) &&
+            bias->row_stride == 0 && bias->column_stride == sd_unit_bytes(bias->type) &&
+            p->batch.stride[p->batch.rank - 1][SD_C_BIAS] == 0 &&
+            sd_loops_aligned(&p->batch, SD_C_BIAS, bias->data, 16));
 }
 
 /* Whether the matrices that cuBLASLt would read for a batch share any memory. */
@@ -239,11 +257,11 @@ static bool batch_overlaps(const sd_dot_problem *p, int view) {
                : sd_distinct_matrices(p, view, 2) == 1;
 }
 
-sd_cuda_plan sd_library_geometry(const sd_gpu *gpu, const sd_dot_problem *p, bool fp8) {
-    sd_cuda_plan plan = {.kernel = fp8 ? SD_CUDA_DOT_FP8 : SD_CUDA_DOT_PANELS,
+sd_cuda_plan sd_cublas_geometry(const sd_gpu *gpu, const sd_dot_problem *p, bool fp8) {
+    sd_cuda_plan plan = {.kernel = fp8 ? SD_CUDA_DOT_CUBLAS_FP8 : SD_CUDA_DOT_CUBLAS_BF16,
                          .threads = 256,
-                         .segments = 1,
-                         .staged_c = !suits_library(p)};
+                         .order = {SD_ROUTE_CUBLAS, 1, 1, false},
+                         .staged_c = !suits_library(p) || !library_adds_bias(p, fp8)};
     const int64_t staged_bytes = sd_panel_budget(gpu) / 7 * 2; /* of C, out of that budget */
     const int64_t room = sd_panel_budget(gpu) - (plan.staged_c ? staged_bytes : 0);
     const int64_t most_rows = sd_min(room / sd_round_up(2 * p->k + 4, 128) - 256, SD_MIB);

@@ -56,6 +56,15 @@ static inline int64_t sd_last_extent(const sd_dot_problem *p) {
     return p->batch.extent[p->batch.rank - 1];
 }
 
+static inline int64_t sd_piece_count(const sd_dot_problem *p, const sd_cuda_plan *plan) {
+    return p->batch.count / sd_last_extent(p) * sd_ceil_div(sd_last_extent(p), plan->piece.batch) *
+           sd_ceil_div(p->m, plan->piece.m) * sd_ceil_div(p->n, plan->piece.n);
+}
+
+/* The rows and columns of an mma kernel's tile. */
+int sd_mma_rows(sd_cuda_kernel kernel);
+int sd_mma_columns(sd_cuda_kernel kernel);
+
 /* The least multiple of `unit` that cuts `whole` into as few parts as `most` does. */
 static inline int64_t sd_even_part(int64_t whole, int64_t most, int64_t unit) {
     const int64_t parts = sd_ceil_div(whole, sd_max(most / unit, 1) * unit);
@@ -65,11 +74,11 @@ static inline int64_t sd_even_part(int64_t whole, int64_t most, int64_t unit) {
 /* Whether an operand is bf16 with no scales, in aligned rows along K. */
 bool sd_is_plain_bf16(const sd_dot_problem *p, int view);
 
-/* ---- The fused and streaming kernels, for which A is the tokens and B the weights ---- */
+/* ---- The wgmma and streaming kernels, for which A is the tokens and B the weights ---- */
 
 static inline int sd_tile_tokens(const sd_dot_problem *p, const sd_cuda_plan *plan) {
-    const int fit = plan->registers / sd_planes_of(p->a.type);
-    return plan->kernel == SD_CUDA_DOT_FUSED ? fit / 4 * 4 : fit;
+    const int fit = plan->panel_columns / sd_planes_of(p->a.type);
+    return plan->kernel == SD_CUDA_DOT_WGMMA ? fit / 4 * 4 : fit;
 }
 
 /* Sets a plan's pieces, blocks and workspace, unless its tokens do not fit. */
@@ -77,7 +86,7 @@ void sd_cut_into_pieces(const sd_gpu *gpu, const sd_dot_problem *p, int64_t tile
                         bool needs_panel, sd_cuda_plan *plan);
 
 /* Whether the kernel can read the weights. */
-bool sd_suits_fused(const sd_dot_problem *p);
+bool sd_suits_wgmma(const sd_dot_problem *p);
 bool sd_suits_stream(const sd_dot_problem *p);
 
 /* Runs of bytes, `stride` apart in global memory and `pitch` apart in shared memory. */
@@ -101,14 +110,11 @@ static inline int sd_stream_copiers(int multipliers) {
     return multipliers > SD_STREAM_WARPS - 4 ? 2 : 4;
 }
 
-typedef struct sd_stream_sizes {
-    int columns, groups, slices, splits;
-} sd_stream_sizes;
-
-sd_cuda_plan sd_mma_plan(const sd_gpu *gpu, const sd_dot_problem *p);
-sd_cuda_plan sd_small_geometry(const sd_dot_problem *p);
-sd_cuda_plan sd_stream_geometry(const sd_gpu *gpu, const sd_dot_problem *p, sd_stream_sizes sizes);
-sd_cuda_plan sd_fused_geometry(const sd_gpu *gpu, const sd_dot_problem *p, int columns, int splits);
-sd_cuda_plan sd_library_geometry(const sd_gpu *gpu, const sd_dot_problem *p, bool fp8);
+sd_cuda_plan sd_mma_geometry(const sd_gpu *gpu, const sd_dot_problem *p);
+sd_cuda_plan sd_wgmma_small_geometry(const sd_dot_problem *p);
+sd_cuda_plan sd_stream_geometry(const sd_gpu *gpu, const sd_dot_problem *p, int columns,
+                                int row_warps, sd_k_order order);
+sd_cuda_plan sd_wgmma_geometry(const sd_gpu *gpu, const sd_dot_problem *p, int columns, int splits);
+sd_cuda_plan sd_cublas_geometry(const sd_gpu *gpu, const sd_dot_problem *p, bool fp8);
 
 #endif

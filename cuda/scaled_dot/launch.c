@@ -3,41 +3,36 @@
 #include "cuda/launch.h"
 
 #include "cuda/driver.h"
+#include "cuda/scaled_dot/args.h"
+#include "cuda/scaled_dot/cublas/launch.h"
 #include "cuda/scaled_dot/geometry.h"
-#include "cuda/scaled_dot/library.h"
 
-static bool is_paired(const sd_dot_problem *p) {
-    const int c_bytes = sd_unit_bytes(p->c_type);
-    return p->c_column_stride == c_bytes &&
-           sd_rows_aligned(p->c, p->c_row_stride, &p->batch, SD_C, 2 * c_bytes);
-}
+#define MMA_BAND 8 /* row tiles that the blocks in flight share in L2 */
 
-static cudaError_t launch_small(sd_launch l, const sd_dot_problem *p) {
-    sd_small_args args = {{p->a, p->b},
-                          {(int)p->m, (int)p->n},
-                          (int)(p->k / SOFTDOT_MX_BLOCK),
-                          {0},
-                          p->c,
-                          p->c_type,
-                          p->c_row_stride,
-                          p->c_column_stride,
-                          is_paired(p) && p->n % 2 == 0};
+static cudaError_t launch_wgmma_small(sd_launch l, const sd_dot_problem *p) {
+    sd_wgmma_small_args args = {
+        sd_schedule_of(p->m, p->n, SD_SMALL_SIDE, SD_SMALL_SIDE, 1, 1, 0, NULL, 0),
+        {p->a, p->b},
+        (int)(p->k / SOFTDOT_MX_BLOCK),
+        .epilogue = sd_epilogue_of(p, 2, false)};
     memcpy(args.batch_stride, p->batch.stride[0], sizeof args.batch_stride);
-    l.blocks[0] = sd_ceil_div(p->n, SD_SMALL_SIDE);
-    l.blocks[1] = sd_ceil_div(p->m, SD_SMALL_SIDE);
-    l.blocks[2] = p->batch.count;
-    return sd_start(&l, sd_small_kernel(), &args);
+    return sd_start(&l, sd_wgmma_small_kernel(), &args);
 }
 
+/* This kernel walks any batch loops itself. */
 static cudaError_t launch_mma(sd_launch l, const sd_dot_problem *p, const sd_cuda_plan *plan) {
-    sd_dot_args args = {sd_is_packed(&p->a, &p->batch, SD_A), sd_is_packed(&p->b, &p->batch, SD_B),
-                        is_paired(p), 0, *p};
-    l = sd_launch_of(l.gpu, l.stream, plan);
+    sd_mma_args args = {sd_schedule_of(p->m, p->n, sd_mma_rows(plan->kernel),
+                                       sd_mma_columns(plan->kernel), MMA_BAND, 1, 0, NULL, 0),
+                        sd_is_packed(&p->a, &p->batch, SD_A),
+                        sd_is_packed(&p->b, &p->batch, SD_B),
+                        0,
+                        sd_epilogue_of(p, 2, false),
+                        *p};
     cudaError_t error = cudaSuccess;
     for (; args.first_batch < p->batch.count && error == cudaSuccess;
          args.first_batch += plan->piece.batch) {
-        l.blocks[0] = plan->blocks / plan->piece.batch *
-                      sd_min(plan->piece.batch, p->batch.count - args.first_batch);
+        l.blocks[0] = sd_schedule_blocks(
+            &args.schedule, sd_min(plan->piece.batch, p->batch.count - args.first_batch));
         error = sd_start(&l, sd_mma_kernel(plan->kernel), &args);
     }
     return error;
@@ -51,15 +46,15 @@ static bool map_weights(void *map, const sd_dot_problem *p) {
                                (uint64_t)(batch_stride ? p->batch.count : 1)};
     const uint64_t stride[] = {(uint64_t)row_stride,
                                (uint64_t)(batch_stride ? batch_stride : row_stride)};
-    const uint32_t box[] = {(uint32_t)sd_units(p->b.type, SD_FUSED_DEPTH), SD_FUSED_ROWS, 1};
+    const uint32_t box[] = {(uint32_t)sd_units(p->b.type, SD_STEP_DEPTH), SD_WGMMA_ROWS, 1};
     return sd_cuda_map_bytes(map, p->b.data, extent, stride, box);
 }
 
 static sd_token_panel panel_of(const sd_dot_problem *p, const sd_cuda_plan *plan, void *workspace) {
     const int tile_tokens = sd_tile_tokens(p, plan);
-    const int64_t steps = sd_ceil_div(p->k, SD_FUSED_DEPTH);
+    const int64_t steps = sd_ceil_div(p->k, SD_STEP_DEPTH);
     const int64_t bytes =
-        sd_ceil_div(p->m, tile_tokens) * steps * plan->registers * SD_FUSED_DEPTH * 2;
+        sd_ceil_div(p->m, tile_tokens) * steps * plan->panel_columns * SD_STEP_DEPTH * 2;
     return (sd_token_panel){workspace,
                             sd_distinct_matrices(p, SD_A, p->batch.count) > 1 ? bytes : 0,
                             (int)p->m,
@@ -77,8 +72,8 @@ static cudaError_t pack_tokens(const sd_launch *l, const sd_dot_problem *p,
                                  p->a,
                                  {stride[0], stride[1], stride[2]},
                                  p->k,
-                                 plan->registers,
-                                 plan->kernel == SD_CUDA_DOT_FUSED,
+                                 plan->panel_columns,
+                                 plan->kernel == SD_CUDA_DOT_WGMMA,
                                  sd_is_packed(&p->a, &p->batch, SD_A)};
     const sd_launch own = {
         l->gpu,
@@ -94,44 +89,39 @@ static cudaError_t pack_tokens(const sd_launch *l, const sd_dot_problem *p,
     return error == cudaSuccess ? sd_start(&own, kernels[0], &args) : error;
 }
 
-static sd_token_output output_of(const sd_dot_problem *p, bool along_tokens) {
-    const int bytes = sd_unit_bytes(p->c_type);
-    const int64_t across = along_tokens ? p->c_column_stride : p->c_row_stride;
-    return (sd_token_output){p->c, p->c_column_stride, p->c_row_stride, p->c_type,
-                             (along_tokens || p->c_column_stride == bytes) &&
-                                 sd_rows_aligned(p->c, across, &p->batch, SD_C, 4 * bytes)};
+/* One band holds all the tokens, whose panel a piece keeps within L2. */
+static sd_schedule schedule_of(const sd_dot_problem *p, const sd_cuda_plan *plan, int weight_rows) {
+    return sd_schedule_of(p->m, p->n, sd_tile_tokens(p, plan), weight_rows, INT32_MAX,
+                          plan->order.splits, (int)sd_ceil_div(p->k, SD_STEP_DEPTH), NULL, 0);
 }
 
-static bool is_read_once(const sd_dot_problem *p, int64_t token_tiles) {
-    return token_tiles == 1 && sd_distinct_matrices(p, SD_B, p->batch.count) == p->batch.count;
+static bool is_read_once(const sd_dot_problem *p, const sd_cuda_plan *plan) {
+    return p->m <= sd_tile_tokens(p, plan) &&
+           sd_distinct_matrices(p, SD_B, p->batch.count) == p->batch.count;
 }
 
-static cudaError_t launch_fused(sd_launch l, const sd_dot_problem *p, const sd_cuda_plan *plan,
+static cudaError_t launch_wgmma(sd_launch l, const sd_dot_problem *p, const sd_cuda_plan *plan,
                                 void *workspace) {
     const sd_token_panel panel = panel_of(p, plan, workspace);
-    const int64_t tiles = sd_ceil_div(p->m, panel.tile_tokens),
-                  row_tiles = sd_ceil_div(p->n, SD_FUSED_ROWS);
-    const bool along_tokens = p->m > 1 && p->c_row_stride == sd_unit_bytes(p->c_type);
-    sd_fused_args args = {.panel = panel,
+    const bool along_tokens = p->m > 1 && p->out.c.row_stride == sd_unit_bytes(p->out.c.type);
+    sd_wgmma_args args = {.schedule = schedule_of(p, plan, SD_WGMMA_ROWS),
+                          .panel = panel,
                           .scales = p->b.scales,
                           .scale_row_stride = p->b.scale_row_stride,
                           .stages = plan->stages,
-                          .rows = (int)p->n,
+
                           .blocks = (int)(p->k / SOFTDOT_MX_BLOCK),
-                          .splits = sd_divisor_of(plan->segments),
-                          .token_tiles = sd_divisor_of(tiles),
-                          .row_tiles = sd_divisor_of(row_tiles),
                           .tensor_scale = p->a.tensor_scale,
-                          .c = output_of(p, along_tokens),
+                          .epilogue = sd_epilogue_of(p, 4, along_tokens),
                           .along_tokens = along_tokens,
-                          .read_once = is_read_once(p, tiles)};
+                          .read_once = is_read_once(p, plan)};
     memcpy(args.batch_stride, p->batch.stride[0], sizeof args.batch_stride);
     if (!map_weights(args.weight_map, p))
         return cudaErrorInvalidValue;
-    const void *kernel = sd_wgmma_kernel(p->b.type, plan->registers);
+    const void *kernel = sd_wgmma_kernel(p->b.type, plan->panel_columns);
     const cudaError_t error = pack_tokens(&l, p, plan, &panel, kernel);
-    l.blocks[0] = plan->segments * tiles * row_tiles * p->batch.count;
-    l.cluster = (int)plan->segments;
+    l.blocks[0] = sd_schedule_blocks(&args.schedule, p->batch.count);
+    l.cluster = plan->order.splits;
     l.early = true;
     return error == cudaSuccess ? sd_start(&l, kernel, &args) : error;
 }
@@ -144,19 +134,15 @@ static sd_lines lines_of(sd_line_layout l, int threads) {
 /* `layout` is that of the whole problem, whose alignment a piece may not show. */
 static cudaError_t launch_stream(sd_launch l, const sd_dot_problem *p, const sd_cuda_plan *plan,
                                  const sd_stream_layout *layout, void *workspace) {
-    const int tile_rows = plan->groups * SD_WARP, multipliers = tile_rows * plan->slices;
-    const int64_t tiles = sd_ceil_div(p->m, sd_tile_tokens(p, plan)),
-                  row_tiles = sd_ceil_div(p->n, tile_rows);
-    sd_stream_args args = {.splits = sd_divisor_of(plan->segments),
-                           .token_tiles = sd_divisor_of(tiles),
-                           .row_tiles = sd_divisor_of(row_tiles),
-                           .groups = sd_divisor_of(plan->groups),
-                           .share = sd_divisor_of(sd_ceil_div(tile_rows / 4, plan->segments)),
+    const int tile_rows = plan->row_warps * SD_WARP, multipliers = tile_rows * plan->order.chains;
+    sd_stream_args args = {.schedule = schedule_of(p, plan, tile_rows),
+                           .row_warps = sd_divisor_of(plan->row_warps),
+                           .share = sd_divisor_of(sd_ceil_div(tile_rows / 4, plan->order.splits)),
                            .multipliers = multipliers,
-                           .tile_rows = tile_rows,
-                           .slices = plan->slices,
+
+                           .chains = plan->order.chains,
                            .stages = plan->stages,
-                           .rows = (int)p->n,
+
                            .blocks = (int)(p->k / SOFTDOT_MX_BLOCK),
                            .stage_bytes = layout->stage_bytes,
                            .tokens_at = layout->tokens_at,
@@ -164,16 +150,16 @@ static cudaError_t launch_stream(sd_launch l, const sd_dot_problem *p, const sd_
                            .scale_access = plan->scale_access,
                            .whole_words =
                                sd_rows_aligned(p->b.data, p->b.unit_stride, &p->batch, SD_B, 4),
-                           .read_once = is_read_once(p, tiles),
+                           .read_once = is_read_once(p, plan),
                            .weight_lines = lines_of(layout->weights, plan->threads - multipliers),
                            .token_lines = lines_of(layout->tokens, plan->threads - multipliers),
                            .scale_lines = lines_of(layout->scales, plan->threads - multipliers),
                            .panel = panel_of(p, plan, workspace),
                            .weights = p->b,
                            .tensor_scale = p->a.tensor_scale,
-                           .c = output_of(p, false)};
+                           .epilogue = sd_epilogue_of(p, 4, false)};
     memcpy(args.batch_stride, p->batch.stride[0], sizeof args.batch_stride);
-    const void *kernel = sd_stream_kernel(p->b.type, layout->across, plan->registers);
+    const void *kernel = sd_stream_kernel(p->b.type, layout->across, plan->panel_columns);
     cudaError_t error = cudaSuccess;
     if (plan->workspace_bytes) {
         error = pack_tokens(&l, p, plan, &args.panel, kernel);
@@ -182,25 +168,25 @@ static cudaError_t launch_stream(sd_launch l, const sd_dot_problem *p, const sd_
         args.panel.data = p->a.data;
         args.panel.batch_stride = args.batch_stride[SD_A];
     }
-    l.blocks[0] = plan->segments * tiles * row_tiles * p->batch.count;
-    l.cluster = (int)plan->segments;
+    l.blocks[0] = sd_schedule_blocks(&args.schedule, p->batch.count);
+    l.cluster = plan->order.splits;
     return error == cudaSuccess ? sd_start(&l, kernel, &args) : error;
 }
 
 cudaError_t sd_launch_dot(sd_launch l, const sd_dot_problem *given, const sd_cuda_plan *plan,
                           void *workspace) {
-    if (plan->kernel == SD_CUDA_DOT_BOTH)
-        return launch_small(l, given);
-    if (plan->piece.m == 0)
+    if (plan->order.route == SD_ROUTE_WGMMA_SMALL)
+        return launch_wgmma_small(l, given);
+    if (plan->order.route == SD_ROUTE_MMA)
         return launch_mma(l, given, plan);
-    const sd_dot_problem p = plan->swapped ? sd_dot_swapped(given) : *given;
+    const sd_dot_problem p = plan->order.swapped ? sd_dot_swapped(given) : *given;
     const bool streams = plan->kernel == SD_CUDA_DOT_STREAM;
     const sd_stream_layout layout = streams ? sd_stream_layout_of(&p, plan) : (sd_stream_layout){0};
     cudaError_t error = cudaSuccess;
     sd_dot_problem piece;
     for (sd_piece_cursor at = {0}; error == cudaSuccess && sd_next_piece(&p, plan, &at, &piece);)
         error = streams ? launch_stream(l, &piece, plan, &layout, workspace)
-                : plan->kernel == SD_CUDA_DOT_FUSED ? launch_fused(l, &piece, plan, workspace)
-                                                    : sd_launch_library(l, &piece, plan, workspace);
+                : plan->kernel == SD_CUDA_DOT_WGMMA ? launch_wgmma(l, &piece, plan, workspace)
+                                                    : sd_launch_cublas(l, &piece, plan, workspace);
     return error;
 }

@@ -3,10 +3,11 @@
  *
  * The streaming kernel's is [batch][tile][columns][K, in whole steps].
  *
- * The fused kernel's is [batch][tile][step][16 units][columns][8 values]. A step of a tile is what
+ * The wgmma kernel's is [batch][tile][step][16 units][columns][8 values]. A step of a tile is what
  * one bulk copy moves, and what tensor cores then read with no bank conflicts. Unit i holds pair i
  * of each of the step's four blocks; see sm90_wgmma.cu. */
 #include "cuda/row.cuh"
+#include "cuda/scaled_dot/args.h"
 
 namespace sd {
 namespace {

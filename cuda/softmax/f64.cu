@@ -1,37 +1,32 @@
-/* Softmax in double precision: any strides and extras, three passes. */
-#include "backends/f64_line.h"
-#include "cuda/kernels.cuh"
+/* Softmax in double precision: any strides and options, three passes. */
+#include "backends/softmax/f64.h"
+#include "cuda/softmax/finish.cuh"
 
 namespace sd {
 namespace {
 
-/* Combines the values of a line's lanes, and gives each of them the result. */
-template <class Combine>
-SD_DEVICE double reduce(double value, int lanes, Combine combine) {
-    extern __shared__ double values[];
-    for (int distance = 1; distance < lanes; distance *= 2) {
-        values[threadIdx.x] = value;
-        __syncthreads();
-        value = combine(value, values[threadIdx.x ^ distance]);
-        __syncthreads();
+struct largest_double {
+    using state = double;
+    static SD_DEVICE double none() { return -INFINITY; }
+    static SD_DEVICE double over(lane_group g, double own) {
+        return g.over(own, [](double x, double y) { return fmax(x, y); });
     }
-    return value;
-}
+};
 
-__global__ void __launch_bounds__(256) softmax_f64(const __grid_constant__ sd_extras_args a) {
-    const int thread = static_cast<int>(threadIdx.x);
-    const int64_t index = static_cast<int64_t>(blockIdx.x) * a.lines + thread / a.lanes;
-    const bool live = index < a.p.lines.count;
-    sd_f64_line line = {&a.p, &a.e, thread % a.lanes, a.lanes, live ? a.p.length : 0, {}, {}};
-    sd_f64_locate(&line, live ? index : 0);
-    sd_totals own = {0, 0};
-    if (a.e.stage != SD_FINISH) {
-        own.max = reduce(sd_f64_max(&line), a.lanes, [](double x, double y) { return fmax(x, y); });
-        own.sum =
-            reduce(sd_f64_sum(&line, own.max), a.lanes, [](double x, double y) { return x + y; });
+__global__ void __launch_bounds__(256) softmax_f64(const __grid_constant__ sd_softmax_args a,
+                                                   const __grid_constant__ sd_softmax_options o) {
+    const team<false, 3> own(a.teams, a.teams.scope, blockIdx.x);
+    const bool live = own.line < a.p.lines.count;
+    const sd_f64_part part = sd_f64_part_of({&a.p, &o, live ? own.line : 0}, own.lane,
+                                            a.teams.lanes, live ? a.p.length : 0);
+    sd_totals whole = {0, 0};
+    if (o.stage != SD_READS_STATS) {
+        whole.max = own.reduce<0>(largest_double{}, sd_f64_max(&part));
+        whole.sum = own.reduce<1>(total<double>{}, sd_f64_sum(&part, whole.max));
     }
-    if (live)
-        sd_f64_finish(&line, own);
+    const double dscale = own.reduce<2>(total<double>{}, live ? sd_f64_finish(&part, whole) : 0);
+    if (live && own.lane == 0 && sd_has(&o, SD_DSCALE))
+        sd_put_line_value(&part.line, SD_DSCALE, dscale);
 }
 
 } // namespace

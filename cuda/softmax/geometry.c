@@ -31,13 +31,17 @@ int64_t sd_dense_inner(const sd_softmax_problem *p) {
     const sd_loops *lines = &p->lines;
     const bool rows = sd_softmax_adjacent(p, p->step);
     const int64_t inner = rows ? 1 : lines->extent[lines->rank - 1];
-    const int outer_axes = lines->rank - !rows;
-    if (outer_axes > 1 || (!rows && !sd_softmax_adjacent(p, lines->stride[lines->rank - 1])))
+    if (!rows && !sd_softmax_adjacent(p, lines->stride[lines->rank - 1]))
         return 0;
-    for (int v = 0; v < SD_SOFTMAX_VIEWS; v++)
-        if (p->step[v] != inner * sd_softmax_bytes(p, v) ||
-            (lines->count > inner && lines->stride[0][v] != p->length * p->step[v]))
+    /* An option may keep axes apart that these views would merge. */
+    for (int v = 0; v < SD_SOFTMAX_VIEWS; v++) {
+        int64_t dense = p->length * p->step[v];
+        for (int d = lines->rank - 1 - !rows; d >= 0; dense *= lines->extent[d--])
+            if (lines->extent[d] > 1 && lines->stride[d][v] != dense)
+                return 0;
+        if (p->step[v] != inner * sd_softmax_bytes(p, v))
             return 0;
+    }
     return inner;
 }
 
@@ -64,11 +68,13 @@ bool sd_rows_are_plain(const sd_softmax_problem *p) {
 
 sd_cuda_plan sd_rows_geometry(const sd_softmax_problem *p, sd_sizes sizes) {
     const int64_t width = 16 / sd_softmax_bytes(p, SD_OUT);
-    const int64_t per_thread = INT64_C(4) * sizes.registers / (width * sd_softmax_bytes(p, SD_IN));
+    const int64_t held_bytes = sizes.options ? 4 : sd_softmax_bytes(p, SD_IN);
+    const int64_t per_thread = INT64_C(4) * sizes.registers / (width * held_bytes);
     const int64_t packs = sd_max(p->length / width + sizes.skew, 1);
-    sd_cuda_plan plan = {.kernel = sizes.rounds || sizes.skew || !sd_rows_are_plain(p)
-                                       ? SD_CUDA_RAGGED
-                                       : SD_CUDA_ROWS,
+    const bool ragged = sizes.skew || (sizes.options ? sd_rows_have_edges(p)
+                                                     : sizes.rounds || !sd_rows_are_plain(p));
+    sd_cuda_plan plan = {.kernel = ragged ? SD_CUDA_SOFTMAX_RAGGED : SD_CUDA_SOFTMAX_ROWS,
+                         .options = sizes.options,
                          .registers = sizes.registers,
                          .skew = sizes.skew};
     plan.segments = sd_ceil_div(packs, per_thread * sizes.threads);
@@ -86,6 +92,7 @@ sd_cuda_plan sd_rows_geometry(const sd_softmax_problem *p, sd_sizes sizes) {
     }
     plan.threads = plan.lanes = (int)sd_round_up(lanes, SD_WARP);
     plan.lines = 1;
+    plan.shared_bytes = (1 + sizes.options) * SD_ROUND_BYTES;
     set_scope(p, &plan, p->lines.count, sizes, (int64_t)SD_WARP * PARTIALS_PER_LANE);
     return plan;
 }
@@ -100,7 +107,7 @@ static void cut_lines(sd_cuda_plan *plan, int64_t most, int64_t unit, int rounds
 /* Settles how a tile's blocks meet, and returns the shared memory that exchange.cuh needs. */
 static int set_exchange(const sd_softmax_problem *p, sd_cuda_plan *plan, int64_t tiles,
                         sd_sizes sizes) {
-    const int lines = sd_window_lines(plan);
+    const int lines = sd_pane_lines(plan);
     set_scope(p, plan, tiles, sizes,
               sd_min(SD_WARP, sd_max(plan->threads / lines, 1)) * PARTIALS_PER_LANE);
     const int64_t peers = plan->scope == SD_SCOPE_CLUSTER ? plan->segments : 0;
@@ -112,7 +119,7 @@ static int set_exchange(const sd_softmax_problem *p, sd_cuda_plan *plan, int64_t
 
 sd_cuda_plan sd_columns_geometry(const sd_softmax_problem *p, sd_cuda_kernel kernel,
                                  sd_sizes sizes) {
-    const int width = kernel == SD_CUDA_COLUMNS ? 4 : 1, across = sizes.lines / width;
+    const int width = kernel == SD_CUDA_SOFTMAX_COLUMNS4 ? 4 : 1, across = sizes.lines / width;
     const int64_t per_thread =
         sizes.registers / sd_ceil_div((int64_t)width * sd_softmax_bytes(p, SD_IN), 4);
     sd_cuda_plan plan = {
@@ -120,9 +127,9 @@ sd_cuda_plan sd_columns_geometry(const sd_softmax_problem *p, sd_cuda_kernel ker
     cut_lines(&plan, per_thread * (sizes.threads / across), 1, sizes.rounds);
     plan.lanes = (int)sd_ceil_div(plan.depth, per_thread);
     plan.threads = (int)sd_round_up((int64_t)plan.lanes * across, SD_WARP);
-    plan.window.table_at = set_exchange(p, &plan, sd_ceil_div(p->lines.count, plan.lines), sizes);
+    plan.pane.table_at = set_exchange(p, &plan, sd_ceil_div(p->lines.count, plan.lines), sizes);
     if (plan.lanes > 1 || plan.scope != SD_SCOPE_BLOCK)
-        plan.shared_bytes = plan.window.table_at + plan.lanes * (plan.lines | 1) * PARTIAL_BYTES;
+        plan.shared_bytes = plan.pane.table_at + plan.lanes * (plan.lines | 1) * PARTIAL_BYTES;
     return plan;
 }
 
@@ -180,14 +187,14 @@ bool sd_rows_share_sectors(const sd_softmax_problem *p) {
 
 /* Lays threads over a tile of at most `lines`, and returns the tiles of a slab. Lanes must come in
  * multiples of `*lane_unit`. */
-static int64_t shape_window(const sd_softmax_problem *p, sd_cuda_plan *plan, int lines, bool split,
-                            int *lane_unit) {
-    sd_window *w = &plan->window;
+static int64_t shape_pane(const sd_softmax_problem *p, sd_cuda_plan *plan, int lines, bool split,
+                          int *lane_unit) {
+    sd_pane *w = &plan->pane;
     const int width = (int)elements_of(p, SD_IN, 16), sector = (int)elements_of(p, SD_OUT, 32);
     const int64_t step = elements_of(p, SD_OUT, p->step[SD_OUT]);
     w->run = lines >= sd_slab_lines(p) && sd_slabs_are_runs(p);
     *lane_unit = 1;
-    for (int v = 0; v <= (p->backward ? SD_GRAD : SD_IN); v++) {
+    for (int v = 0; v <= (sd_is_backward(p) ? SD_GRAD : SD_IN); v++) {
         for (int anchor = SD_OUT; v != SD_OUT && anchor <= SD_IN; anchor++)
             w->lags[anchor] |= (uint8_t)((row_start_bits(p, v, anchor, true) % width != 0) << v);
         *lane_unit = (int)sd_max(*lane_unit, width / divides(elements_of(p, v, p->step[v]), width));
@@ -209,17 +216,17 @@ static int64_t shape_window(const sd_softmax_problem *p, sd_cuda_plan *plan, int
     const int64_t covered = sd_slab_lines(p) + slack, most = sd_round_up(lines, sector);
     plan->lines = (int)sd_round_up(sd_ceil_div(covered, sd_ceil_div(covered, most)),
                                    slack || most % (INT64_C(4) * sector) ? sector : 4 * sector);
-    w->across = (int)sd_ceil_div(sd_window_lines(plan) + sd_max(width - w->grain, 0), width) +
+    w->across = (int)sd_ceil_div(sd_pane_lines(plan) + sd_max(width - w->grain, 0), width) +
                 (w->lags[SD_OUT] || w->lags[last_anchor]);
     return sd_ceil_div(covered, plan->lines);
 }
 
 sd_cuda_plan sd_staged_geometry(const sd_softmax_problem *p, sd_sizes sizes) {
     const int width = (int)elements_of(p, SD_IN, 16), most_packs = sizes.registers / 4;
-    sd_cuda_plan plan = {.kernel = SD_CUDA_STAGED, .reach = p->length};
-    sd_window *w = &plan.window;
+    sd_cuda_plan plan = {.kernel = SD_CUDA_SOFTMAX_STAGED, .reach = p->length};
+    sd_pane *w = &plan.pane;
     int unit;
-    const int64_t tiles = shape_window(p, &plan, sizes.lines, sizes.rounds > 0, &unit);
+    const int64_t tiles = shape_pane(p, &plan, sizes.lines, sizes.rounds > 0, &unit);
 
     /* The threads of `unit` lanes. */
     const int64_t group = w->run ? (int64_t)unit * plan.lines / width : (int64_t)unit * w->across;
@@ -235,14 +242,14 @@ sd_cuda_plan sd_staged_geometry(const sd_softmax_problem *p, sd_sizes sizes) {
 
     w->running_at = set_exchange(p, &plan, p->lines.count / sd_slab_lines(p) * tiles, sizes);
     w->table_at =
-        w->running_at + (int)sd_round_up((int64_t)sd_window_lines(&plan) * PARTIAL_BYTES, 16);
+        w->running_at + (int)sd_round_up((int64_t)sd_pane_lines(&plan) * PARTIAL_BYTES, 16);
     plan.shared_bytes = sd_staging_of(p, &plan).end;
     return plan;
 }
 
 sd_cuda_plan sd_strips_geometry(const sd_softmax_problem *p, int threads, int lanes, int lines) {
     const int64_t even = sd_ceil_div(sd_slab_lines(p), sd_ceil_div(sd_slab_lines(p), lines));
-    sd_cuda_plan plan = {.kernel = SD_CUDA_STRIPS,
+    sd_cuda_plan plan = {.kernel = SD_CUDA_SOFTMAX_STRIPS,
                          .threads = threads,
                          .registers = (int)sd_round_up(sd_ceil_div(p->length, lanes), 2),
                          .lines = (int)sd_round_up(even, 16),
@@ -259,13 +266,13 @@ static bool is_dense(const sd_softmax_problem *p, int view) {
 }
 
 sd_staging sd_staging_of(const sd_softmax_problem *p, const sd_cuda_plan *plan) {
-    const bool strips = plan->kernel == SD_CUDA_STRIPS;
-    const sd_window *w = &plan->window;
+    const bool strips = plan->kernel == SD_CUDA_SOFTMAX_STRIPS;
+    const sd_pane *w = &plan->pane;
     sd_staging s = {.end = strips ? 0
                                   : w->table_at + plan->threads * (int)elements_of(p, SD_IN, 16) *
                                                       (int)sizeof(float)};
     for (int v = strips && p->out_type != p->in_type ? SD_OUT : SD_IN;
-         v <= (p->backward ? SD_GRAD : SD_IN); v++) {
+         v <= (sd_is_backward(p) ? SD_GRAD : SD_IN); v++) {
         /* A strip's rows keep their offsets from 16-byte boundaries, and no two share a piece. */
         const int least = (plan->lines - 1) * sd_softmax_bytes(p, v) + 16;
         s.pitch[v] = strips ? least + (int)((p->step[v] - least) & 15)
@@ -285,10 +292,11 @@ sd_cuda_plan sd_flat_geometry(const sd_softmax_problem *p, int threads, int lane
     const int64_t lines = sd_min(sd_max(rounds * groups / inner, 1) * inner, p->lines.count);
     const int64_t room = (lines * p->length + 15) / 8 * 8;
     return (sd_cuda_plan){
-        .kernel = SD_CUDA_FLAT,
+        .kernel = SD_CUDA_SOFTMAX_FLAT,
         .blocks = sd_ceil_div(p->lines.count, lines),
         .threads = threads,
-        .shared_bytes = (int)(room * (sd_softmax_bytes(p, SD_OUT) + in_bytes * (1 + p->backward))),
+        .shared_bytes =
+            (int)(room * (sd_softmax_bytes(p, SD_OUT) + in_bytes * (1 + sd_is_backward(p)))),
         .registers = (int)sd_round_up(sd_ceil_div(p->length, lanes), 2),
         .lines = (int)lines,
         .lanes = lanes,
@@ -297,13 +305,22 @@ sd_cuda_plan sd_flat_geometry(const sd_softmax_problem *p, int threads, int lane
     };
 }
 
-sd_cuda_plan sd_f64_geometry(const sd_softmax_problem *p, int lanes) {
-    const int threads = 256;
-    return (sd_cuda_plan){.kernel = SD_CUDA_F64,
-                          .blocks = sd_ceil_div(p->lines.count, threads / lanes),
-                          .threads = threads,
-                          .shared_bytes = threads * (int)sizeof(double),
-                          .lines = threads / lanes,
-                          .lanes = lanes,
-                          .segments = 1};
+sd_cuda_plan sd_team_geometry(const sd_softmax_problem *p, sd_cuda_kernel kernel, int64_t lanes,
+                              int inner, int64_t segments) {
+    sd_cuda_plan plan = {.kernel = kernel, .lines = inner, .inner = inner, .segments = segments};
+    if (lanes * inner <= SD_WARP && segments == 1) {
+        plan.lanes = sd_power_of_two_from(lanes);
+        plan.threads = 128;
+        plan.lines = plan.threads / plan.lanes;
+    } else {
+        plan.threads = (int)sd_round_up(lanes * inner, SD_WARP);
+        plan.lanes = plan.threads / inner;
+        plan.scope = segments > 1 ? SD_SCOPE_CLUSTER : SD_SCOPE_BLOCK;
+        const int slots =
+            inner * (plan.threads / SD_WARP + (int)sd_min(segments, SD_LARGEST_CLUSTER));
+        plan.shared_bytes =
+            kernel == SD_CUDA_SOFTMAX_F64 ? 3 * SD_ROUND_BYTES : 2 * PARTIAL_BYTES * slots;
+    }
+    plan.blocks = sd_ceil_div(p->lines.count, plan.lines) * segments;
+    return plan;
 }

@@ -14,6 +14,7 @@ typedef struct sd_sizes {
     /* If not 0, segments are launched apart instead of as a cluster, and each of the column
      * kernels' segments fills the registers this many times. */
     int rounds;
+    bool options; /* row kernel */
 } sd_sizes;
 
 /* Whether the rows are evenly spaced, and whole aligned packs in every view. */
@@ -65,11 +66,13 @@ sd_cuda_plan sd_strips_geometry(const sd_softmax_problem *p, int threads, int la
 /* `lanes` take a line, and a block takes about `tile_bytes` of each input. */
 sd_cuda_plan sd_flat_geometry(const sd_softmax_problem *p, int threads, int lanes, int tile_bytes);
 
-sd_cuda_plan sd_f64_geometry(const sd_softmax_problem *p, int lanes);
+/* One team of `lanes`, rounded up, for each segment of each line, with `inner` lines interleaved.
+ */
+sd_cuda_plan sd_team_geometry(const sd_softmax_problem *p, sd_cuda_kernel kernel, int64_t lanes,
+                              int inner, int64_t segments);
 
+/* For neighbouring lines without options. */
 sd_cuda_plan sd_plan_columns(const sd_gpu *gpu, const sd_softmax_problem *p);
-sd_cuda_plan sd_plan_extras(const sd_gpu *gpu, const sd_softmax_problem *p,
-                            const sd_softmax_extras *e);
 
 static inline int sd_power_of_two_from(int64_t least) {
     int power = 1;

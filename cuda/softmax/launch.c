@@ -1,21 +1,51 @@
-/* Queues a softmax: one launch, or the two or three of a split. */
+/* Queues a softmax: one launch, or the two to four of a split. */
 #include "cuda/launch.h"
 
-static const void *softmax_kernel(const sd_softmax_args *args) {
+#include "cuda/softmax/args.h"
+#include "cuda/softmax/geometry.h"
+
+#define MERGE_THREADS 512
+
+static const void *kernel_of(const sd_softmax_args *args, const sd_softmax_options *o) {
     const sd_softmax_problem *p = &args->p;
     const sd_cuda_plan *plan = &args->plan;
     switch (plan->kernel) {
-    case SD_CUDA_RAGGED: return sd_ragged_kernel(p, plan);
-    case SD_CUDA_FLAT: return sd_flat_kernel(p, plan);
-    case SD_CUDA_STRIPS: return sd_strips_kernel(p);
-    case SD_CUDA_STAGED: return sd_staged_kernel(p, args->phase);
-    case SD_CUDA_COLUMNS: return sd_columns_kernel(p, plan);
-    default: return sd_strided_kernel(p, plan);
+    case SD_CUDA_SOFTMAX_F64: return sd_f64_kernel();
+    case SD_CUDA_SOFTMAX_ANY_STRIDES: return sd_any_strides_kernel(p, plan, o->reproducible);
+    case SD_CUDA_SOFTMAX_STRIPS: return sd_strips_kernel(p);
+    case SD_CUDA_SOFTMAX_STAGED: return sd_staged_kernel(p, args->phase);
+    case SD_CUDA_SOFTMAX_COLUMNS4: return sd_columns4_kernel(p, plan);
+    case SD_CUDA_SOFTMAX_COLUMNS1: return sd_columns1_kernel(p, plan);
+    default:
+        return o->reproducible                        ? sd_reproducible_kernel(p, plan)
+               : plan->options                        ? sd_options_kernel(p, plan)
+               : plan->kernel == SD_CUDA_SOFTMAX_FLAT ? sd_flat_kernel(p, plan)
+                                                      : sd_ragged_kernel(p, plan);
     }
 }
 
 static bool takes_tiles(const sd_cuda_plan *plan) {
     return plan->depth > 0;
+}
+
+/* Whether neighbouring threads have neighbouring lines. */
+static bool interleaves(const sd_cuda_plan *plan) {
+    return takes_tiles(plan) || (plan->inner > 1 && plan->kernel == SD_CUDA_SOFTMAX_ANY_STRIDES);
+}
+
+static sd_teams teams_of(const sd_cuda_plan *plan) {
+    const int inner = plan->kernel == SD_CUDA_SOFTMAX_ANY_STRIDES ? plan->inner : 1;
+    const bool in_warp = plan->lanes * inner <= SD_WARP && plan->segments == 1;
+    const bool tiles_together = interleaves(plan) && plan->scope == SD_SCOPE_SPLIT;
+    return (sd_teams){
+        in_warp ? SD_SCOPE_WARP : plan->scope,
+        plan->lines,
+        plan->lanes,
+        (int)plan->segments,
+        __builtin_ctz((unsigned)inner),
+        in_warp ? __builtin_ctz((unsigned)(plan->lanes * inner)) : 10,
+        tiles_together,
+        sd_divisor_of(tiles_together ? plan->blocks / plan->segments : plan->segments)};
 }
 
 /* As many lanes as the threads allow, while each still has two of `count` partials to take. */
@@ -26,21 +56,28 @@ static int log_group(int threads, int lines, int64_t count) {
     return log;
 }
 
-static void set_indexing(sd_softmax_args *args) {
+static void set_tiles(sd_softmax_args *args) {
     const sd_cuda_plan *plan = &args->plan;
-    const sd_loops *lines = &args->p.lines;
-    const bool tiles_together = takes_tiles(plan) && plan->scope == SD_SCOPE_SPLIT;
-    args->per_block =
-        sd_divisor_of(tiles_together ? plan->blocks / plan->segments : plan->segments);
-    args->per_thread = sd_divisor_of(plan->kernel == SD_CUDA_FLAT      ? plan->inner
-                                     : plan->kernel == SD_CUDA_COLUMNS ? plan->lines / 4
-                                     : plan->kernel == SD_CUDA_STRIDED ? plan->lines
-                                     : plan->kernel == SD_CUDA_STAGED  ? plan->window.across
-                                                                       : plan->lanes);
-    const int lines_here = sd_window_lines(plan);
+    args->per_thread = sd_divisor_of(plan->kernel == SD_CUDA_SOFTMAX_FLAT       ? plan->inner
+                                     : plan->kernel == SD_CUDA_SOFTMAX_COLUMNS4 ? plan->lines / 4
+                                     : plan->kernel == SD_CUDA_SOFTMAX_STAGED   ? plan->pane.across
+                                                                                : plan->lines);
+    args->per_lanes = sd_divisor_of(plan->lanes);
+    const int lines_here = sd_pane_lines(plan);
     args->log_group_of_lanes = log_group(plan->threads, lines_here, plan->lanes);
     args->log_group_of_blocks = log_group(plan->threads, plan->owned ? plan->owned : lines_here,
                                           plan->premerge ? 1 : plan->segments);
+    if (plan->kernel != SD_CUDA_SOFTMAX_STRIPS && plan->kernel != SD_CUDA_SOFTMAX_STAGED)
+        return;
+    args->staging = sd_staging_of(&args->p, plan);
+    args->slab_lines = sd_slab_lines(&args->p);
+    args->per_slab =
+        sd_divisor_of(plan->blocks / plan->segments / (args->p.lines.count / args->slab_lines));
+    args->per_lines = sd_divisor_of(plan->lines);
+}
+
+static void set_short_cut(sd_softmax_args *args) {
+    const sd_loops *lines = &args->p.lines;
     args->two_loops = lines->rank <= 2 && lines->count <= INT32_MAX;
     if (!args->two_loops)
         return;
@@ -51,55 +88,62 @@ static void set_indexing(sd_softmax_args *args) {
     }
 }
 
-static void set_staging(sd_softmax_args *args) {
-    const sd_softmax_problem *p = &args->p;
-    args->staging = sd_staging_of(p, &args->plan);
-    args->slab_lines = p->lines.extent[p->lines.rank - 1];
-    args->per_slab = sd_divisor_of(args->plan.blocks / args->plan.segments /
-                                   (p->lines.count / args->slab_lines));
-    args->per_lines = sd_divisor_of(args->plan.lines);
-    args->per_lanes = sd_divisor_of(args->plan.lanes);
+/* Leaves one partial for each line. A block takes more lines where there are enough for all. */
+static cudaError_t launch_merge(sd_launch l, sd_softmax_args args, const sd_softmax_options *o) {
+    const int64_t lines = args.p.lines.count;
+    const int inner =
+        sd_power_of_two_from(sd_min(sd_ceil_div(lines, l.gpu->multiprocessors), SD_WARP));
+    const int lanes = sd_power_of_two_from(sd_min(args.partials.count / 2, MERGE_THREADS / inner));
+    sd_cuda_plan own = sd_team_geometry(&args.p, SD_CUDA_SOFTMAX_ANY_STRIDES, lanes, inner, 1);
+    args.teams = teams_of(&own);
+    l.blocks[0] = own.blocks, l.threads = own.threads, l.shared_bytes = own.shared_bytes;
+    return sd_start_with(&l, sd_merge_kernel(args.plan.options), &args, o);
 }
 
-/* Leaves one partial for each line. */
-static cudaError_t launch_merge(sd_launch l, sd_softmax_args *args) {
-    const int64_t lines = args->p.lines.count;
-    args->merged = (float2 *)args->partials.data + lines * args->partials.count;
-    sd_softmax_args own = *args;
-    own.plan.lines = 1;
-    while (own.plan.lines < SD_WARP && lines > (int64_t)own.plan.lines * l.gpu->multiprocessors)
-        own.plan.lines *= 2;
-    l.threads = SD_MERGE_THREADS;
-    l.blocks[0] = sd_ceil_div(lines, own.plan.lines);
-    l.shared_bytes = 0;
-    args->partials = (sd_partials){args->merged, 1, 1, 1};
-    return sd_start(&l, sd_merge_kernel(&own.p), &own);
-}
-
-static cudaError_t launch_split(sd_launch l, sd_softmax_args *args) {
+/* The workspace holds each segment's partial, each line's, and the limbs of reproducible sums. */
+static cudaError_t launch_split(sd_launch l, sd_softmax_args *args, const sd_softmax_options *o,
+                                float2 *workspace) {
     sd_cuda_plan *plan = &args->plan;
-    args->phase = SD_PHASE_MEASURE;
-    cudaError_t error = sd_start(&l, softmax_kernel(args), args);
+    const int64_t lines = args->p.lines.count;
+    const int count = o->stage == SD_READS_STATS ? 0 : (int)plan->segments;
+    args->partials = interleaves(plan) ? (sd_split_partials){workspace, 1, lines, count}
+                                       : (sd_split_partials){workspace, count, 1, count};
+    args->merged = workspace + lines * count;
+    args->limbs = o->reproducible ? workspace + lines * (count + 1) : NULL;
+    args->phase = sd_first_phase(o);
+    cudaError_t error = count ? sd_start_with(&l, kernel_of(args, o), args, o) : cudaSuccess;
+    l.early = count > 0;
+    if (plan->premerge && error == cudaSuccess) {
+        error = launch_merge(l, *args, o);
+        args->partials = (sd_split_partials){args->merged, 1, 1, 1};
+    }
     l.early = true;
-    if (plan->premerge && error == cudaSuccess)
-        error = launch_merge(l, args);
+    args->phase = SD_PHASE_MEASURE;
+    if (o->reproducible && error == cudaSuccess)
+        error = sd_start_with(&l, kernel_of(args, o), args, o);
+    if (error != cudaSuccess || o->stage == SD_WRITES_STATS)
+        return error;
+
     args->phase = SD_PHASE_FINISH;
     if (takes_tiles(plan)) {
         /* Long segments only keep the partials few. Each round of one now gets its own block. */
         l.blocks[0] = plan->blocks / plan->segments * sd_ceil_div(plan->reach, plan->depth);
         plan->span = plan->depth;
+    } else if (!sd_writes_elements(&args->p, o)) {
+        /* Only the first segment has anything to write, and it needs no elements for that. */
+        l.blocks[0] = plan->blocks /= plan->segments;
+        plan->segments = 1;
+        args->teams.per_block = teams_of(plan).per_block;
+        args->p.length = 0;
     }
-    return error == cudaSuccess ? sd_start(&l, softmax_kernel(args), args) : error;
+    return sd_start_with(&l, kernel_of(args, o), args, o);
 }
 
 static cudaError_t launch_plain_rows(const sd_launch *l, const sd_softmax_problem *p,
-                                     const sd_cuda_plan *plan) {
+                                     const sd_cuda_plan *plan, sd_softmax_factors factors) {
     sd_plain_rows_args args = {
-        .factors = sd_softmax_factors_of(p->scale),
-        .per_block = sd_divisor_of(plan->segments),
-        .per_thread = sd_divisor_of(plan->lanes),
-        .plan = {plan->lines, plan->lanes, (int)plan->segments, (int)plan->span},
-        .p = {.length = (int)p->length, .lines.count = (int)p->lines.count, .log = p->log}};
+        factors, .teams = teams_of(plan), .plan = {(int)plan->span},
+        .p = {.length = (int)p->length, .lines.count = (int)p->lines.count, .finish = p->finish}};
     for (int v = 0; v < SD_SOFTMAX_VIEWS; v++) {
         args.p.data[v] = p->data[v];
         args.stride[v] = p->lines.stride[0][v];
@@ -107,20 +151,18 @@ static cudaError_t launch_plain_rows(const sd_launch *l, const sd_softmax_proble
     return sd_start(l, sd_rows_kernel(p, plan), &args);
 }
 
-cudaError_t sd_launch_softmax(sd_launch l, const sd_softmax_problem *p, const sd_cuda_plan *plan,
+cudaError_t sd_launch_softmax(sd_launch l, const sd_problem *problem, const sd_cuda_plan *plan,
                               void *workspace) {
-    const int count = (int)plan->segments;
-    l.cluster = plan->scope == SD_SCOPE_CLUSTER ? count : 1;
-    if (plan->kernel == SD_CUDA_ROWS)
-        return launch_plain_rows(&l, p, plan);
-    sd_softmax_args args = {.plan = *plan, .p = *p};
-    set_indexing(&args);
-    if (plan->kernel == SD_CUDA_STRIPS || plan->kernel == SD_CUDA_STAGED)
-        set_staging(&args);
-    args.factors = sd_softmax_factors_of(p->scale);
-    /* Neighbouring threads use neighbouring partials. */
-    args.partials = takes_tiles(plan) ? (sd_partials){workspace, 1, p->lines.count, count}
-                                      : (sd_partials){workspace, count, 1, count};
-    return plan->scope == SD_SCOPE_SPLIT ? launch_split(l, &args)
-                                         : sd_start(&l, softmax_kernel(&args), &args);
+    const sd_softmax_problem *p = &problem->softmax;
+    const sd_softmax_options *o = sd_options_of(problem);
+    const sd_softmax_factors factors = sd_factors_of(p, o, p->scale);
+    l.cluster = plan->scope == SD_SCOPE_CLUSTER ? (int)plan->segments : 1;
+    if (plan->kernel == SD_CUDA_SOFTMAX_ROWS && !plan->options)
+        return launch_plain_rows(&l, p, plan, factors);
+    sd_softmax_args args = {factors, .phase = SD_PHASE_ALL, .teams = teams_of(plan), .plan = *plan,
+                            .p = *p};
+    set_short_cut(&args);
+    set_tiles(&args);
+    return plan->scope == SD_SCOPE_SPLIT ? launch_split(l, &args, o, workspace)
+                                         : sd_start_with(&l, kernel_of(&args, o), &args, o);
 }

@@ -1,4 +1,5 @@
 /* Chooses a softmax kernel and its sizes. The tables and limits were measured on an H100. */
+#include "backends/softmax/exp_log.h"
 #include "cuda/softmax/geometry.h"
 
 #define ANY INT64_MAX
@@ -11,54 +12,83 @@ static bool leaves_gpu_idle(const sd_gpu *gpu, const sd_cuda_plan *plan) {
     return plan->blocks * plan->threads < (int64_t)gpu->multiprocessors * BUSY_THREADS;
 }
 
+/* The most blocks that may hold a line together. They add a reproducible sum in 64 bits. */
+static int most_segments(const sd_gpu *gpu, const sd_softmax_problem *p,
+                         const sd_softmax_options *o) {
+    return o->reproducible && p->length > INT64_C(1) << 18 ? 1 : gpu->max_cluster;
+}
+
+/* Turns a plan with options into a split, as slices always are. launch.c lays out its workspace. */
+static sd_cuda_plan as_split(const sd_softmax_problem *p, const sd_softmax_options *o,
+                             sd_cuda_plan plan) {
+    const int64_t slots = (o->stage == SD_READS_STATS ? 0 : plan.segments) +
+                          (o->stage != SD_WRITES_STATS) + (o->reproducible ? SD_LIMBS : 0);
+    plan.scope = SD_SCOPE_SPLIT;
+    plan.premerge = true;
+    plan.workspace_bytes = p->lines.count * slots * 8;
+    return plan;
+}
+
 /* ---- Contiguous lines ---- */
 
-/* The first entry that covers the bytes of one input row applies. */
+/* The first entry that covers the bytes that hold one input row applies. */
 typedef struct row_choice {
     int64_t up_to;
     int registers, threads;
 } row_choice;
 
-static const row_choice row_choices[2][2][4] = {
-    /* Forward: plain rows, then ragged ones, whose longer prologue wants more work a thread. */
+enum { PLAIN, RAGGED, WITH_OPTIONS, KINDS };
+
+static const row_choice row_choices[2][KINDS][4] = {
+    /* Forward. A longer prologue wants more work a thread. Small blocks overlap their phases
+     * better, which with options pays for a cluster of more than two. */
     {{{2 * SD_KIB, 8, 64}, {16 * SD_KIB, 16, 256}, {ANY, 32, 256}},
-     {{256, 8, 128}, {512, 16, 128}, {4 * SD_KIB, 32, 128}, {ANY, 32, 256}}},
+     {{256, 8, 128}, {512, 16, 128}, {4 * SD_KIB, 32, 128}, {ANY, 32, 256}},
+     {{128, 8, 128}, {4 * SD_KIB, 32, 128}, {64 * SD_KIB, 32, 256}, {ANY, 32, 128}}},
     /* Backward, where a thread holds twice as much. */
     {{{512, 8, 64}, {1 * SD_KIB, 16, 64}, {128 * SD_KIB, 8, 256}, {ANY, 32, 128}},
-     {{256, 8, 128}, {2 * SD_KIB, 16, 128}, {ANY, 32, 128}}},
+     {{256, 8, 128}, {2 * SD_KIB, 16, 128}, {ANY, 32, 128}},
+     {{128, 8, 128}, {2 * SD_KIB, 16, 128}, {32 * SD_KIB, 16, 256}, {ANY, 16, 128}}},
 };
 
-static sd_cuda_plan plan_rows(const sd_gpu *gpu, const sd_softmax_problem *p) {
+static sd_cuda_plan plan_rows(const sd_gpu *gpu, const sd_problem *problem) {
+    const sd_softmax_problem *p = &problem->softmax;
+    const sd_softmax_options *o = sd_options_of(problem);
+    const bool options = problem->options != NULL, backward = sd_is_backward(p);
     const int64_t row_bytes = p->length * sd_softmax_bytes(p, SD_IN);
-    const bool ragged = !sd_rows_are_plain(p);
-    const row_choice *choice = row_choices[p->backward][ragged];
-    while (choice->up_to < row_bytes)
+    const bool ragged = options ? sd_rows_have_edges(p) : !sd_rows_are_plain(p);
+    const row_choice *choice = row_choices[backward][options  ? WITH_OPTIONS
+                                                     : ragged ? RAGGED
+                                                              : PLAIN];
+    while (choice->up_to < (options ? 4 * p->length : row_bytes))
         choice++;
-    sd_sizes sizes = {choice->registers, choice->threads,
-                      .skew =
-                          ragged && row_bytes > 16 * SD_KIB && !sd_rows_start_on(p, 128) ? 7 : 0};
+    const int skew = ragged && row_bytes > 16 * SD_KIB && !sd_rows_start_on(p, 128) ? 7 : 0;
+    sd_sizes sizes = {choice->registers, choice->threads, .skew = skew, .options = options};
     /* Packs of a wider output hold half as much input, and twice the addresses would spill. */
     const bool widens = p->out_type != p->in_type;
-    if (widens && row_bytes <= 64 * SD_KIB && (p->backward || (ragged && sizes.registers == 32)))
-        sizes = (sd_sizes){p->backward ? 8 : 16, 256, .skew = sizes.skew};
+    if (widens && !options && row_bytes <= 64 * SD_KIB &&
+        (backward || (ragged && sizes.registers == 32)))
+        sizes = (sd_sizes){backward ? 8 : 16, 256, .skew = skew};
     sd_cuda_plan plan = sd_rows_geometry(p, sizes);
 
     /* Larger blocks overlap their phases less well, but still beat reading twice. */
-    while (plan.segments > gpu->max_cluster &&
-           sizes.threads < SD_THREAD_LIMIT(p->backward, sizes.registers)) {
+    const int most = most_segments(gpu, p, o);
+    while (plan.segments > most && sizes.threads < SD_THREAD_LIMIT(backward, sizes.registers)) {
         sizes.threads *= 2;
         plan = sd_rows_geometry(p, sizes);
     }
-    if (plan.segments > gpu->max_cluster)
-        return sd_rows_geometry(p, (sd_sizes){32, 256, .skew = sizes.skew, .rounds = 1});
+    if (plan.segments > most || o->stage != SD_WHOLE_LINES) {
+        plan = sd_rows_geometry(p, (sd_sizes){options ? sizes.registers : 32, 256, .skew = skew,
+                                              .rounds = 1, .options = options});
+        return options ? as_split(p, o, plan) : plan;
+    }
 
     /* A row within a warp needs no barrier, which outweighs having more threads. */
     sizes.threads = plan.scope == SD_SCOPE_WARP ? sizes.threads : 512;
     while (leaves_gpu_idle(gpu, &plan) && sizes.registers > 8) {
-        sizes.registers /= 2;
+        sizes.registers = options ? SD_FEW_VALUES : sizes.registers / 2;
         const sd_cuda_plan finer = sd_rows_geometry(p, sizes);
-        if (finer.segments > gpu->max_cluster ||
-            (plan.scope == SD_SCOPE_WARP && finer.scope != SD_SCOPE_WARP))
+        if (finer.segments > most || (plan.scope == SD_SCOPE_WARP && finer.scope != SD_SCOPE_WARP))
             break;
         plan = finer;
     }
@@ -67,17 +97,20 @@ static sd_cuda_plan plan_rows(const sd_gpu *gpu, const sd_softmax_problem *p) {
 
 /* ---- Short lines of a dense tensor ---- */
 
-static bool suits_flat(const sd_softmax_problem *p) {
+static bool suits_flat(const sd_softmax_problem *p, const sd_softmax_options *o) {
     const int64_t inner = sd_dense_inner(p), bytes = sd_softmax_bytes(p, SD_IN);
     const bool widens = p->out_type != p->in_type;
+    if (o)
+        return inner == 1 && o->stage == SD_WHOLE_LINES && p->length <= INT64_C(16) * SD_WARP &&
+               (sd_rows_have_edges(p) || !sd_rows_share_packs(p));
     if (inner == 1)
         return sd_rows_are_plain(p) ? widens && p->length <= 16
-                                    : p->length <= (bytes == 4              ? 256
-                                                    : p->backward || widens ? 128
-                                                                            : 224);
+                                    : p->length <= (bytes == 4                    ? 256
+                                                    : sd_is_backward(p) || widens ? 128
+                                                                                  : 224);
     /* All views of a slab are in shared memory together. */
     const int64_t shared =
-        inner * p->length * (bytes * (1 + p->backward) + sd_softmax_bytes(p, SD_OUT));
+        inner * p->length * (bytes * (1 + sd_is_backward(p)) + sd_softmax_bytes(p, SD_OUT));
     if (inner == 0 || p->length > INT64_C(16) * SD_WARP)
         return false;
     if (sd_lines_come_in_fours(p))
@@ -99,23 +132,72 @@ static sd_cuda_plan plan_flat(const sd_softmax_problem *p) {
                             lanes, 8 * SD_KIB);
 }
 
+/* ---- Any strides ---- */
+
+/* As few segments, and then as few threads up to `threads`, as hold a line. */
+static sd_cuda_plan strided(const sd_softmax_problem *p, int values, int inner, int threads) {
+    const int64_t holders = sd_ceil_div(p->length, values),
+                  segments = sd_ceil_div(holders, threads / inner);
+    sd_cuda_plan plan = sd_team_geometry(p, SD_CUDA_SOFTMAX_ANY_STRIDES,
+                                         sd_ceil_div(holders, segments), inner, segments);
+    plan.options = true;
+    plan.registers = values;
+    return plan;
+}
+
+static sd_cuda_plan plan_any_strides(const sd_gpu *gpu, const sd_softmax_problem *p,
+                                     const sd_softmax_options *o) {
+    const bool across = p->lines.count > 1 && sd_abs(p->lines.stride[p->lines.rank - 1][SD_OUT]) <
+                                                  sd_abs(p->step[SD_OUT]);
+    const int bytes = sd_softmax_bytes(p, SD_IN), most = most_segments(gpu, p, o);
+    /* Short lines get more lanes, whose stores then fill sectors. */
+    const int values = p->length <= (across ? SD_FEW_VALUES : 128)
+                           ? SD_FEW_VALUES
+                           : SD_MANY_VALUES(sd_is_backward(p));
+    int inner = across ? sd_power_of_two_from(sd_min(sd_slab_lines(p), SD_WARP)) : 1;
+    int threads = across || p->length <= INT64_C(512) * values ? 256 : 128;
+    sd_cuda_plan plan = strided(p, values, inner, threads);
+
+    /* In a split a segment of a line has at least 2 KiB, which keeps the partials few. */
+    const sd_cuda_plan split = strided(p, values, (int)sd_min(inner, INT64_C(8) * bytes),
+                                       !across             ? 256
+                                       : sd_is_backward(p) ? 1024
+                                                           : 512);
+    if (o->stage != SD_WHOLE_LINES)
+        return as_split(p, o, split);
+    /* Larger blocks and narrower tiles are slower, but still beat reading again. */
+    while (plan.segments > most) {
+        if (threads >= 512 && inner * bytes > (o->reproducible || gpu->max_cluster == 1 ? 16 : 32))
+            inner /= 2;
+        else if (threads < 1024)
+            threads *= 2;
+        else
+            return as_split(p, o, split);
+        plan = strided(p, values, inner, threads);
+    }
+    const sd_cuda_plan finer = strided(p, SD_FEW_VALUES, inner, 512);
+    return leaves_gpu_idle(gpu, &plan) && finer.segments <= most ? finer : plan;
+}
+
 static sd_cuda_plan plan_f64(const sd_softmax_problem *p) {
     const bool many_columns = !sd_softmax_adjacent(p, p->step) && p->lines.count > 8192;
-    return sd_f64_geometry(p, p->length < SD_WARP || many_columns ? 1
-                              : p->length < 2048                  ? SD_WARP
-                                                                  : 256);
+    const int lanes = p->length < SD_WARP || many_columns ? 1 : p->length < 2048 ? SD_WARP : 256;
+    return sd_team_geometry(p, SD_CUDA_SOFTMAX_F64, lanes, 1, 1);
 }
 
 void sd_cuda_plan_softmax(const sd_gpu *gpu, const sd_problem *problem, sd_cuda_plan *plan) {
     const sd_softmax_problem *p = &problem->softmax;
-    if (sd_softmax_needs_f64(p) || p->length == 0)
+    const sd_softmax_options *o = problem->options;
+    if (sd_softmax_needs_f64(p, sd_options_of(problem))) {
         *plan = plan_f64(p);
-    else if (problem->extras)
-        *plan = sd_plan_extras(gpu, p, problem->extras);
-    else if (suits_flat(p))
+    } else if (suits_flat(p, o)) {
         *plan = plan_flat(p);
-    else if (sd_softmax_adjacent(p, p->step))
-        *plan = plan_rows(gpu, p);
-    else
+        plan->options = o != NULL;
+    } else if (o ? sd_rows_share_packs(p) && p->length >= 8 : sd_softmax_adjacent(p, p->step)) {
+        *plan = plan_rows(gpu, problem);
+    } else if (!o && sd_lines_are_neighbours(p)) {
         *plan = sd_plan_columns(gpu, p);
+    } else {
+        *plan = plan_any_strides(gpu, p, sd_options_of(problem));
+    }
 }

@@ -40,25 +40,22 @@ SD_DEVICE void finish_short_line(const sd_softmax_args &a, const shared_line<Op>
         dy[i] = exists(i) ? share.dy(i) : 0;
         whole.x = fmaxf(whole.x, x[i]);
     }
-    whole.x = Op::backward ? 0 : group_max(whole.x, a.plan.lanes);
+    whole.x = Op::backward ? 0 : lane_group{a.plan.lanes}.max(whole.x);
     const float shift = shift_of(a.factors, whole.x);
-    with_constant(Op::backward && a.p.log, [&](auto log) {
-        whole.y = tree_sum<Count>([&](int i) {
-            return Op::template term<decltype(log)::value>(a.factors, x[i], dy[i], shift);
-        });
+    with_terms<Op::backward>(a.p.finish, [&](auto terms) {
+        whole.y = tree_sum<Count>([&](int i) { return terms.term(a.factors, x[i], dy[i], shift); });
     });
-    whole.y = group_sum(whole.y, a.plan.lanes);
+    whole.y = lane_group{a.plan.lanes}.sum(whole.y);
     __syncwarp(); /* results may replace what such a lane reads */
     if (!live)
         return;
-    with_constant(a.p.log, [&](auto log) {
-        constexpr bool Log = decltype(log)::value;
-        finish line = Op::template finish_of<Log>(a.factors, whole);
+    with_finish<Op::backward>(a.p.finish, [&](auto finish) {
+        line_factors line = finish.of_line(a.factors, whole);
         line.shift = shift; /* the same value, which lets the compiler keep the terms */
 #pragma unroll
         for (int i = 0; i < Count; i++)
             if (exists(i))
-                share.put(i, Op::template result<Log>(a.factors, x[i], dy[i], line));
+                share.put(i, finish.result(a.factors, x[i], dy[i], line));
     });
 }
 

@@ -4,7 +4,7 @@
 #ifndef SOFTDOT_CUDA_SOFTMAX_STAGING_CUH
 #define SOFTDOT_CUDA_SOFTMAX_STAGING_CUH
 
-#include "cuda/softmax/math.cuh"
+#include "cuda/softmax/finish.cuh"
 
 namespace sd {
 
@@ -43,17 +43,17 @@ SD_DEVICE void fetch_part(char *to, const char *from, int begin, int end) {
 }
 
 /* Whole warps that work on one run of memory. */
-struct team {
+struct copiers {
     int rank, size;
 };
 
-SD_DEVICE team whole_block() {
+SD_DEVICE copiers whole_block() {
     return {static_cast<int>(threadIdx.x), static_cast<int>(blockDim.x)};
 }
 
 /* Calls whole(offset) for each aligned 16 bytes of a run, and element(offset) for the rest. */
 template <int Bytes, class Whole, class Element>
-SD_DEVICE void cover(team t, const char *global, int bytes, Whole whole, Element element) {
+SD_DEVICE void cover(copiers t, const char *global, int bytes, Whole whole, Element element) {
     const int head = min(-past_piece(global) & 15, bytes), tail = head + ((bytes - head) & ~15);
 #pragma unroll 1
     for (int offset = head + 16 * t.rank; offset < tail; offset += 16 * t.size)

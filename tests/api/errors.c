@@ -170,6 +170,20 @@ static void bad_masks(void) {
     REFUSED(WITH(.bias = &t), ARGUMENT, "overlaps options.bias");
     REFUSED(WITH(.axis = 0, .causal = 1), ARGUMENT,
             "options.causal needs the last axis of [..., Q, K], but the axis is 0 of x's [4, 8]");
+    REFUSED(WITH(.softcap = -1), ARGUMENT,
+            "options.softcap is -1, but must be finite and positive");
+    REFUSED(WITH(.softcap = NAN), ARGUMENT, "options.softcap is nan");
+    REFUSED(WITH(.softcap = 1e30, .reproducible = 1), ARGUMENT, "options.softcap is 1e+30");
+    REFUSED(WITH(.window = 3), ARGUMENT, "options.window is 3, but needs options.causal");
+    REFUSED(WITH(.window = -3), ARGUMENT, "options.window is -3, but must be positive");
+    t = matrix(2, SOFTDOT_F32, 4, 8);
+    REFUSED(WITH(.sink = &t), ARGUMENT, "options.sink has shape [4, 8], which does not broadcast");
+    REFUSED(WITH(.logsumexp = &t), ARGUMENT, "options.logsumexp has shape [4, 8], but must have");
+    t = matrix(2, SOFTDOT_F32, 1, 8);
+    REFUSED(WITH(.scale = 2, .line_scale = &t), ARGUMENT, "options.scale is 2, but must stay 1");
+    REFUSED(WITH(.sink = &t, .logsumexp = &t), ARGUMENT, "overlaps options.sink");
+    t = matrix(2, SOFTDOT_I32, 1, 8);
+    REFUSED(WITH(.line_scale = &t), DTYPE, "options.line_scale.dtype is i32");
     REFUSED(WITH(.empty_rows = 2), ARGUMENT, "options.empty_rows is 2");
     REFUSED(WITH(.scale = 1e30, .reproducible = 1), ARGUMENT,
             "options.reproducible needs 2^-60 to 2^60");
@@ -249,7 +263,7 @@ static void bad_options(void) {
     const softdot_operand q = mx(2, SOFTDOT_E4M3, 4, 8), b = mx(4, SOFTDOT_E4M3, 8, 8);
     const softdot_quantize_options rounding = {sizeof rounding, 2, 0};
     REFUSED(softdot_quantize(target, &x, &q, &rounding, NULL), ARGUMENT, "options.rounding is 2");
-    const softdot_scaled_dot_options precision = {sizeof precision, -1};
+    const softdot_scaled_dot_options precision = {sizeof precision, -1, NULL};
     REFUSED(softdot_scaled_dot(target, &q, &b, &y, &precision, NULL), ARGUMENT,
             "options.precision is -1");
 
@@ -384,7 +398,48 @@ static void memory_of_another_device(void) {
     finish();
 }
 
+static void gradients_name_what_they_lack(void) {
+    start();
+    const softdot_tensor y = matrix(0, SOFTDOT_F32, 4, 8), dx = matrix(1, SOFTDOT_F32, 4, 8);
+    const softdot_tensor sink = matrix(2, SOFTDOT_F32, 4, 1), out = matrix(3, SOFTDOT_F32, 4, 1);
+    softdot_softmax_options o = SOFTDOT_SOFTMAX_OPTIONS_INIT;
+    o.softcap = 30;
+    REFUSED(softdot_softmax_backward(target, &y, &y, &dx, &o, NULL), ARGUMENT,
+            "options.x is NULL, but with options.softcap");
+    o.softcap = 0, o.dscale = &out;
+    REFUSED(softdot_softmax_backward(target, &y, &y, &dx, &o, NULL), ARGUMENT,
+            "options.x is NULL, but with options.dscale");
+    o.dscale = NULL, o.dsink = &out;
+    REFUSED(softdot_logsumexp_backward(target, &y, &sink, &dx, &o, NULL), ARGUMENT,
+            "options.dsink is set, but options.sink is NULL");
+    o.sink = &sink;
+    REFUSED(softdot_softmax_backward(target, &y, &y, &dx, &o, NULL), ARGUMENT,
+            "options.logsumexp is NULL");
+    REFUSED(softdot_logsumexp(target, &y, NULL, NULL, NULL), ARGUMENT,
+            "softdot_logsumexp: out is NULL");
+    REFUSED(softdot_logsumexp(target, &sink, &sink, NULL, NULL), ARGUMENT, "in separate memory");
+    finish();
+}
+
+static void a_bias_must_fit_the_product(void) {
+    start();
+    const softdot_operand a = mx(2, SOFTDOT_E4M3, 4, 8), b = mx(4, SOFTDOT_E4M3, 6, 8);
+    const softdot_tensor c = matrix(0, SOFTDOT_F32, 4, 6);
+    softdot_tensor bias = matrix(1, SOFTDOT_F32, 1, 4);
+    softdot_scaled_dot_options o = SOFTDOT_SCALED_DOT_OPTIONS_INIT;
+    o.bias = &bias;
+    REFUSED(softdot_scaled_dot(target, &a, &b, &c, &o, NULL), ARGUMENT,
+            "options.bias has shape [1, 4], which does not broadcast to the shape of c, [4, 6]");
+    bias = matrix(1, SOFTDOT_F64, 1, 6);
+    REFUSED(softdot_scaled_dot(target, &a, &b, &c, &o, NULL), DTYPE, "options.bias.dtype is f64");
+    bias = c;
+    REFUSED(softdot_scaled_dot(target, &a, &b, &c, &o, NULL), ARGUMENT, "overlaps options.bias");
+    finish();
+}
+
 const test_case error_cases[] = {
+    CASE(gradients_name_what_they_lack),
+    CASE(a_bias_must_fit_the_product),
     CASE(null_pointers),
     CASE(bad_types),
     CASE(bad_shapes),

@@ -58,7 +58,7 @@ static softdot_tensor take_resized(int slot, softdot_dtype dtype, int rank, cons
 
 static softdot_operand take_operand(int slot, int rank, const int64_t *shape) {
     softdot_operand o = SOFTDOT_OPERAND_INIT;
-    const softdot_dtype dtype = (softdot_dtype)(1 + (take() + 4) % SOFTDOT_NVFP4);
+    const softdot_dtype dtype = (softdot_dtype)(1 + (take() + 4) % SOFTDOT_I64);
     const bool nvfp4 = dtype == SOFTDOT_NVFP4;
     o.elements = take_tensor(slot, dtype, rank, shape);
     o.scale_layout = take() % 3;
@@ -96,7 +96,19 @@ static softdot_status softmax(const softdot_context *ctx, unsigned which, int ra
                                  flags & 4 ? &t[4] : NULL,
                                  (int)(flags & 8),
                                  (int)(flags >> 6),
-                                 flags & 16};
+                                 flags & 16,
+                                 .softcap = take()};
+    const unsigned more = take();
+    const softdot_tensor of_lines = take_resized(7, dtype, rank, shape, axis, 1);
+    const softdot_tensor **const fields[] = {&o.line_scale, &o.sink,   &o.logsumexp,
+                                             &o.dsink,      &o.dscale, &o.x};
+    const softdot_tensor *const given[] = {&of_lines, &of_lines, &t[5], &t[6], &t[5], &t[3]};
+    for (unsigned i = 0; i < 6; i++)
+        *fields[i] = more >> i & 1 ? given[i] : NULL;
+    o.window = more & 64 ? take_integer() : 0;
+    if (more & 128 && which < 2)
+        return which ? softdot_logsumexp_backward(ctx, &t[0], &of_lines, &t[1], &o, exec)
+                     : softdot_logsumexp(ctx, &t[0], &t[5], &o, exec);
     for (size_t i = 0; i < sizeof o.scale && (flags & 32); i++)
         ((uint8_t *)&o.scale)[i] = (uint8_t)take();
     if (take())
@@ -116,12 +128,13 @@ static softdot_status block_scaled(const softdot_context *ctx, unsigned which, i
                                    int64_t *shape, const softdot_exec *exec) {
     const softdot_operand a = take_operand(0, rank, shape);
     const int64_t option = take_integer();
+    const softdot_tensor biased = take_resized(7, SOFTDOT_BF16, rank, shape, rank - 1, 1);
     const int64_t n = which == 8 ? take_integer() : shape[rank - 1];
     const softdot_tensor plain =
         take_resized(2, (softdot_dtype)(1 + take() % 3), rank, shape, rank - 1, n);
     const softdot_quantize_options quantize = {sizeof quantize, (int32_t)option,
                                                (int32_t)(option >> 32)};
-    const softdot_scaled_dot_options dot = {sizeof dot, option};
+    const softdot_scaled_dot_options dot = {sizeof dot, option, take() ? &biased : NULL};
     if (which == 6)
         return softdot_quantize(ctx, &plain, &a, &quantize, exec);
     if (which == 7)

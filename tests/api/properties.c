@@ -23,7 +23,7 @@ static double special_logit(int64_t line, int64_t i, int64_t length) {
 static void softmax(void) {
     softmax_case c = random_softmax(random_size(random_below(50) ? 4000 : 100000));
     if (random_below(2))
-        add_random_extras(&c);
+        add_random_options(&c);
     c.x = !c.backward && random_below(2) ? special_logit : NULL;
     check_softmax(c);
 }

@@ -30,10 +30,12 @@ static sd_cpu_plan plan_softmax(const sd_cpu *cpu, int64_t rows, int64_t length)
 
 static void check_columns(const sd_cpu *cpu) {
     const sd_cpu_plan narrow = plan_lines(cpu, 10, 131072, true);
-    CHECK(narrow.threads == cpu->base.threads && narrow.segments >= narrow.threads,
+    CHECK(narrow.threads == cpu->base.threads && narrow.softmax.segments >= narrow.threads,
           "a narrow leading axis leaves cores idle");
-    CHECK(narrow.fold * 10 % SD_WIDEST_VECTOR == 0, "a narrow leading axis leaves lanes idle");
-    CHECK(plan_lines(cpu, 1024, 2048, true).keep, "a tile that fits the cache is read twice");
+    CHECK(narrow.softmax.fold * 10 % SD_WIDEST_VECTOR == 0,
+          "a narrow leading axis leaves lanes idle");
+    CHECK(plan_lines(cpu, 1024, 2048, true).softmax.keep,
+          "a tile that fits the cache is read twice");
     for (int64_t lines = 10; lines < 1000000; lines *= 10)
         for (int64_t length = 1000; length < 100000000; length *= 10)
             for (int columns = 0; columns < 2; columns++) {

@@ -8,10 +8,10 @@ extern const test_case scaled_dot_cases[], storage_product_cases[];
 static void the_common_cases_on_each_route(void) {
     const struct forcing routes[] = {{.route = MMA, .small_pieces = true},
                                      {.route = SMALL},
-                                     {STREAM, 8, 1, .groups = 3, .slices = 2},
-                                     {STREAM, 32, 2, .swapped = true, .groups = 4, .slices = 1},
-                                     {FUSED, 64, 1, .swapped = false},
-                                     {FUSED, 128, 2, .swapped = true},
+                                     {STREAM, 8, 1, .row_warps = 3, .chains = 2},
+                                     {STREAM, 32, 2, .swapped = true, .row_warps = 4, .chains = 1},
+                                     {WGMMA, 64, 1, .swapped = false},
+                                     {WGMMA, 128, 2, .swapped = true},
                                      {.route = LIBRARY}};
     const bool library = library_level();
     for (int r = 0; r < COUNT(routes); r++) {
@@ -38,8 +38,14 @@ static shape batch_of(int64_t batch, int64_t rows, int64_t k) {
 }
 
 static void check_with_any_output(operand a, operand b) {
-    check_random(a, b, (softdot_dtype)ONE_OF(SOFTDOT_F32, SOFTDOT_F32, SOFTDOT_BF16, SOFTDOT_F16),
-                 (layout)ONE_OF(DENSE, DENSE, PADDED, SHIFTED, TRANSPOSED, SCATTERED));
+    product p = make_product(
+        a, b, (softdot_dtype)ONE_OF(SOFTDOT_F32, SOFTDOT_F32, SOFTDOT_BF16, SOFTDOT_F16),
+        (layout)ONE_OF(DENSE, DENSE, PADDED, SHIFTED, TRANSPOSED, SCATTERED));
+    p.random = true;
+    if (random_below(2))
+        add_any_bias(&p);
+    check_product(&p);
+    free_product(&p);
 }
 
 static operand plain_operand(softdot_dtype dtype, shape s, layout l) {
@@ -101,8 +107,8 @@ static void stream_at_every_edge(void) {
     for (int trial = 0; trial < 24 * WEIGHT_KINDS; trial++) {
         const int columns = 8 << trial / WEIGHT_KINDS % 3;
         force(STREAM, columns, (int)ONE_OF(1, 1, 2, 3, 8));
-        forced.groups = (int)ONE_OF(1, 2, 3, 7, SD_STREAM_WARPS - 2);
-        forced.slices = 1 + (int)random_below(sd_min((SD_STREAM_WARPS - 2) / forced.groups, 8));
+        forced.row_warps = (int)ONE_OF(1, 2, 3, 7, SD_STREAM_WARPS - 2);
+        forced.chains = 1 + (int)random_below(sd_min((SD_STREAM_WARPS - 2) / forced.row_warps, 8));
         forced.swapped = random_below(3) == 0;
         forced.small_pieces = random_below(4) == 0;
         const int64_t k = ONE_OF(32, 96, 128, 160, 640, 1184, 2048), batch = ONE_OF(1, 1, 1, 3);
@@ -119,7 +125,7 @@ static void stream_at_every_edge(void) {
 static void fused_at_every_edge(void) {
     for (int trial = 0; trial < (on_hopper() ? 144 : 0); trial++) {
         const int columns = 32 << trial / MX_TYPES % 3;
-        force(FUSED, columns, (int)ONE_OF(1, 1, 2, 3, 8));
+        force(WGMMA, columns, (int)ONE_OF(1, 1, 2, 3, 8));
         forced.swapped = random_below(3) == 0;
         forced.small_pieces = random_below(4) == 0;
         const int64_t k = ONE_OF(32, 96, 128, 160, 640, 1184, 1568), batch = ONE_OF(1, 1, 1, 3);
@@ -167,7 +173,7 @@ static void long_sums_on_each_route(void) {
     for (int variant = 0; variant < 3 * COUNT(pairs); variant++) {
         const route r = (route)(STREAM + variant % 3);
         force(r, r == STREAM ? 32 : 128, 1);
-        forced.slices = 1;
+        forced.chains = 1;
         check_random(
             plain_operand(pairs[variant / 3][0], SHAPE(r == LIBRARY ? 1024 : 128, 8192), DENSE),
             plain_operand(pairs[variant / 3][1],
@@ -297,7 +303,7 @@ static void each_kernel_once(void) {
                      SOFTDOT_F32, DENSE);
     }
     for (int i = 0; i < MX_TYPES; i++) {
-        force(FUSED, 32 << i % 3, 1 + i % 2);
+        force(WGMMA, 32 << i % 3, 1 + i % 2);
         check_dense(operand_types[OPERAND_TYPES - 1 - i], operand_types[i], 37, 130, 2336);
     }
     force(SMALL, 0, 0);
@@ -314,7 +320,50 @@ static void each_kernel_once(void) {
     force(PLANNED, 0, 0);
 }
 
+static void every_route_rounds_a_bias_once(void) {
+    const route routes[] = {MMA, SMALL, STREAM, WGMMA, LIBRARY};
+    for (int i = 0; i < 4 * COUNT(routes); i++) {
+        force(routes[i / 4], 32, 1 + i % 2);
+        forced.swapped = i / 2 % 2;
+        check_bias_rounds_once(i % 2 ? 128 : 24, 256, i % 2 ? 16384 : 1024);
+    }
+    force(PLANNED, 0, 0);
+}
+
+/* Plans with one order of K give a row the same bits, whatever their tiles. */
+static void an_order_of_k_fixes_the_bits(void) {
+    const sd_k_order orders[] = {{SD_ROUTE_MMA, 1, 1, false},
+                                 {SD_ROUTE_STREAM, 1, 3, false},
+                                 {SD_ROUTE_STREAM, 2, 2, false},
+                                 {SD_ROUTE_WGMMA, 3, 1, false}};
+    const int64_t n = 300, k = 8192, rows[] = {1, 9, 20, 70, 200};
+    product p = make_product(random_operand(SOFTDOT_E4M3, SHAPE(200, k), DENSE),
+                             random_operand(SOFTDOT_E2M1, SHAPE(n, k), DENSE), SOFTDOT_F32, DENSE);
+    softdot_operand a = upload_operand(&p.a);
+    const softdot_operand b = upload_operand(&p.b);
+    softdot_tensor c = upload(&p.c);
+    force(PLANNED, 0, 0);
+    for (int o = 0; o < (on_hopper() ? 4 : 2); o++)
+        for (int i = 0; i < COUNT(rows); i++) {
+            forced.order = &orders[o];
+            a.elements.shape[0] = a.scales.shape[0] = c.shape[0] = rows[i];
+            describe("order %d, %d rows", o, (int)rows[i]);
+            CHECK_OK(softdot_scaled_dot(target, &a, &b, &c, NULL, NULL));
+            download(&p.c);
+            for (int64_t j = 0; j < n; j++) {
+                if (i == 0)
+                    set_code(&p.cpu, j, get_code(&p.c, j));
+                if (!CHECK(get_code(&p.c, j) == get_code(&p.cpu, j), "column %d differs", (int)j))
+                    break;
+            }
+        }
+    force(PLANNED, 0, 0);
+    free_product(&p);
+}
+
 const test_case dot_kernel_cases[] = {
+    CASE(every_route_rounds_a_bias_once),
+    CASE(an_order_of_k_fixes_the_bits),
     CASE(each_kernel_once),
     CASE(small_at_every_edge),
     CASE(stream_at_every_edge),

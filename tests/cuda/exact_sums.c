@@ -92,7 +92,7 @@ static void softdots_own_kernels(void) {
     for (int splits = 1; splits <= 8; splits += splits < 3 ? 2 : 5) {
         force(STREAM, 32, splits);
         sweep(SOFTDOT_BF16, false, 32, "dot_stream_32");
-        force(FUSED, 64, splits);
+        force(WGMMA, 64, splits);
         if (on_hopper())
             sweep(SOFTDOT_BF16, false, 32, "dot_wgmma_64");
     }

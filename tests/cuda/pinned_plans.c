@@ -20,11 +20,11 @@ static void list_plan(const char *gpu_name, const sd_gpu *gpu, const sd_problem 
     sd_cuda_make_plan(gpu, problem, &plan);
     fprintf(listing, "  %-4s  %-30s %7" PRId64 " x %4d threads, %6d B shared", gpu_name,
             sd_cuda_variant_of(&plan)->name, plan.blocks, plan.threads, plan.shared_bytes);
-    if (plan.segments > 1)
-        fprintf(listing, ", %" PRId64 " ways", plan.segments);
+    if (plan.segments > 1 || plan.order.splits > 1)
+        fprintf(listing, ", %" PRId64 " ways", plan.segments + plan.order.splits);
     if (plan.workspace_bytes)
         fprintf(listing, ", %" PRId64 " B workspace", plan.workspace_bytes);
-    fputs(plan.swapped ? ", swapped\n" : "\n", listing);
+    fputs(plan.order.swapped ? ", swapped\n" : "\n", listing);
 }
 
 // NOLINTBEGIN(bugprone-reserved-identifier): the linker chooses these names

@@ -1,7 +1,8 @@
 /* The CUDA planner, with no GPU: every plan covers its problem within the device's limits. */
 #include <inttypes.h>
 
-#include "cuda/scaled_dot/blas_faults.h"
+#include "bench/fit/solve.h"
+#include "cuda/scaled_dot/cublas/faults.h"
 #include "cuda/scaled_dot/geometry.h"
 #include "tests/cuda/gpus.h"
 #include "tests/harness/test.h"
@@ -13,9 +14,12 @@ static int64_t log_uniform(double low, double high) {
 /* [outer][length][inner], with gaps after each slab or none, at any alignment. */
 static sd_problem random_softmax(void) {
     static _Alignas(256) char anchor[256];
-    sd_problem problem = {SD_SOFTMAX, .softmax = {.backward = random_below(2), .scale = 1}};
+    sd_problem problem = {
+        SD_SOFTMAX, .softmax = {.finish = random_below(2) ? SD_FINISH_GRADIENT : SD_FINISH_SOFTMAX,
+                                .scale = 1}};
     sd_softmax_problem *p = &problem.softmax;
-    p->in_type = (softdot_dtype)(SOFTDOT_F32 + random_below(4));
+    const softdot_dtype types[] = {SOFTDOT_F32, SOFTDOT_F16, SOFTDOT_BF16, SOFTDOT_F64};
+    p->in_type = types[random_below(COUNT(types))];
     p->out_type = p->in_type != SOFTDOT_F64 && random_below(3) == 0 ? SOFTDOT_F32 : p->in_type;
     const int64_t grain = random_below(2) ? 8 : 1, gap = random_below(4) ? 0 : grain;
     p->length = sd_round_up(log_uniform(1, 4e9), grain);
@@ -33,14 +37,15 @@ static sd_problem random_softmax(void) {
         if (inner > 1)
             p->lines.stride[p->lines.rank - 1][v] = bytes;
     }
-    static sd_softmax_extras extras;
-    extras = (sd_softmax_extras){
-        .stage = random_below(2) ? SD_WHOLE : (sd_stage)(SD_MEASURE + random_below(2))};
-    extras.reproducible = extras.stage == SD_WHOLE && !p->backward &&
-                          p->length <= SD_REPRODUCIBLE_LENGTH && random_below(2);
-    problem.extras = random_below(5) ? NULL : &extras;
+    static sd_softmax_options options;
+    options.stage = random_below(2)   ? SD_WHOLE_LINES
+                    : random_below(2) ? SD_WRITES_STATS
+                                      : SD_READS_STATS;
+    options.reproducible = options.stage == SD_WHOLE_LINES && !sd_is_backward(p) &&
+                           p->length <= SD_REPRODUCIBLE_LENGTH && random_below(2);
+    problem.options = random_below(5) ? NULL : &options;
     describe("softmax %d to %d, backward %d, %" PRId64 " x %" PRId64 " x %" PRId64 ", gap %" PRId64,
-             p->in_type, p->out_type, p->backward, outer, p->length, inner, gap);
+             p->in_type, p->out_type, sd_is_backward(p), outer, p->length, inner, gap);
     return problem;
 }
 
@@ -62,7 +67,7 @@ static sd_matrix random_matrix(int64_t rows, int64_t k) {
 static sd_problem random_other(void) {
     sd_problem problem = {random_below(4) ? SD_SCALED_DOT
                                           : (sd_operation)(SD_QUANTIZE + random_below(2)),
-                          .dot = {.c = NULL}};
+                          .dot = {.m = 0}};
     const int64_t k = sd_round_up(log_uniform(1, 1e6), random_below(4) ? 32 : 1);
     if (problem.operation != SD_SCALED_DOT) {
         problem.convert =
@@ -75,50 +80,48 @@ static sd_problem random_other(void) {
     const int64_t m = log_uniform(1, 3e5),
                   n = sd_round_up(log_uniform(1, 3e5), random_below(2) ? 16 : 1);
     const int64_t batch = random_below(2) ? 1 : log_uniform(1, 1 + 1e10 / (double)(m * n));
-    *p = (sd_dot_problem){random_matrix(m, k),
-                          random_matrix(n, k),
-                          NULL,
-                          SOFTDOT_F32,
-                          4 * n,
-                          4,
-                          m,
-                          n,
-                          k,
-                          {1, batch, {batch}, {{4 * m * n, 4 * m * k, m * k, 0, 4 * n * k, n * k}}},
-                          random_below(2)};
+    *p = (sd_dot_problem){
+        random_matrix(m, k),
+        random_matrix(n, k),
+        {.c = {NULL, SOFTDOT_F32, 4 * n, 4}},
+        m,
+        n,
+        k,
+        {1, batch, {batch}, {{4 * m * n, 0, 4 * m * k, m * k, 0, 4 * n * k, n * k}}},
+        random_below(2)};
     describe("dot %d x %d, %" PRId64 " x %" PRId64 " x %" PRId64 " x %" PRId64, p->a.type,
              p->b.type, batch, m, n, k);
     return problem;
 }
 
 static bool can_use(const sd_gpu *gpu, const sd_cuda_variant *v) {
-    const bool hopper = v->scope == SD_SCOPE_CLUSTER || v->kernel == SD_CUDA_DOT_BOTH ||
-                        v->kernel == SD_CUDA_DOT_FUSED || v->kernel == SD_CUDA_DOT_FP8;
-    return (!hopper || gpu->arch >= 90) && (v->kernel != SD_CUDA_DOT_PANELS || gpu->library);
+    const bool hopper = v->scope == SD_SCOPE_CLUSTER || v->kernel == SD_CUDA_DOT_WGMMA_SMALL ||
+                        v->kernel == SD_CUDA_DOT_WGMMA || v->kernel == SD_CUDA_DOT_CUBLAS_FP8;
+    return (!hopper || gpu->arch >= 90) && (v->kernel != SD_CUDA_DOT_CUBLAS_BF16 || gpu->library);
 }
 
 /* The elements of a line that the plan's registers hold. */
 static int64_t capacity(const sd_softmax_problem *p, const sd_cuda_plan *plan) {
     const int64_t in = sd_softmax_bytes(p, SD_IN), lanes = plan->lanes * plan->segments;
     switch (plan->kernel) {
-    case SD_CUDA_ROWS:
-    case SD_CUDA_RAGGED: {
+    case SD_CUDA_SOFTMAX_ROWS:
+    case SD_CUDA_SOFTMAX_RAGGED: {
         const int64_t width = 16 / sd_softmax_bytes(p, SD_OUT);
-        CHECK(plan->span * width <= INT64_C(4) * plan->registers / in * plan->lanes,
+        CHECK(plan->span * width <=
+                  INT64_C(4) * plan->registers / (plan->options ? 4 : in) * plan->lanes,
               "a segment does not fit");
         return (plan->span * plan->segments - plan->skew) * width + width - 1;
     }
-    case SD_CUDA_EXTRAS_PACKED: return lanes * plan->values + 16 / sd_softmax_bytes(p, SD_OUT) - 1;
-    case SD_CUDA_EXTRAS_SINGLE: return lanes * plan->values;
-    case SD_CUDA_F64: return p->length;
-    case SD_CUDA_FLAT:
-    case SD_CUDA_STRIPS: return lanes * plan->registers;
-    case SD_CUDA_STAGED:
+    case SD_CUDA_SOFTMAX_F64: return p->length;
+    case SD_CUDA_SOFTMAX_ANY_STRIDES:
+    case SD_CUDA_SOFTMAX_FLAT:
+    case SD_CUDA_SOFTMAX_STRIPS: return lanes * plan->registers;
+    case SD_CUDA_SOFTMAX_STAGED:
         CHECK(plan->depth == plan->lanes * plan->packs && plan->packs % 2 == 0, "uneven packs");
         return plan->span * plan->segments;
     default:
         CHECK(plan->depth <= (int64_t)plan->lanes * plan->registers /
-                                 (plan->kernel == SD_CUDA_COLUMNS ? in : 1),
+                                 (plan->kernel == SD_CUDA_SOFTMAX_COLUMNS4 ? in : 1),
               "a round does not fit");
         return plan->span * plan->segments;
     }
@@ -126,20 +129,20 @@ static int64_t capacity(const sd_softmax_problem *p, const sd_cuda_plan *plan) {
 
 static int threads_needed(const sd_softmax_problem *p, const sd_cuda_plan *plan) {
     switch (plan->kernel) {
-    case SD_CUDA_FLAT:
-    case SD_CUDA_STRIPS: return plan->lanes;
-    case SD_CUDA_STAGED:
-        return plan->window.run ? plan->lanes * plan->lines * sd_softmax_bytes(p, SD_IN) / 16
-                                : plan->lanes * plan->window.across;
-    default: return plan->lanes * plan->lines / (plan->kernel == SD_CUDA_COLUMNS ? 4 : 1);
+    case SD_CUDA_SOFTMAX_FLAT:
+    case SD_CUDA_SOFTMAX_STRIPS: return plan->lanes;
+    case SD_CUDA_SOFTMAX_STAGED:
+        return plan->pane.run ? plan->lanes * plan->lines * sd_softmax_bytes(p, SD_IN) / 16
+                              : plan->lanes * plan->pane.across;
+    default: return plan->lanes * plan->lines / (plan->kernel == SD_CUDA_SOFTMAX_COLUMNS4 ? 4 : 1);
     }
 }
 
 static void check_softmax_plan(const sd_gpu *gpu, const sd_problem *problem,
                                const sd_cuda_plan *plan) {
     const sd_softmax_problem *p = &problem->softmax;
-    const bool sliced = problem->extras && problem->extras->stage != SD_WHOLE;
-    CHECK(plan->threads <= SD_THREAD_LIMIT(p->backward, plan->registers), "%d threads",
+    const bool sliced = sd_options_of(problem)->stage != SD_WHOLE_LINES;
+    CHECK(plan->threads <= SD_THREAD_LIMIT(sd_is_backward(p), plan->registers), "%d threads",
           plan->threads);
     CHECK(plan->scope != SD_SCOPE_CLUSTER || plan->segments <= gpu->max_cluster,
           "a cluster of %" PRId64, plan->segments);
@@ -147,9 +150,7 @@ static void check_softmax_plan(const sd_gpu *gpu, const sd_problem *problem,
           "some lines have no block");
     CHECK(capacity(p, plan) >= p->length, "a line does not fit");
     CHECK(threads_needed(p, plan) <= plan->threads, "some lanes have no thread");
-    CHECK(plan->scope != SD_SCOPE_SPLIT || plan->kernel == SD_CUDA_RAGGED || sliced ||
-              plan->shared_bytes > 0,
-          "no room to merge");
+    CHECK(plan->scope != SD_SCOPE_SPLIT || sliced || plan->shared_bytes > 0, "no room to merge");
     const int64_t bytes = p->lines.count * p->length * sd_softmax_bytes(p, SD_IN);
     CHECK(plan->workspace_bytes <= sd_max(bytes / 100, 4 << 20) + (sliced ? 8 * p->lines.count : 0),
           "%" PRId64 " bytes of scratch", plan->workspace_bytes);
@@ -158,8 +159,8 @@ static void check_softmax_plan(const sd_gpu *gpu, const sd_problem *problem,
 static void check_dot_plan(const sd_gpu *gpu, const sd_dot_problem *p, const sd_cuda_plan *plan) {
     CHECK(plan->workspace_bytes < (gpu->pools ? 511 : 127) * SD_MIB,
           "%" PRId64 " bytes of workspace", plan->workspace_bytes);
-    CHECK(plan->segments <= gpu->max_cluster, "a cluster of %" PRId64, plan->segments);
-    CHECK(plan->kernel != SD_CUDA_DOT_FP8 || p->fast, "an exact product is in FP8");
+    CHECK(plan->order.splits <= gpu->max_cluster, "a cluster of %d", plan->order.splits);
+    CHECK(plan->kernel != SD_CUDA_DOT_CUBLAS_FP8 || p->fast, "an exact product is in FP8");
 }
 
 /* With `whole`, every kernel that the GPU can run must also be chosen. */
@@ -240,27 +241,92 @@ static void cublaslts_splits_keep_all_of_k(void) {
 static void cublaslt_is_kept_from_layouts_that_it_misreads(void) {
     const int64_t n = 4096, matrix = 2 * n * n;
     const sd_matrix bf16 = {.type = SOFTDOT_BF16, .row_stride = 2 * n, .unit_stride = 2};
-    sd_dot_problem p = {bf16,  bf16,
-                        NULL,  SOFTDOT_F32,
-                        4 * n, 4,
-                        n,     n,
-                        n,     .batch = {1, 3, {3}, {{[SD_C] = 2 * matrix, [SD_A] = matrix}}}};
+    sd_dot_problem p = {bf16,
+                        bf16,
+                        {.c = {NULL, SOFTDOT_F32, 4 * n, 4}},
+                        n,
+                        n,
+                        n,
+                        .batch = {1, 3, {3}, {{[SD_C] = 2 * matrix, [SD_A] = matrix}}}};
     sd_gpu sm120 = l4;
     sm120.generation = 12;
-    CHECK(sd_library_geometry(&h100, &p, false).piece.batch == 3, "a shared B is not batched");
+    CHECK(sd_cublas_geometry(&h100, &p, false).piece.batch == 3, "a shared B is not batched");
     for (int64_t stride = 0; stride <= matrix; stride += matrix / 2) {
         p.batch.stride[0][SD_B] = stride;
-        CHECK(sd_library_geometry(&sm120, &p, false).piece.batch == (stride == matrix ? 3 : 1),
+        CHECK(sd_cublas_geometry(&sm120, &p, false).piece.batch == (stride == matrix ? 3 : 1),
               "a batch of B that lies %" PRId64 " bytes apart", stride);
     }
     CHECK(sd_panel_layout_of(&p, SD_A, n, false).in_place, "plain bf16 is copied");
-    p.a.row_stride = p.c_row_stride = INT64_C(1) << 31;
+    p.a.row_stride = p.out.c.row_stride = INT64_C(1) << 31;
     CHECK(!sd_panel_layout_of(&p, SD_A, n, false).in_place &&
-              sd_library_geometry(&h100, &p, false).staged_c,
+              sd_cublas_geometry(&h100, &p, false).staged_c,
           "rows 2 GiB apart reach cuBLASLt");
 }
 
+static sd_dot_problem product_of(softdot_dtype a, softdot_dtype b, int64_t m, int64_t n,
+                                 int64_t k) {
+    static _Alignas(256) uint8_t anchor[256];
+    sd_dot_problem p = {.out.c = {NULL, SOFTDOT_BF16, 2 * n, 2},
+                        .m = m,
+                        .n = n,
+                        .k = k,
+                        .batch = {1, 1, {1}, {{0}}}};
+    for (int i = 0; i < 2; i++) {
+        const softdot_dtype type = i ? b : a;
+        *(i ? &p.b : &p.a) = (sd_matrix){NULL,
+                                         sd_is_mx(type) ? anchor : NULL,
+                                         type,
+                                         sd_units(type, k) * sd_unit_bytes(type),
+                                         sd_unit_bytes(type),
+                                         k / 32,
+                                         .scale_stride = 1};
+    }
+    return p;
+}
+
+static void an_order_of_k_can_be_required_at_any_m(void) {
+    const int64_t weights[][2] = {{14336, 4096}, {5760, 2880}, {1024, 16384}},
+                  first_rows[] = {1, 128};
+    for (int variant = 0; variant < 2 * COUNT(weights); variant++) {
+        sd_dot_problem p = product_of(SOFTDOT_BF16, SOFTDOT_E2M1, first_rows[variant % 2],
+                                      weights[variant / 2][0], weights[variant / 2][1]);
+        sd_cuda_plan first, plan;
+        sd_cuda_plan_dot(&h100, &p, NULL, &first);
+        for (p.m = 1; p.m <= 600; p.m++) {
+            sd_cuda_plan_dot(&h100, &p, &first.order, &plan);
+            if (!CHECK(plan.order.route == first.order.route &&
+                           plan.order.splits == first.order.splits &&
+                           plan.order.chains == first.order.chains &&
+                           plan.order.swapped == first.order.swapped,
+                       "variant %d changes its order at M = %" PRId64, variant, p.m))
+                break;
+        }
+    }
+}
+
+/* Timings that come from other constants must lead the fit to estimates that match them. */
+static void the_costs_can_be_fitted_again(void) {
+    sd_dot_costs truth = sd_fitted_costs, fitted = sd_fitted_costs;
+    truth.memory_speed *= 0.6, truth.wgmma_step *= 1.7, truth.stream_launch *= 2,
+        truth.cublas_speed *= 1.4;
+    static timing timings[300];
+    for (int i = 0; i < COUNT(timings); i++) {
+        timing *t = &timings[i];
+        t->p = product_of(SOFTDOT_BF16, i % 2 ? SOFTDOT_E2M1 : SOFTDOT_E4M3, log_uniform(1, 8192),
+                          8 * log_uniform(64, 2048), 128 * log_uniform(4, 128));
+        const sd_k_order order = {(sd_dot_route)random_below(SD_ROUTE_CUBLAS + 1), 1, 1, false};
+        sd_cuda_plan_dot(&h100, &t->p, &order, &t->plan);
+        t->microseconds = sd_dot_time(&truth, &h100, &t->p, &t->plan);
+    }
+    const double before = fit_error(&fitted, &h100, timings, COUNT(timings));
+    fit_costs(&fitted, &h100, timings, COUNT(timings));
+    const double after = fit_error(&fitted, &h100, timings, COUNT(timings));
+    CHECK(before > 0.1 && after < 0.02, "the error goes from %.3f to %.3f", before, after);
+}
+
 const test_case planner_cases[] = {
+    CASE(an_order_of_k_can_be_required_at_any_m),
+    CASE(the_costs_can_be_fitted_again),
     CASE(plans_fit_an_h100),
     CASE(plans_fit_an_a100),
     CASE(plans_fit_an_l4),

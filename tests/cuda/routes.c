@@ -1,6 +1,6 @@
 #include "tests/cuda/routes.h"
 
-#include "cuda/scaled_dot/blas.h"
+#include "cuda/scaled_dot/cublas/calls.h"
 #include "cuda/scaled_dot/geometry.h"
 #include "tests/mx/product.h"
 
@@ -9,37 +9,40 @@ _Thread_local int library_products;
 static sd_gpu planned_for;
 
 /* NOLINTBEGIN(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp): the linker's names */
-void __real_sd_cuda_plan_dot(const sd_gpu *gpu, const sd_dot_problem *p, sd_cuda_plan *plan);
+void __real_sd_cuda_plan_dot(const sd_gpu *gpu, const sd_dot_problem *p, const sd_k_order *order,
+                             sd_cuda_plan *plan);
 
-void __wrap_sd_cuda_plan_dot(const sd_gpu *gpu, const sd_dot_problem *p, sd_cuda_plan *plan) {
+void __wrap_sd_cuda_plan_dot(const sd_gpu *gpu, const sd_dot_problem *p, const sd_k_order *order,
+                             sd_cuda_plan *plan) {
     if (forced.route == PLANNED) {
-        __real_sd_cuda_plan_dot(gpu, p, plan);
+        __real_sd_cuda_plan_dot(gpu, p, forced.order ? forced.order : order, plan);
         return;
     }
     const sd_dot_problem q = forced.swapped ? sd_dot_swapped(p) : *p;
-    const int splits = (int)sd_min(forced.splits, sd_ceil_div(p->k, SD_FUSED_DEPTH));
+    const int splits = (int)sd_min(forced.splits, sd_ceil_div(p->k, SD_STEP_DEPTH));
     planned_for = *gpu;
     *plan = (sd_cuda_plan){.blocks = 0};
     if (forced.route == SMALL && gpu->arch >= 90)
-        *plan = sd_small_geometry(p);
+        *plan = sd_wgmma_small_geometry(p);
     if (forced.route == STREAM && p->k > 0)
-        *plan = sd_stream_geometry(gpu, &q,
-                                   (sd_stream_sizes){forced.columns, forced.groups, forced.slices,
-                                                     (int)sd_min(splits, gpu->max_cluster)});
-    if (forced.route == FUSED && gpu->arch >= 90 && p->k > 0)
-        *plan = sd_fused_geometry(gpu, &q, forced.columns, splits);
+        *plan =
+            sd_stream_geometry(gpu, &q, forced.columns, forced.row_warps,
+                               (sd_k_order){SD_ROUTE_STREAM, (int)sd_min(splits, gpu->max_cluster),
+                                            forced.chains, false});
+    if (forced.route == WGMMA && gpu->arch >= 90 && p->k > 0)
+        *plan = sd_wgmma_geometry(gpu, &q, forced.columns, splits);
     if (forced.route == LIBRARY && gpu->library)
-        *plan = sd_library_geometry(gpu, &q,
-                                    p->fast && gpu->library == SD_LIBRARY_FP8 && gpu->arch >= 90);
+        *plan = sd_cublas_geometry(gpu, &q,
+                                   p->fast && gpu->library == SD_LIBRARY_FP8 && gpu->arch >= 90);
     if (plan->blocks == 0 || p->batch.count > 1000) {
-        *plan = sd_mma_plan(gpu, p);
+        *plan = sd_mma_geometry(gpu, p);
         if (forced.small_pieces && plan->piece.batch > 2) {
             plan->blocks = plan->blocks / plan->piece.batch * 2;
             plan->piece.batch = 2;
         }
         return;
     }
-    plan->swapped = forced.swapped;
+    plan->order.swapped = forced.swapped;
     if (forced.small_pieces) {
         plan->piece.batch = sd_min(plan->piece.batch, 2);
         plan->piece.m = sd_min(plan->piece.m, 256);
@@ -65,7 +68,7 @@ bool __wrap_sd_blas_multiply(const sd_gpu *gpu, const sd_blas_product *call, cud
 /* NOLINTEND(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp) */
 
 void force(route r, int columns, int splits) {
-    forced = (struct forcing){r, columns, splits, .groups = 2, .slices = 2};
+    forced = (struct forcing){r, columns, splits, .row_warps = 2, .chains = 2};
 }
 
 sd_library library_level(void) {

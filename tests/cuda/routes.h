@@ -5,14 +5,15 @@
 
 #include "cuda/plan.h"
 
-typedef enum route { PLANNED, MMA, SMALL, STREAM, FUSED, LIBRARY } route;
+typedef enum route { PLANNED, MMA, SMALL, STREAM, WGMMA, LIBRARY } route;
 
 /* A route that cannot serve a problem leaves it to mma.sync. */
 extern struct forcing {
     route route;
     int columns, splits;
     bool swapped, small_pieces;
-    int groups, slices;
+    int row_warps, chains;
+    const sd_k_order *order; /* that a planned product must have, or NULL */
     enum { SERVES, REFUSES_TO_PLAN, REFUSES_TO_RUN } library;
 } forced;
 

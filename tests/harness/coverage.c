@@ -21,6 +21,10 @@ void forget_kernels(void) {
     reached_count = 0;
 }
 
+static bool can_run(const sd_cuda_variant *v) {
+    return v->scope != SD_SCOPE_CLUSTER || strcmp(target_level, "sm90") == 0;
+}
+
 /* Returns whether the name has the prefix. */
 static bool check_kernel(const char *name, const char *prefix, bool runs_here) {
     const bool matches = strncmp(name, prefix, strlen(prefix)) == 0;
@@ -47,7 +51,12 @@ void check_reached(const char *prefix) {
     for (int i = 0; !golden && i < COUNT(cpu_kernels); i++)
         exists |= check_kernel(cpu_kernels[i], prefix, true);
     for (const sd_cuda_variant *v = sd_cuda_variants; golden && v->name; v++)
-        exists |= check_kernel(v->name, prefix,
-                               v->scope != SD_SCOPE_CLUSTER || strcmp(target_level, "sm90") == 0);
+        exists |= !v->options && check_kernel(v->name, prefix, can_run(v));
     CHECK(exists, "no kernel's name starts with %s", prefix);
+}
+
+void check_options_reached(void) {
+    describe("kernel coverage");
+    for (const sd_cuda_variant *v = sd_cuda_variants; v->name; v++)
+        check_kernel(v->name, "", v->options && can_run(v));
 }

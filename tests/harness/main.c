@@ -9,13 +9,13 @@
 #define FAILURES_SHOWN 10
 
 extern const test_case softmax_value_cases[], softmax_shape_cases[], softmax_threshold_cases[],
-    softmax_mask_cases[], softmax_slice_cases[], softmax_reproducible_cases[],
-    softmax_long_sum_cases[], softmax_large_cases[], quantize_cases[], scaled_dot_cases[],
-    error_cases[], context_cases[], thread_cases[], fork_cases[], fma_cases[], topology_cases[],
-    planner_cases[], pinned_plan_cases[], stream_cases[], softmax_kernel_cases[], property_cases[],
-    allocation_cases[], dot_kernel_cases[], extras_kernel_cases[], gpu_allocation_cases[],
-    storage_cases[], storage_product_cases[], exact_sum_cases[], gpu_surroundings_cases[],
-    ptx_only_cases[];
+    softmax_mask_cases[], softmax_logit_cases[], scheduler_cases[], softmax_slice_cases[],
+    softmax_reproducible_cases[], softmax_long_sum_cases[], softmax_large_cases[], quantize_cases[],
+    scaled_dot_cases[], error_cases[], context_cases[], thread_cases[], fork_cases[], fma_cases[],
+    topology_cases[], planner_cases[], pinned_plan_cases[], stream_cases[], softmax_kernel_cases[],
+    property_cases[], allocation_cases[], dot_kernel_cases[], option_kernel_cases[],
+    gpu_allocation_cases[], storage_cases[], storage_product_cases[], exact_sum_cases[],
+    gpu_surroundings_cases[], ptx_only_cases[];
 
 static const struct {
     const char *name;
@@ -24,6 +24,7 @@ static const struct {
     {"softmax_values", softmax_value_cases},
     {"softmax_shapes", softmax_shape_cases},
     {"softmax_thresholds", softmax_threshold_cases},
+    {"softmax_logits", softmax_logit_cases},
     {"softmax_masks", softmax_mask_cases},
     {"softmax_slices", softmax_slice_cases},
     {"softmax_reproducible", softmax_reproducible_cases},
@@ -42,12 +43,13 @@ static const struct {
     {"fma", fma_cases},
     {"topology", topology_cases},
     {"planner", planner_cases},
+    {"scheduler", scheduler_cases},
     {"pinned_plans", pinned_plan_cases},
 #ifdef SD_HAVE_CUDA
     {"streams", stream_cases},
     {"dot_kernels", dot_kernel_cases},
     {"softmax_kernels", softmax_kernel_cases},
-    {"extras_kernels", extras_kernel_cases},
+    {"option_kernels", option_kernel_cases},
     {"gpu_allocations", gpu_allocation_cases},
     {"exact_sums", exact_sum_cases},
     {"gpu_surroundings", gpu_surroundings_cases},

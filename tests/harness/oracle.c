@@ -185,53 +185,59 @@ static double value_of(const total *t) {
     return t->wide ? (double)t->wide_sum : t->narrow_sum;
 }
 
-static void forward(total terms, double u, double tiny, const softdot_softmax_options *o,
-                    int64_t length, const double *x, double *exact, double *bound) {
+static double unit_of(softdot_dtype dtype) {
+    return dtype == SOFTDOT_F64 ? 0x1p-53 : 0x1p-24;
+}
+
+static double tiny_of(softdot_dtype dtype) {
+    return dtype == SOFTDOT_F64 ? 0x1p-1022 : 0x1p-126;
+}
+
+double oracle_softmax(softdot_dtype dtype, bool logs, double scale, double sink, int64_t length,
+                      const double *x, double *exact, double *bound) {
+    const double u = unit_of(dtype);
+    total terms = {.wide = dtype == SOFTDOT_F64};
     double max = -INFINITY;
     for (int64_t i = 0; i < length; i++)
         max = x[i] > max ? x[i] : max;
+    const long double top = (long double)scale * max;
+    const double gap = sink == -INFINITY ? sink : (double)(sink - top), lift = fmax(gap, 0);
+    add(&terms, sink == INFINITY ? NAN : gap > 0 ? 1 : exp(gap));
     for (int64_t i = 0; i < length; i++) {
-        bound[i] =
-            terms.wide ? (double)(o->scale * ((long double)x[i] - max)) : o->scale * (x[i] - max);
+        const double below =
+            terms.wide ? (double)(scale * ((long double)x[i] - max)) : scale * (x[i] - max);
+        bound[i] = x[i] == -INFINITY ? scale * x[i] : below - lift;
         add(&terms, exact[i] = exp(bound[i]));
     }
     const double sum = value_of(&terms), log_sum = log(sum);
     for (int64_t i = 0; i < length; i++) {
         const double d = bound[i];
-        exact[i] = o->log ? d - log_sum : exact[i] / sum;
-        bound[i] = o->log           ? 16 * u * fmax(1, fabs(exact[i]))
+        exact[i] = logs ? d - log_sum : exact[i] / sum;
+        bound[i] = logs             ? 16 * u * fmax(1, fabs(exact[i]))
                    : d == -INFINITY ? 0
-                                    : (16 + 4 * fabs(d)) * u * exact[i] + tiny;
+                                    : (16 + 4 * fabs(d)) * u * exact[i] + tiny_of(dtype);
     }
+    return (double)((gap > 0 ? sink : top) + log_sum);
 }
 
-static void backward(total terms, double u, double tiny, const softdot_softmax_options *o,
-                     int64_t length, const double *y, const double *dy, double *exact,
-                     double *bound) {
-    double magnitude = 0;
+double oracle_softmax_backward(softdot_dtype dtype, bool logs, double scale, int64_t length,
+                               const double *y, const double *dy, double *exact, double *bound,
+                               double *magnitude) {
+    total terms = {.wide = dtype == SOFTDOT_F64};
+    *magnitude = 0;
     for (int64_t i = 0; i < length; i++) {
-        const double term = o->log ? dy[i] : y[i] * dy[i];
+        const double term = logs ? dy[i] : y[i] * dy[i];
         add(&terms, term);
-        magnitude += fabs(term);
+        *magnitude += fabs(term);
     }
     const double sum = value_of(&terms);
     for (int64_t i = 0; i < length; i++) {
-        const double p = o->log ? exp(y[i]) : y[i];
-        exact[i] = o->scale * (o->log ? dy[i] - p * sum : p * (dy[i] - sum));
+        const double p = logs ? exp(y[i]) : y[i];
+        exact[i] = scale * (logs ? dy[i] - p * sum : p * (dy[i] - sum));
         const double units =
-            o->log ? 16 * fabs(dy[i]) + (p == 0 ? 0 : (16 + 4 * fabs(y[i])) * p * magnitude)
-                   : 16 * p * (fabs(dy[i]) + magnitude);
-        bound[i] = u * o->scale * units + tiny;
+            logs ? 16 * fabs(dy[i]) + (p == 0 ? 0 : (16 + 4 * fabs(y[i])) * p * *magnitude)
+                 : 16 * p * (fabs(dy[i]) + *magnitude);
+        bound[i] = unit_of(dtype) * scale * units + tiny_of(dtype);
     }
-}
-
-void oracle_softmax(softdot_dtype dtype, const softdot_softmax_options *options, int64_t length,
-                    const double *x, const double *dy, double *exact, double *bound) {
-    const double u = dtype == SOFTDOT_F64 ? 0x1p-53 : 0x1p-24;
-    const double tiny = dtype == SOFTDOT_F64 ? 0x1p-1022 : 0x1p-126;
-    const total terms = {.wide = dtype == SOFTDOT_F64};
-    if (dy)
-        backward(terms, u, tiny, options, length, x, dy, exact, bound);
-    else
-        forward(terms, u, tiny, options, length, x, exact, bound);
+    return sum;
 }

@@ -23,8 +23,14 @@ int oracle_quantize_nvfp4(softdot_dtype plain, double tensor_scale, const double
 /* NVFP4's, from the largest finite magnitude. */
 double oracle_tensor_scale(double amax);
 
-/* One line: its exact result and each element's error bound. `dy` is NULL going forward. */
-void oracle_softmax(softdot_dtype dtype, const softdot_softmax_options *options, int64_t length,
-                    const double *x, const double *dy, double *exact, double *bound);
+/* One line: its exact result and each element's error bound. `sink` is -inf if there is none.
+ * Returns the logsumexp. */
+double oracle_softmax(softdot_dtype dtype, bool logs, double scale, double sink, int64_t length,
+                      const double *x, double *exact, double *bound);
+
+/* The same going backward. Returns the line's sum, and that of its terms' magnitudes. */
+double oracle_softmax_backward(softdot_dtype dtype, bool logs, double scale, int64_t length,
+                               const double *y, const double *dy, double *exact, double *bound,
+                               double *magnitude);
 
 #endif

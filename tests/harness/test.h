@@ -57,5 +57,7 @@ void forget_kernels(void);
 
 /* Fails unless the target has kernels whose names start with `prefix`, and calls have used all. */
 void check_reached(const char *prefix);
+/* That leaves out the GPU's kernels with options, which this checks. */
+void check_options_reached(void);
 
 #endif

@@ -23,13 +23,44 @@ product make_product(operand a, operand b, softdot_dtype c_type, layout c_layout
                      b,
                      make_array(c_type, s, c_layout, OUTPUT),
                      make_array(c_type, s, DENSE, OUTPUT),
+                     make_array(c_type, SHAPE(0), DENSE, INPUT),
                      m,
                      n,
                      extent_at(x, 1),
                      .random = false};
 }
 
+void add_bias(product *p, softdot_dtype dtype, unsigned repeats, layout l) {
+    shape s = shape_of(&p->c);
+    for (int d = 0; d < s.rank; d++)
+        s.extent[d] = repeats >> d & 1 ? 1 : s.extent[d];
+    free_array(&p->bias);
+    p->bias = make_array(dtype, s, l, INPUT);
+    for (int64_t i = 0; i < p->bias.count; i++)
+        set_value(&p->bias, i, 30 * random_normal());
+}
+
+void add_any_bias(product *p) {
+    const softdot_dtype types[] = {SOFTDOT_F32, SOFTDOT_F16, SOFTDOT_BF16};
+    if (random_below(2))
+        add_bias(p, p->c.view.dtype, (1U << (p->c.view.rank - 1)) - 1, DENSE);
+    else
+        add_bias(p, types[random_below(3)], (unsigned)random_below(256),
+                 (layout)random_below(LAYOUTS));
+}
+
+static double bias_at(const product *p, int64_t index) {
+    int64_t own = 0, step = 1;
+    for (int back = 1; back <= p->c.view.rank && p->bias.count;
+         index /= extent_at(&p->c.view, back++)) {
+        own += index % extent_at(&p->c.view, back) % extent_at(&p->bias.view, back) * step;
+        step *= extent_at(&p->bias.view, back);
+    }
+    return p->bias.count ? get_value(&p->bias, own) : 0;
+}
+
 void free_product(product *p) {
+    free_array(&p->bias);
     free_operand(&p->a);
     free_operand(&p->b);
     free_array(&p->c);
@@ -89,7 +120,9 @@ static void compare(const product *p) {
             b + matrix_for(&p->b.elements.view, &p->c.view, row / p->m) * p->n * p->k;
         for (int64_t j = row % step; j < p->n && right; j += step) {
             double bound;
-            const double exact = dot(left, matrix + j * p->k, p->k, tiny, &bound);
+            const double bias = bias_at(p, row * p->n + j);
+            const double exact = dot(left, matrix + j * p->k, p->k, tiny, &bound) + bias;
+            bound += 0x1p-24 * fabs(bias);
             const double actual = get_value(&p->c, row * p->n + j);
             bound = p->fast ? INFINITY : bound;
             const double other = repeats_on_cpu(p) ? get_value(&p->cpu, row * p->n + j) : actual;
@@ -118,19 +151,23 @@ void check_product(product *p) {
     const softdot_tensor c = upload(&p->c);
     softdot_plan plan;
     const softdot_exec exec = dry_run(&plan);
-    const softdot_scaled_dot_options options = {sizeof options, p->fast};
+    const softdot_tensor bias = p->bias.count ? upload(&p->bias) : p->bias.view;
+    softdot_scaled_dot_options options = {sizeof options, p->fast, p->bias.count ? &bias : NULL};
     if (CHECK_OK(softdot_scaled_dot(target, &a, &b, &c, &options, &exec)))
         note_kernel(p->kernel = plan.kernel);
     describe("%s x %s to %s, %" PRId64 " x %" PRId64 " x %" PRId64 ", rank %d, K strides %" PRId64
-             " and %" PRId64 ", %s",
+             " and %" PRId64 ", bias %s %s, %s",
              dtype_name(a.elements.dtype), dtype_name(b.elements.dtype), dtype_name(c.dtype), p->m,
              p->n, p->k, c.rank, a.elements.strides[a.elements.rank - 1],
-             b.elements.strides[b.elements.rank - 1], plan.kernel);
+             b.elements.strides[b.elements.rank - 1], dtype_name(bias.dtype),
+             shape_text(shape_of(&p->bias)), plan.kernel);
     CHECK_OK(softdot_scaled_dot(target, &a, &b, &c, &options, NULL));
     download(&p->c);
     if (repeats_on_cpu(p)) {
         const softdot_operand host_a = host_operand(&p->a), host_b = host_operand(&p->b);
-        CHECK_OK(softdot_scaled_dot(golden, &host_a, &host_b, &p->cpu.view, NULL, NULL));
+        options = (softdot_scaled_dot_options){sizeof options,
+                                               .bias = options.bias ? &p->bias.view : NULL};
+        CHECK_OK(softdot_scaled_dot(golden, &host_a, &host_b, &p->cpu.view, &options, NULL));
     }
     compare(p);
 }
@@ -157,4 +194,25 @@ void check_random(operand a, operand b, softdot_dtype c_type, layout c_layout) {
 void check_dense(softdot_dtype a, softdot_dtype b, int64_t m, int64_t n, int64_t k) {
     check_random(random_operand(a, SHAPE(m, k), DENSE), random_operand(b, SHAPE(n, k), DENSE),
                  SOFTDOT_F32, DENSE);
+}
+
+void check_bias_rounds_once(int64_t m, int64_t n, int64_t k) {
+    product p = make_product(make_operand(SOFTDOT_BF16, SHAPE(m, k), DENSE, false, INPUT),
+                             make_operand(SOFTDOT_E4M3, SHAPE(n, k), DENSE, true, INPUT),
+                             SOFTDOT_BF16, DENSE);
+    for (int64_t i = 0; i < m * k; i++)
+        set_value(&p.a.elements, i, i % k == 5 ? 2 : 1);
+    for (int64_t i = 0; i < n * k; i++)
+        set_code(&p.b.elements, i, 0x38); /* 1 */
+    for (int64_t i = 0; i < p.b.scales.count; i++)
+        set_code(&p.b.scales, i, SD_SCALE_ONE);
+    add_bias(&p, SOFTDOT_BF16, 1, DENSE);
+    for (int64_t j = 0; j < n; j++)
+        set_value(&p.bias, j, (double)-k);
+    check_product(&p);
+    for (int64_t i = 0; i < m * n && CHECK(get_value(&p.c, i) == 1, "element %d is %g", (int)i,
+                                           get_value(&p.c, i));
+         i++)
+        ;
+    free_product(&p);
 }

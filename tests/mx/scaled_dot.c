@@ -227,7 +227,26 @@ static void wide_floats_meet_infinite_weights(void) {
     }
 }
 
+static void a_bias_of_any_shape_and_type(void) {
+    const int64_t shapes[][3] = {{1, 70, 64}, {5, 33, 96}, {70, 3, 64}, {40, 136, 160}, {9, 17, 0}};
+    const softdot_dtype types[] = {SOFTDOT_F32, SOFTDOT_F16, SOFTDOT_BF16};
+    for (int variant = 0; variant < COUNT(shapes) * 8 * 3; variant++) {
+        const int64_t *s = shapes[variant / 24];
+        product p = make_product(
+            random_operand(SOFTDOT_BF16, SHAPE(3, s[0], s[2]), DENSE),
+            random_operand(SOFTDOT_E2M1, SHAPE(random_below(2) ? 1 : 3, s[1], s[2]), DENSE),
+            types[random_below(3)], random_below(2) ? DENSE : (layout)random_below(LAYOUTS));
+        add_bias(&p, types[variant / 8 % 3], (unsigned)variant % 8,
+                 random_below(2) ? DENSE : (layout)random_below(LAYOUTS));
+        check_product(&p);
+        free_product(&p);
+    }
+    check_bias_rounds_once(3, 40, 512);
+    check_bias_rounds_once(40, 40, 512);
+}
+
 const test_case scaled_dot_cases[] = {
+    CASE(a_bias_of_any_shape_and_type),
     CASE(known_products),
     CASE(every_code_in_every_direction),
     CASE(every_pairing),

@@ -9,14 +9,14 @@ typedef double value_source(int64_t line, int64_t i, int64_t length);
 
 typedef enum in_place { APART, OVER_FIRST, OVER_SECOND } in_place;
 
-/* A bias or a mask. */
+/* A bias or a mask; or a sink or scales, whose extent on the axis is always 1. */
 typedef struct overlay {
     bool present;
     unsigned repeats; /* bit d gives axis d an extent of 1 */
     int missing;      /* leading axes that it lacks */
     layout layout;
-    softdot_dtype dtype;  /* of a bias; 0 means x's */
-    value_source *values; /* for an overlay of x's whole shape */
+    softdot_dtype dtype;  /* unless it is a mask; 0 means x's */
+    value_source *values; /* for an overlay that is not broadcast */
 } overlay;
 
 /* Zeroed fields mean dense f32, forward, scale 1, random values. */
@@ -32,6 +32,12 @@ typedef struct softmax_case {
     value_source *expected; /* if set, the output is this, rounded to its type */
     overlay bias, mask;
     bool causal, zero_empty, reproducible;
+    double cap;
+    int64_t window;
+    overlay sink, line_scale;
+    bool logsumexp;    /* the call is that, or going backward its gradient */
+    bool line_outputs; /* a softmax also gives its logsumexp, and a gradient that of any sink */
+    bool dscale;       /* a gradient also gives that of the scale */
     int slices; /* if set, lines are cut into so many at random, and meet by their statistics */
     uint64_t *checksums; /* if set, receives one for the output bits of each line */
 } softmax_case;
@@ -45,8 +51,8 @@ void run_in_slices(const softmax_case *c, const softdot_tensor *views,
 /* With about so many elements. */
 shape random_shape(double elements);
 softmax_case random_softmax(double elements);
-/* Masks, a bias, slices or the reproducible mode, and sometimes F64. */
-void add_random_extras(softmax_case *c);
+/* Any options, slices or logsumexp, and sometimes F64. */
+void add_random_options(softmax_case *c);
 
 /* The kernel that the case would use if its views were dense. */
 const char *softmax_kernel(softmax_case c);

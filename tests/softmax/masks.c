@@ -174,25 +174,24 @@ static void extreme_scales(void) {
 static void random_problems(void) {
     for (int trial = 0; trial < 450; trial++) {
         softmax_case c = random_softmax(exp2(2 + trial / 35.0));
-        add_random_extras(&c);
+        add_random_options(&c);
         check_softmax(c);
     }
 }
 
 static void every_kernel_was_reached(void) {
-    if (golden) /* tests/cuda/extras_kernels.c sees to a GPU's */
+    if (golden) /* tests/cuda/option_kernels.c sees to a GPU's */
         return;
-    const softmax_case cases[] = {{SHAPE(3, 99), .axis = 1},
-                                  {SHAPE(1, 70000), .axis = 1},
-                                  {SHAPE(1, 1100000), .axis = 1},
-                                  {SHAPE(99, 3), .axis = 0},
-                                  {SHAPE(9000, 9), .axis = 0}};
+    const softmax_case cases[] = {{SHAPE(3, 99), .axis = 1},    {SHAPE(3, 999), .axis = 1},
+                                  {SHAPE(1, 70000), .axis = 1}, {SHAPE(1, 1100000), .axis = 1},
+                                  {SHAPE(99, 3), .axis = 0},    {SHAPE(9000, 9), .axis = 0}};
+    forget_kernels();
     for (int i = 0; i < COUNT(cases); i++) {
         softmax_case c = cases[i];
         c.mask.present = true;
         check_softmax(c);
     }
-    const char *const kernels[] = {"softmax_lines", "softmax_lines_split", "softmax_lines_twice",
+    const char *const kernels[] = {"softmax_short_rows", "softmax_rows", "softmax_rows_split",
                                    "softmax_columns"};
     for (int i = 0; i < COUNT(kernels); i++)
         CHECK(was_reached(kernels[i]), "no case reached the kernel %s", kernels[i]);

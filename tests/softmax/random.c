@@ -39,7 +39,7 @@ static overlay random_overlay(const shape *s) {
     return o;
 }
 
-void add_random_extras(softmax_case *c) {
+void add_random_options(softmax_case *c) {
     if (random_below(TYPE_PAIRS) == 0)
         c->in = c->out = SOFTDOT_F64;
     c->axis = random_below(2) ? -1 : c->axis;
@@ -50,4 +50,14 @@ void add_random_extras(softmax_case *c) {
     c->mask = random_overlay(&c->shape);
     c->slices = c->causal || random_below(3) ? 0 : 1 + (int)random_below(4);
     c->reproducible = !c->slices && c->in != SOFTDOT_F64 && random_below(3) == 0;
+    c->cap = random_below(3) ? 0 : exp2(3 + 2 * random_normal());
+    c->window =
+        c->causal && random_below(2) ? 1 + random_below(c->shape.extent[c->shape.rank - 1]) : 0;
+    c->sink = random_overlay(&c->shape);
+    c->line_scale = random_overlay(&c->shape);
+    c->sink.present = random_below(3) == 0;
+    c->line_scale.present = random_below(3) == 0;
+    c->logsumexp = !c->slices && random_below(4) == 0;
+    c->line_outputs = random_below(2);
+    c->dscale = !c->slices && random_below(8) == 0;
 }

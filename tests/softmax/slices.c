@@ -37,8 +37,8 @@ void run_in_slices(const softmax_case *c, const softdot_tensor *views,
     const softdot_tensor all_max = upload(&maxima), all_sum = upload(&sums);
     for (int step = 0; step < 2 * c->slices; step++) {
         const int s = step % c->slices;
-        const softdot_tensor *whole[] = {&views[0], &views[1], &views[2], options->bias,
-                                         options->mask};
+        const softdot_tensor *whole[] = {&views[0],     &views[1],     &views[2],
+                                         options->bias, options->mask, options->x};
         softdot_tensor v[COUNT(whole)];
         for (int i = 0; i < COUNT(whole); i++)
             v[i] = cut(whole[i], from_end, length, starts[s], starts[s + 1]);
@@ -47,6 +47,7 @@ void run_in_slices(const softmax_case *c, const softdot_tensor *views,
         softdot_softmax_options o = *options;
         o.bias = o.bias ? &v[3] : NULL;
         o.mask = o.mask ? &v[4] : NULL;
+        o.x = o.x ? &v[5] : NULL;
         if (step < c->slices)
             CHECK_OK(c->backward ? softdot_softmax_backward_stats(target, v, v + 1, &sum, &o, NULL)
                                  : softdot_softmax_stats(target, v, &max, &sum, &o, NULL));

@@ -92,7 +92,7 @@ static softdot_status call(const softdot_context *ctx, request *r, softdot_opera
     if (keep)
         q[0].tensor_scale = t[1];
     const softdot_quantize_options quantize = {sizeof quantize, choice, keep};
-    const softdot_scaled_dot_options dot = {sizeof dot, choice};
+    const softdot_scaled_dot_options dot = {sizeof dot, choice, NULL};
     switch (r->op) {
     case QUANTIZE: return softdot_quantize(ctx, &t[0], &q[0], &quantize, &exec);
     case DEQUANTIZE: return softdot_dequantize(ctx, &q[0], &t[3], NULL, &exec);

@@ -1,0 +1,91 @@
+/* What happens once for each line, between its sum and its elements: the sink joins, the values
+ * for the line are written, and the elements learn what to multiply by or to add.
+ *
+ * `exact` asks for libm's exp and log, as f64 needs. The others are the same on every backend. */
+#ifndef SOFTDOT_BACKENDS_SOFTMAX_FINISH_H
+#define SOFTDOT_BACKENDS_SOFTMAX_FINISH_H
+
+#include "backends/softmax/logits.h"
+
+/* Of a line or a part of one: the largest value, and the sum of exp(late * (value - max)).
+ *
+ * Going backward the sum is that of y * dy, or of dy for a logarithm. The maximum is then -inf for
+ * a log-softmax whose every y is -inf, if empty lines are constants. */
+typedef struct sd_totals {
+    double max, sum;
+} sd_totals;
+
+/* An element that lies d below the largest value gives exp(d) * share / sum, or as a logarithm
+ * d - lift - log(sum). `lift` is how far a sink lies above that value. */
+typedef struct sd_norm {
+    double sum, share, lift;
+} sd_norm;
+
+/* The sign and payload of a computed NaN vary with the processor, so one NaN stands for all. */
+SD_INLINE void sd_put_line_value(const sd_line *l, int view, double value) {
+    char *to = sd_line_start(l, view);
+    if (l->o->view[view].type == SOFTDOT_F64)
+        *(double *)to = value;
+    else
+        *(uint32_t *)to = isnan(value) ? SD_F32_NAN : sd_bits((float)value);
+}
+
+SD_INLINE double sd_exp_of(double gap, bool exact) {
+    return exact ? exp(gap) : sd_weight(gap);
+}
+
+/* Whether sd_close_line can give more than the sum. */
+SD_INLINE bool sd_lines_differ(const sd_softmax_options *o) {
+    return o->zero_empty || sd_has(o, SD_LINE_SCALE) || sd_has(o, SD_SINK) ||
+           sd_has(o, SD_LOGSUMEXP) || sd_has(o, SD_UPSTREAM);
+}
+
+/* Closes a line going forward. Of all who do that for one line, one `leads`, and writes.
+ *
+ * The sink joins a finished sum as one more part. So it counts once however the line was split, and
+ * the fixed-point sum of the reproducible mode never sees it. */
+SD_INLINE sd_norm sd_close_line(const sd_line *l, sd_totals whole, bool leads, bool exact) {
+    const double scale = sd_line_scale(l), late = sd_scaling_of(l->p, l->o, scale).late;
+    sd_norm n = {isnan(late) ? late : whole.sum, 1, 0};
+    double top = late * whole.max, of_sink = 0;
+    if (sd_has(l->o, SD_SINK)) {
+        const double sink = sd_line_value(l, SD_SINK);
+        const double gap = sink == -INFINITY  ? sink
+                           : sink == INFINITY ? NAN
+                                              : fma(-late, whole.max, sink);
+        const double weight = sd_exp_of(-fabs(gap), exact);
+        if (gap > 0)
+            n.sum *= weight, n.share = weight, n.lift = gap, top = sink;
+        of_sink = gap > 0 ? 1 : weight;
+        n.sum += of_sink;
+    }
+    if (leads && sd_has(l->o, SD_LOGSUMEXP))
+        sd_put_line_value(l, SD_LOGSUMEXP, top + (exact ? log(n.sum) : sd_log_sum(n.sum)));
+    /* The exps of an empty line are already 0, and their logarithms -inf. */
+    n.sum = n.sum == 0 && l->o->zero_empty ? 1 : n.sum;
+    if (sd_has(l->o, SD_UPSTREAM)) {
+        const double upstream = sd_line_value(l, SD_UPSTREAM);
+        if (leads && sd_has(l->o, SD_DSINK))
+            sd_put_line_value(l, SD_DSINK, upstream * of_sink / n.sum);
+        n.share *= upstream * scale;
+    }
+    return n;
+}
+
+/* Closes a line going backward, for the one who leads. */
+SD_INLINE void sd_close_gradient(const sd_line *l, double sum, bool exact) {
+    if (!sd_has(l->o, SD_DSINK))
+        return;
+    const double sink = sd_line_value(l, SD_SINK);
+    sd_put_line_value(
+        l, SD_DSINK,
+        sink == -INFINITY ? 0 : -sum * sd_exp_of(sink - sd_line_value(l, SD_LOGSUMEXP), exact));
+}
+
+/* The last step of the f32 kernels: they multiply an exp by this, or add it to a distance. A line
+ * that is all -inf sums to 0, and comes out NaN. */
+SD_INLINE float sd_last_step(bool log, sd_norm n) {
+    return log ? (float)(0 - n.lift - sd_log_sum(n.sum)) : (float)n.share / (float)n.sum;
+}
+
+#endif

@@ -1,0 +1,66 @@
+/* Backward kernels for lines that are contiguous. */
+#include "cpu/softmax/exp_simd.h"
+
+SD_INLINE double sum_as(softdot_dtype in, bool log, const char *y, const char *dy, int64_t count) {
+    vsum sum = vsum_zero();
+    int64_t i = 0;
+    for (; i + STEP <= count; i += STEP) {
+        vf term[TERMS];
+        EACH (j, TERMS)
+            term[j] = gradient_term(log, load_at(in, y, i + j * VL), load_at(in, dy, i + j * VL));
+        sum = vsum_add(sum, add_tree(TERMS, term));
+    }
+    for (; i < count; i += VL)
+        sum = vsum_add(sum, gradient_term(log, load_until(in, y, i, count, 0),
+                                          load_until(in, dy, i, count, 0)));
+    return vf_sum(sum.total);
+}
+
+static double row_sum(const sd_softmax_math *math, const char *y, const char *dy, int64_t count) {
+    return math->log ? SD_WITH_FLOAT_TYPE(math->in_type, sum_as, true, y, dy, count)
+                     : SD_WITH_FLOAT_TYPE(math->in_type, sum_as, false, y, dy, count);
+}
+
+SD_INLINE void gradient_range(softdot_dtype in, softdot_dtype out, bool log, char *const *at,
+                              vf scale, vf sum, int64_t begin, int64_t end, bool stream) {
+    for (int64_t i = begin; i < end; i += VL) {
+        const vf y = load_until(in, at[SD_IN], i, end, 0);
+        const vf dy = load_until(in, at[SD_GRAD], i, end, 0);
+        store_until(out, at[SD_OUT], i, end, vf_mul(gradient_of(log, y, dy, sum), scale), stream);
+    }
+}
+
+SD_INLINE void gradient_as(softdot_dtype in, softdot_dtype out, bool log,
+                           const sd_softmax_math *math, char *const *views, const int64_t *ahead,
+                           int64_t count, float total) {
+    char *const at[] = {views[SD_OUT], views[SD_IN], views[SD_GRAD]};
+    const char *next_y = at[SD_IN] + ahead[SD_IN], *next_dy = at[SD_GRAD] + ahead[SD_GRAD];
+    const vf scale = vf_set(math->factors->scale), sum = vf_set(total);
+    const bool stream = math->stream;
+    const int64_t bytes = sd_unit_bytes(in);
+    const span lines = stream ? whole_lines(out, at[SD_OUT], count) : (span){0, count};
+    gradient_range(in, out, log, at, scale, sum, 0, lines.begin, false);
+    int64_t i = lines.begin;
+    for (; i + STEP <= lines.end; i += STEP) {
+        prefetch_bytes(next_y + i * bytes, STEP * bytes);
+        prefetch_bytes(next_dy + i * bytes, STEP * bytes);
+        vf dx[TERMS];
+        EACH (j, TERMS)
+            dx[j] = vf_mul(gradient_of(log, load_at(in, at[SD_IN], i + j * VL),
+                                       load_at(in, at[SD_GRAD], i + j * VL), sum),
+                           scale);
+        store_vectors(out, at[SD_OUT], i, TERMS, dx, stream);
+    }
+    gradient_range(in, out, log, at, scale, sum, i, lines.end, stream);
+    gradient_range(in, out, log, at, scale, sum, lines.end, count, false);
+}
+
+static void row_gradient(const sd_softmax_math *math, char *const *at, const int64_t *ahead,
+                         int64_t count, float sum) {
+    WITH_MODE(math, gradient_as, math, at, ahead, count, sum);
+}
+
+void SD_AT_LEVEL(sd_install_gradient)(sd_cpu_kernels *kernels) {
+    kernels->row_sum = row_sum;
+    kernels->row_gradient = row_gradient;
+}

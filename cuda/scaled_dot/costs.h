@@ -1,0 +1,43 @@
+/* Estimates of how long each route takes, in microseconds. costs.def has their constants. */
+#ifndef SOFTDOT_CUDA_SCALED_DOT_COSTS_H
+#define SOFTDOT_CUDA_SCALED_DOT_COSTS_H
+
+#include "cuda/scaled_dot/geometry.h"
+
+typedef struct sd_dot_costs {
+#define COST(name, value, meaning) double name;
+#include "cuda/scaled_dot/costs.def"
+#undef COST
+} sd_dot_costs;
+
+extern const sd_dot_costs sd_fitted_costs;
+
+/* `p` is the problem as the plan sees it, with A and B swapped if it says so. */
+double sd_dot_time(const sd_dot_costs *c, const sd_gpu *gpu, const sd_dot_problem *p,
+                   const sd_cuda_plan *plan);
+
+/* The streaming kernel has too many sizes to make a plan of each. This is what its estimate needs
+ * to know of a problem. */
+typedef struct sd_stream_model {
+    const sd_dot_costs *c;
+    const sd_gpu *gpu;
+    int columns, tokens, steps, bits;
+    int64_t row_warps,
+        token_tiles;   /* the first counts 32 rows of weights; the second is of all the batch */
+    double step, copy; /* a warp's time to multiply a step, and to copy one */
+    double memory, packing, launch;
+} sd_stream_model;
+
+sd_stream_model sd_stream_model_of(const sd_dot_costs *c, const sd_gpu *gpu,
+                                   const sd_dot_problem *p, int columns);
+/* Without the packing and the launches. */
+double sd_stream_time(const sd_stream_model *m, int row_warps, sd_k_order order);
+
+/* The blocks that run at once. Clusters leave some multiprocessors idle. */
+static inline int sd_usable_multiprocessors(const sd_gpu *gpu, int splits) {
+    return splits == 3  ? (int)sd_max(gpu->multiprocessors * 8 / 9, splits)
+           : splits > 3 ? (int)sd_max(gpu->multiprocessors * 10 / 11, splits)
+                        : gpu->multiprocessors;
+}
+
+#endif

@@ -1,0 +1,157 @@
+/* The one way from a tile's sums to C. An element is its sum, times what is left of the tensor
+ * scales, plus its bias, rounded once. */
+#ifndef SOFTDOT_CUDA_SCALED_DOT_EPILOGUE_CUH
+#define SOFTDOT_CUDA_SCALED_DOT_EPILOGUE_CUH
+
+#include "cuda/row.cuh"
+#include "cuda/scaled_dot/args.h"
+
+namespace sd {
+
+/* Planes come from the least significant up. An infinite weight makes NaN of an empty plane, but
+ * the first plane then has the whole answer. */
+SD_DEVICE void add_plane(float (&value)[4], float4 plane) {
+    const float own[] = {plane.x, plane.y, plane.z, plane.w};
+#pragma unroll
+    for (int j = 0; j < 4; j++)
+        value[j] = isfinite(own[j]) ? fmaf(value[j], 1 / plane_gain, own[j]) : own[j];
+}
+
+/* A thread stores `Count` neighbours of a row at a time. Rows and columns count from the tile's
+ * corner, and a column is a multiple of Count. */
+template <int Count>
+struct epilogue {
+    struct neighbours {
+        float value[Count];
+    };
+
+    sd_output out;
+    int rows, columns;
+    bool packed;
+    float factor;
+
+    /* `offset` is the matrix's, in the views from SD_C on. */
+    SD_DEVICE epilogue(const sd_epilogue &e, const int64_t *offset, const sd_work &w,
+                       float own_factor = 1)
+        : out(sd_output_at(&e.out, offset, w.row, w.column)), rows(w.rows), columns(w.columns),
+          packed(e.packed), factor(own_factor) {}
+
+    /* The same for a batch with one loop. */
+    SD_DEVICE epilogue(const sd_epilogue &e, const sd_work &w, float own_factor = 1)
+        : epilogue(e, offsets{{w.matrix * e.batch_stride[0], w.matrix * e.batch_stride[1]}}.of_view,
+                   w, own_factor) {}
+
+    /* Brings the first row's bias to L2, so that the end of the kernel does not wait for memory. */
+    SD_DEVICE void prefetch(int thread) const {
+        constexpr int apart = 8; /* f32 in a sector */
+        if (out.bias.data && thread * apart < columns + apart - 1)
+            prefetch_to_l2(out.bias.data +
+                           min(thread * apart, columns - 1) * out.bias.column_stride);
+    }
+
+    SD_DEVICE void transpose() {
+        out = sd_output_transposed(&out);
+        const int old_rows = rows;
+        rows = columns, columns = old_rows;
+    }
+
+    /* Whether every row has the same. */
+    SD_DEVICE bool bias_repeats() const { return out.bias.row_stride == 0; }
+
+    /* Adding -0 changes nothing, not even the sign of a zero. */
+    SD_DEVICE neighbours bias(int row, int column) const {
+        neighbours own;
+#pragma unroll
+        for (float &value : own.value)
+            value = -0.0F;
+        if (out.bias.data && row < rows)
+            with_float_type(out.bias.type, [&](auto type) {
+                const char *from =
+                    out.bias.data + row * out.bias.row_stride + column * out.bias.column_stride;
+#pragma unroll
+                for (int j = 0; j < Count; j++, from += out.bias.column_stride) {
+                    pack<decltype(type)::value, 1> element = {};
+                    if (column + j < columns)
+                        element.load(from);
+                    own.value[j] = element[0];
+                }
+            });
+        return own;
+    }
+
+    /* Stores those that lie within the tile. With Whole, all do, and C is packed. */
+    template <softdot_dtype Type, bool Whole = false>
+    SD_DEVICE void store(int row, int column, const float (&sum)[Count],
+                         const neighbours &added) const {
+        float value[Count];
+#pragma unroll
+        for (int j = 0; j < Count; j++)
+            value[j] = fmaf(sum[j], factor, added.value[j]);
+        char *to = out.c.data + row * out.c.row_stride;
+        if (Whole || (packed && row < rows && column + Count <= columns)) {
+            pack<Type, Count>::of(value).store(to + column * bytes_of<Type>);
+        } else {
+#pragma unroll
+            for (int j = 0; j < Count; j++)
+                if (row < rows && column + j < columns)
+                    pack<Type, 1>::of({value[j]}).store(to + (column + j) * out.c.column_stride);
+        }
+    }
+
+    /* Stores the tensor cores' sums of 16 x 8 fragments, which lie Down x Across from a warp's
+     * corner. sum(i, j) gives a fragment's four. */
+    template <int Down, int Across, class Sum>
+    SD_DEVICE void store_fragments(int row, int column, Sum sum) const {
+        static_assert(Count == 2);
+        const int lane = static_cast<int>(threadIdx.x) % SD_WARP;
+        const bool whole =
+            packed && row + 16 * Down <= rows && column + 8 * Across <= columns && bias_repeats();
+        row += lane / 4, column += lane % 4 * 2;
+        neighbours added[Across];
+#pragma unroll
+        for (int j = 0; j < Across; j++)
+            added[j] = bias(0, column + 8 * j);
+        with_float_type(out.c.type, [&](auto type) {
+            const auto store_all = [&](auto all) {
+#pragma unroll
+                for (int n = 0; n < 2 * Down * Across; n++) {
+                    const int i = n / Across / 2, lower = n / Across % 2, j = n % Across;
+                    const int own_row = row + 16 * i + 8 * lower;
+                    const float *four = sum(i, j);
+                    store<decltype(type)::value, decltype(all)::value>(
+                        own_row, column + 8 * j, {four[2 * lower], four[2 * lower + 1]},
+                        decltype(all)::value || bias_repeats() ? added[j]
+                                                               : own_bias(own_row, column + 8 * j));
+                }
+            };
+            if (__builtin_expect(whole, 1))
+                store_all(std::true_type{});
+            else
+                store_all(std::false_type{});
+        });
+    }
+
+  private:
+    struct offsets {
+        int64_t of_view[SD_OUTPUT_VIEWS];
+    };
+
+    /* A bias for each element is rare, so its code exists once. */
+    static __device__ __noinline__ float element_at(softdot_dtype type, const char *from) {
+        return sd_load(type, from, 0);
+    }
+
+    SD_DEVICE neighbours own_bias(int row, int column) const {
+        neighbours own = {};
+#pragma unroll
+        for (int j = 0; j < Count; j++)
+            if (row < rows && column + j < columns)
+                own.value[j] = element_at(out.bias.type, out.bias.data + row * out.bias.row_stride +
+                                                             (column + j) * out.bias.column_stride);
+        return own;
+    }
+};
+
+} // namespace sd
+
+#endif

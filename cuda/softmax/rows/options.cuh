@@ -1,0 +1,135 @@
+/* The row and flat kernels with options. Threads take the same places, but hold floats. */
+#ifndef SOFTDOT_CUDA_SOFTMAX_ROWS_OPTIONS_CUH
+#define SOFTDOT_CUDA_SOFTMAX_ROWS_OPTIONS_CUH
+
+#include "cuda/softmax/line.cuh"
+#include "cuda/softmax/rows/flat.cuh"
+#include "cuda/softmax/rows/rows.cuh"
+
+namespace sd {
+
+/* A thread's packs and its two edges, as one share. */
+template <class Body, class Edge>
+struct ragged_share {
+    static constexpr bool backward = Body::backward, has_options = true;
+    static constexpr int count = Body::count + 2;
+    Body body;
+    Edge edge[2];
+
+    SD_DEVICE float x(int n) const {
+        return n < Body::count ? body.x(n % Body::count) : edge[n % 2].x(0);
+    }
+    SD_DEVICE float dy(int n) const {
+        return n < Body::count ? body.dy(n % Body::count) : edge[n % 2].dy(0);
+    }
+    SD_DEVICE float max() const {
+        return max_or_nan(body.max(), max_or_nan(edge[0].max(), edge[1].max()));
+    }
+
+    /* The edges arrive first, while the body still waits in few registers. */
+    SD_DEVICE void fetch(sd_range range) {
+        body.fetch(range);
+        edge[0].blank(), edge[1].blank();
+        if (has_edges()) {
+            edge[0].fetch(range), edge[1].fetch(range);
+            edge[0].arrive(), edge[1].arrive();
+        }
+    }
+
+    SD_DEVICE void arrive() { body.arrive(); }
+
+    template <class Visit>
+    SD_DEVICE void each(Visit visit) {
+        body.each(visit), edge[0].each(visit), edge[1].each(visit);
+    }
+
+    SD_DEVICE void unwind() {
+        body.unwind();
+        if (has_edges())
+            edge[0].unwind(), edge[1].unwind();
+    }
+
+    SD_DEVICE void write(bool nans) const {
+        body.write(nans);
+        if (has_edges())
+            edge[0].write(nans), edge[1].write(nans);
+    }
+
+    SD_DEVICE bool has_edges() const { return edge[0].present | edge[1].present; }
+};
+
+template <mode Mode, int Width, int Values, bool Ragged>
+__global__ void __launch_bounds__(1024)
+    softmax_rows_options(const __grid_constant__ sd_softmax_args a,
+                         const __grid_constant__ sd_softmax_options o) {
+    const team<false, rounds_for<Mode, false>> own(a.teams, a.teams.scope, block_index(a));
+    const bool live = own.line < a.p.lines.count;
+    const int64_t index = live ? own.line : 0;
+    const option_line line(a, o, index,
+                           line_pointers < Mode == mode::backward ? 3 : 2 > (a, index).at);
+    const row_place<Width> place(a, own, Ragged ? line.at[SD_OUT] : nullptr, a.p.length,
+                                 Ragged ? a.plan.skew : 0);
+    uint32_t present = 0;
+#pragma unroll
+    for (int i = 0; i < Values / Width; i++)
+        present |= place.exists(i) ? ((1U << Width) - 1) << i * Width : 0;
+    logit_share<Mode, Width, Values / Width, true> body(line, place.origin + place.first * Width,
+                                                        place.lanes * Width, present);
+    if constexpr (Ragged) {
+        using edge = logit_share<Mode, 1, 1, true>;
+        ragged_share<decltype(body), edge> share = {
+            body,
+            {edge(line, place.origin + place.edge_offset(0), 0, place.has_edge[0]),
+             edge(line, place.origin + place.edge_offset(1), 0, place.has_edge[1])}};
+        run_line<Mode>(a, line, own, share, a.phase, live);
+    } else {
+        run_line<Mode>(a, line, own, body, a.phase, live);
+    }
+}
+
+template <mode Mode>
+__global__ void __launch_bounds__(256, 4)
+    softmax_flat_options(const __grid_constant__ sd_softmax_args a,
+                         const __grid_constant__ sd_softmax_options o) {
+    const int in_bytes = a.p.in_type == SOFTDOT_F32 ? 4 : 2;
+    const flat_tile<Mode == mode::backward ? 3 : 2, SOFTDOT_BF16> tile(
+        a, in_bytes, a.p.out_type == SOFTDOT_F32 ? 4 : 2);
+    const team<false, 2> own(a.teams, SD_SCOPE_WARP, 0);
+    const int begin = own.lane * tile.length >> a.teams.log_threads,
+              count = ((own.lane + 1) * tile.length >> a.teams.log_threads) - begin;
+    with_short_count(a.plan.registers, [&](auto most) SD_INLINED {
+        constexpr int Count = decltype(most)::value;
+        /* All but a lane's last two elements exist. */
+        const uint32_t present = ((1U << (Count - 2)) - 1) | bits_between(0, count, Count);
+        tile.each_line(a.teams.log_threads, [&](int index, bool live) SD_INLINED {
+            const int at = index * tile.length;
+            char *const start[] = {tile.run[SD_OUT] + at * tile.out_bytes,
+                                   tile.run[SD_IN] + at * in_bytes,
+                                   tile.run[SD_GRAD] + at * in_bytes};
+            const option_line line(a, o, tile.first_line + index, start);
+            logit_share<Mode, Count, 1, false> share(line, begin, 0, present);
+            run_line<Mode>(a, line, own, share, SD_PHASE_ALL, live);
+        });
+    });
+    if (a.p.finish != SD_FINISH_LOGSUMEXP)
+        tile.write();
+}
+
+template <mode Mode>
+const void *options_kernel(const sd_softmax_problem &p, const sd_cuda_plan &plan) {
+    if (plan.kernel == SD_CUDA_SOFTMAX_FLAT)
+        return address_of(softmax_flat_options<Mode>);
+    return with_values<Mode>(plan, [&](auto values) {
+        constexpr int Values = decltype(values)::value;
+        const bool wide = p.out_type == SOFTDOT_F32;
+        if (plan.kernel == SD_CUDA_SOFTMAX_RAGGED)
+            return address_of(wide ? softmax_rows_options<Mode, 4, Values, true>
+                                   : softmax_rows_options<Mode, 8, Values, true>);
+        return address_of(wide ? softmax_rows_options<Mode, 4, Values, false>
+                               : softmax_rows_options<Mode, 8, Values, false>);
+    });
+}
+
+} // namespace sd
+
+#endif

@@ -1,0 +1,66 @@
+/* Each of the GPU's kernels with options, in each mode. */
+#include "tests/softmax/check.h"
+
+/* Rows that are aligned, that have edges and whose input lags, and then columns. Each has a length
+ * for every scope. */
+static const struct {
+    int64_t outer, length, inner;
+    layout x_layout;
+} regimes[] = {
+    {37, 24, 1, DENSE},    {9, 197, 1, DENSE},     {9, 701, 1, DENSE},    {5, 2048, 1, DENSE},
+    {3, 3001, 1, DENSE},   {3, 20000, 1, DENSE},   {3, 20001, 1, DENSE},  {1, 524304, 1, DENSE},
+    {1, 524301, 1, DENSE}, {37, 10, 1, DENSE},     {3, 3001, 1, SHIFTED}, {2, 20000, 1, SHIFTED},
+    {3, 7, 45, DENSE},     {2, 100, 3, DENSE},     {1, 200, 70, DENSE},   {1, 1100, 33, DENSE},
+    {1, 132000, 5, DENSE}, {1100, 1024, 1, DENSE}, {140, 8200, 1, DENSE}, {1, 300, 4000, DENSE}};
+enum { SMALL_REGIMES = 17 };
+
+enum { MASKED, REPRODUCIBLE, BACKWARD, LOGSUMEXP, SLICED, SLICED_BACKWARD, KINDS };
+
+static void check_kind(int regime, int kind) {
+    softmax_case c = {SHAPE(regimes[regime].outer, regimes[regime].length, regimes[regime].inner),
+                      1, .x_layout = regimes[regime].x_layout, .scale = random_below(2) ? 1 : 0.3};
+    if (regimes[regime].inner == 1)
+        c.shape.rank = 2;
+    set_type_pair(&c, (int)random_below(F32_TYPE_PAIRS));
+    c.log = random_below(2);
+    c.logsumexp = kind == LOGSUMEXP;
+    c.backward =
+        kind == BACKWARD || kind == SLICED_BACKWARD || (c.logsumexp && random_below(3) == 0);
+    c.reproducible = kind == REPRODUCIBLE || (c.logsumexp && random_below(2));
+    c.slices = kind >= SLICED ? 2 : 0;
+    c.causal = c.shape.rank == 2 && !c.slices && random_below(2);
+    c.bias = (overlay){random_below(2), (unsigned)random_below(2),
+                       .dtype = random_below(2) ? SOFTDOT_F32 : c.in};
+    c.mask = (overlay){true, (unsigned)random_below(2), .layout = DENSE};
+    c.cap = random_below(2) ? 0 : 20;
+    c.window = c.causal && random_below(2) ? 1 + random_below(regimes[regime].length) : 0;
+    c.sink.present = random_below(2);
+    c.line_scale.present = random_below(2);
+    c.line_outputs = true;
+    check_softmax(c);
+}
+
+/* This is what compute-sanitizer runs. */
+static void each_kernel_once(void) {
+    forget_kernels();
+    for (int regime = 0; regime < SMALL_REGIMES; regime++)
+        for (int kind = 0; kind < KINDS; kind++)
+            if (kind == REPRODUCIBLE || (regime + kind) % 2 == 0)
+                check_kind(regime, kind);
+    check_options_reached();
+}
+
+static void each_kernel_in_each_mode(void) {
+    for (int variant = 0; variant < 2 * KINDS * COUNT(regimes); variant++)
+        check_kind(variant / KINDS / 2, variant % KINDS);
+}
+
+/* A cluster's fixed-point sum is full at 2^18 equal values. */
+static void the_largest_reproducible_sums(void) {
+    for (int64_t length = (1 << 18) - 1; length <= (1 << 18) + 1; length++)
+        check_softmax((softmax_case){SHAPE(2, length), 1, .log = length % 2, .x = zeros,
+                                     .reproducible = true});
+}
+
+const test_case option_kernel_cases[] = {CASE(each_kernel_once), CASE(each_kernel_in_each_mode),
+                                         CASE(the_largest_reproducible_sums), END_OF_CASES};

@@ -1,0 +1,75 @@
+/* The GPU's scheduler, run on the host: its blocks cover each element of C and each step of K once.
+ */
+#include "cuda/scaled_dot/scheduler.h"
+
+#include "tests/harness/test.h"
+
+enum { MOST_GROUPS = 9 };
+
+/* `owner` gives the matrix that each row must meet, or -1 if no block may take it. */
+static void check_cover(const sd_schedule *s, int matrices, const int *owner) {
+    const int64_t size = s->rows * s->columns;
+    unsigned *steps = allocate(sizeof *steps * (size_t)(matrices * size));
+    for (uint32_t block = 0; block < sd_schedule_blocks(s, matrices); block++) {
+        const sd_work w = sd_work_of(s, block);
+        if (!CHECK(w.row + w.rows <= s->rows && w.column + w.columns <= s->columns &&
+                       (owner || w.matrix < matrices),
+                   "block %u leaves C", block))
+            break;
+        const unsigned own = ((1U << w.steps) - 1) << w.first_step;
+        for (int64_t i = 0; i < (int64_t)w.rows * w.columns; i++) {
+            const int64_t row = w.row + i / w.columns;
+            unsigned *taken =
+                &steps[(owner ? 0 : w.matrix * size) + row * s->columns + w.column + i % w.columns];
+            CHECK(!(*taken & own) && (!owner || owner[row] == w.matrix),
+                  "block %u takes another's work", block);
+            *taken |= own;
+        }
+    }
+    for (int64_t i = 0; i < matrices * size; i++)
+        if (!CHECK(steps[i] == (owner && owner[i / s->columns] < 0 ? 0 : (1U << s->steps) - 1),
+                   "element %d has the steps %x", (int)i, steps[i]))
+            break;
+    free(steps);
+}
+
+static sd_schedule random_schedule(int64_t rows, const int32_t *ends, int groups) {
+    const int splits = 1 + (int)random_below(4);
+    return sd_schedule_of(rows, 1 + random_below(40), 1 + (int)random_below(17),
+                          1 + (int)random_below(17), 1 + random_below(9), splits,
+                          splits + (int)random_below(20), ends, groups);
+}
+
+static void dense_products(void) {
+    for (int trial = 0; trial < 2000; trial++) {
+        const sd_schedule s = random_schedule(1 + random_below(100), NULL, 0);
+        check_cover(&s, 1 + (int)random_below(3), NULL);
+    }
+}
+
+/* Groups may be empty, and may leave the last rows to none. */
+static void groups(void) {
+    for (int trial = 0; trial < 2000; trial++) {
+        const int rows = 1 + (int)random_below(100), count = 1 + (int)random_below(MOST_GROUPS);
+        int32_t ends[MOST_GROUPS];
+        int owner[100], row = 0;
+        for (int g = 0; g < count; g++) {
+            ends[g] = row + (random_below(4) ? (int32_t)random_below(rows - row + 1) : 0);
+            while (row < ends[g])
+                owner[row++] = g;
+        }
+        while (row < rows)
+            owner[row++] = -1;
+        const sd_schedule s = random_schedule(rows, ends, count);
+        check_cover(&s, 1, owner);
+    }
+}
+
+static void bad_ends_stay_within_the_matrix(void) {
+    const int32_t ends[] = {2, -7, 1, 4, INT32_MAX, 5};
+    const sd_schedule s = random_schedule(6, ends, COUNT(ends));
+    check_cover(&s, 1, (const int[]){0, 0, 3, 3, 4, 4});
+}
+
+const test_case scheduler_cases[] = {CASE(dense_products), CASE(groups),
+                                     CASE(bad_ends_stay_within_the_matrix), END_OF_CASES};
