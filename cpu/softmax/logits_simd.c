@@ -23,6 +23,7 @@ typedef struct room {
 typedef struct way {
     softdot_dtype in;
     bool by_column, unwinds;
+    bool only_masks; /* there is no cap, bias or scale to apply */
 } way;
 
 static void copy_floats(softdot_dtype type, const char *from, int64_t stride, int64_t count,
@@ -49,7 +50,7 @@ SD_INLINE run run_at(way w, const sd_overlay *o, bool scaled, int64_t row, int64
     const sd_plane *second = w.unwinds ? &o->x : &o->bias;
     const softdot_dtype type = w.unwinds ? o->x_type : o->bias_type;
     run r = {NULL, NULL, type == SOFTDOT_F32, o->capped, scaled};
-    if (second->data) {
+    if (!w.only_masks && second->data) {
         r.second = second->data + row * second->row_stride;
         if (!(r.second_is_f32 || type == w.in) ||
             second->column_stride != (r.second_is_f32 ? 4 : 2)) {
@@ -111,6 +112,8 @@ SD_INLINE void transform(way w, const run *r, const room *own, int count, const 
 #define LANES(constants) vf_load(own->constants + (w.by_column ? i + j * VL : 0))
     EACH (j, count)
         v[j] = load_until(w.in, x, i + j * VL, end, 0);
+    if (w.only_masks)
+        return;
     if (r->capped)
         EACH (j, count)
             v[j] = w.unwinds
@@ -176,40 +179,57 @@ SD_INLINE vf apply(way w, const run *r, const room *own, const char *x, float *z
     return max;
 }
 
-SD_INLINE void rows_as(softdot_dtype in, bool unwinds, const sd_softmax_math *math,
-                       const sd_panel *given, const sd_overlay *o, const float *gain, float *max) {
-    const way w = {in, false, unwinds};
+SD_INLINE void fill(float *z, int64_t i, int64_t end, vf value) {
+    for (; i + WAYS * VL <= end; i += WAYS * VL)
+        EACH (j, WAYS)
+            vf_store(z + i + j * VL, value);
+    for (; i + VL <= end; i += VL)
+        vf_store(z + i, value);
+}
+
+SD_INLINE void rows_as(softdot_dtype in, bool unwinds, bool only_masks, const sd_softmax_math *math,
+                       const sd_panel *given, const sd_overlay *overlay, const float *gain,
+                       float *max) {
+    const way w = {in, false, unwinds, only_masks};
     const sd_panel panel = *given;
+    const sd_overlay o = *overlay;
     /* What the sum would hold for vectors that are masked whole, and so skips. */
     const vf skipped = vf_set(math->log && !unwinds ? -INFINITY : 0);
+    vf each[VL] = {0};
     room own;
     for (int64_t row = 0; row < panel.rows; row++) {
-        const sd_softmax_factors *f = math->factors + (math->per_line ? row : 0);
-        const sd_kept kept = sd_kept_of(&panel, o->kept, row);
-        const run r = run_at(w, o, unwinds || math->per_line, row, panel.width, &own);
+        const sd_kept kept = sd_kept_of(&panel, o.kept, row);
+        const run r = run_at(w, &o, unwinds || math->per_line, row, panel.width, &own);
         float *z = panel.values + row * panel.pitch;
-        vf_store(own.gain, vf_set(unwinds ? gain[row] : f->early));
-        vf_store(own.cap_gain, vf_set(f->cap_gain));
-        const vf largest =
+        if (!only_masks) {
+            const sd_softmax_factors *f = math->factors + (math->per_line ? row : 0);
+            vf_store(own.gain, vf_set(unwinds ? gain[row] : f->early));
+            vf_store(own.cap_gain, vf_set(f->cap_gain));
+        }
+        each[row % VL] =
             apply(w, &r, &own, unwinds ? (char *)z : panel.data + row * panel.row_stride, z, kept);
-        if (!unwinds)
-            max[row] = vf_largest(largest);
-        for (int64_t i = 0; i + VL <= kept.first; i += VL)
-            vf_store(z + i, skipped);
-        for (int64_t i = sd_round_up(kept.end, VL); i < panel.pitch; i += VL)
-            vf_store(z + i, skipped);
+        if (!unwinds && (row % VL == VL - 1 || row == panel.rows - 1))
+            vf_store(max + row / VL * VL, reduce_each(BY_MAX, each));
+        if (o.kept) {
+            fill(z, 0, kept.first, skipped);
+            fill(z, sd_round_up(kept.end, VL), panel.pitch, skipped);
+        }
     }
 }
 
 static void row_logits(const sd_softmax_math *math, const sd_panel *panel, const sd_overlay *o,
                        const float *gain, float *max) {
-    gain ? rows_as(SOFTDOT_F32, true, math, panel, o, gain, max)
-         : SD_WITH_FLOAT_TYPE(math->in_type, rows_as, false, math, panel, o, gain, max);
+    if (gain)
+        rows_as(SOFTDOT_F32, true, false, math, panel, o, gain, max);
+    else if (o->capped || o->bias.data || math->per_line)
+        SD_WITH_FLOAT_TYPE(math->in_type, rows_as, false, false, math, panel, o, gain, max);
+    else
+        SD_WITH_FLOAT_TYPE(math->in_type, rows_as, false, true, math, panel, o, gain, max);
 }
 
 SD_INLINE void columns_as(bool unwinds, const sd_softmax_math *math, const sd_panel *given,
                           const sd_overlay *o, const float *gain, float *max) {
-    const way w = {SOFTDOT_F32, true, unwinds};
+    const way w = {SOFTDOT_F32, true, unwinds, false};
     const sd_panel panel = *given;
     const sd_kept *kept = o->kept;
     room own;
