@@ -36,7 +36,8 @@ softdot_status sd_read_struct(const void *given, void *defaults, size_t first_si
     if (!given)
         return SOFTDOT_OK;
     const size_t size = *(const size_t *)given, known = *(const size_t *)defaults;
-    if (size < first_size || size > MAX_STRUCT_SIZE)
+    /* Any other size is no struct's, and could end within a pointer. */
+    if (size < first_size || size > MAX_STRUCT_SIZE || size % _Alignof(size_t) != 0)
         return sd_fail(SOFTDOT_ERROR_ARGUMENT, "%s.size is %zu; initialise the struct with %s",
                        name, size, macro);
     /* New fields default to zero, so a newer program works here as long as it leaves them so. */

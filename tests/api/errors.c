@@ -276,6 +276,9 @@ static void bad_options(void) {
     REFUSED(softdot_softmax(target, &x, &y, &newer.known, NULL), ARGUMENT, "does not have");
     newer.later = 0;
     CHECK_OK(softdot_softmax(target, &x, &y, &newer.known, NULL));
+    newer.known.sink = &x;
+    newer.known.size = offsetof(softdot_softmax_options, sink) + 1; /* a part of that pointer */
+    REFUSED(softdot_softmax(target, &x, &y, &newer.known, NULL), ARGUMENT, "options.size");
     finish();
 }
 
