@@ -5,6 +5,9 @@
 
 cudaError_t sd_start_with(const sd_launch *l, const void *kernel, const void *args,
                           const void *more) {
+    /* CUDA refuses an empty grid. An empty tensor has one, and may still get a tensor scale. */
+    if (l->blocks[0] == 0)
+        return cudaSuccess;
     cudaError_t error = cudaSuccess;
     /* Always the same limit, so that threads which launch one kernel do not undo each other. */
     if (l->shared_bytes > DEFAULT_SHARED_LIMIT - SD_STATIC_SHARED)
