@@ -34,7 +34,7 @@ def test_a_run_writes_json(tmp_path):
 
 
 def test_the_published_page_follows_from_the_published_json(tmp_path):
-    page, published = tmp_path / "performance.md", (ROOT / "docs/performance.md").read_text()
+    page, published = tmp_path / "peer-tables.md", (ROOT / "docs/peer-tables.md").read_text()
     page.write_text(published.replace("| softmax f32", "| stale"))
     done = peers("--report", page, *sorted(ROOT.glob("docs/figures/*.json")))
     assert done.returncode == 0, done.stderr
