@@ -42,7 +42,7 @@ SD_INLINE float sd_nvfp4_inverse(uint32_t byte, float tensor_scale) {
     const sd_format f = sd_mx_format(SOFTDOT_E4M3);
     const float inverse = 1 / (tensor_scale * sd_nvfp4_lift(tensor_scale)) /
                           sd_decode_magnitude(byte, f.mantissa, f.bias);
-    return (byte != 0) & (tensor_scale != 0) ? inverse : 0;
+    return ((byte != 0) & (tensor_scale != 0)) ? inverse : 0;
 }
 
 /* The scale byte of a block of `plain` values; `amax` is as for sd_block_scale. */

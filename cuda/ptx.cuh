@@ -34,11 +34,11 @@ SD_DEVICE char *dynamic_shared() {
     return reinterpret_cast<char *>(dynamic_shared_memory);
 }
 
-/* Within 2 units in the last place; results below 2^-126 are zero. */
 SD_DEVICE void prefetch_to_l2(const void *global) {
     asm volatile("prefetch.global.L2 [%0];" ::"l"(global));
 }
 
+/* Within 2 units in the last place; results below 2^-126 are zero. */
 SD_DEVICE float fast_exp2(float x) {
     float y;
     asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));

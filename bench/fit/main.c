@@ -9,10 +9,8 @@
 #include "bench/timing.h"
 
 #define PRODUCTS 150
-#define ORDERS 12 /* for each product */
-#define SLOWEST                                                                                    \
-    4.0 /* times the best estimate; a slower plan is never chosen, so it is not timed              \
-         */
+#define ORDERS 12   /* for each product */
+#define SLOWEST 4.0 /* times the best estimate; slower plans are not worth timing */
 #define LARGEST 16384
 #define MOST_ROWS 8192
 

@@ -248,7 +248,7 @@ SD_INLINE void columns_as(bool unwinds, const sd_softmax_math *math, const sd_pa
         apply(w, &r, &own, (const char *)z, z, (sd_kept){0, (int32_t)width});
 #pragma omp simd
         for (int64_t c = 0; c < (kept ? width : 0); c++)
-            z[c] = (row >= kept[c].first) & (row < kept[c].end) ? z[c] : unwinds ? 0 : -INFINITY;
+            z[c] = ((row >= kept[c].first) & (row < kept[c].end)) ? z[c] : unwinds ? 0 : -INFINITY;
         for (int64_t c = 0; c < panel.pitch && !unwinds; c += VL)
             vf_store(max + c, vf_max(vf_load(max + c), vf_load(z + c)));
     }

@@ -1,4 +1,4 @@
-/* Writes the tokens of the fused or the streaming kernel, of any type and layout, as a bf16 panel.
+/* Writes the tokens of the wgmma or the streaming kernel, of any type and layout, as a bf16 panel.
  * An f16 or f32 token takes a column for each plane.
  *
  * The streaming kernel's is [batch][tile][columns][K, in whole steps].

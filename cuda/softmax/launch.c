@@ -105,14 +105,15 @@ static cudaError_t launch_split(sd_launch l, sd_softmax_args *args, const sd_sof
                                 float2 *workspace) {
     sd_cuda_plan *plan = &args->plan;
     const int64_t lines = args->p.lines.count;
-    const int count = o->stage == SD_READS_STATS ? 0 : (int)plan->segments;
+    const bool measures = o->stage != SD_READS_STATS;
+    const int count = measures ? (int)plan->segments : 0;
     args->partials = interleaves(plan) ? (sd_split_partials){workspace, 1, lines, count}
                                        : (sd_split_partials){workspace, count, 1, count};
     args->merged = workspace + lines * count;
     args->limbs = o->reproducible ? workspace + lines * (count + 1) : NULL;
     args->phase = sd_first_phase(o);
-    cudaError_t error = count ? sd_start_with(&l, kernel_of(args, o), args, o) : cudaSuccess;
-    l.early = count > 0;
+    cudaError_t error = measures ? sd_start_with(&l, kernel_of(args, o), args, o) : cudaSuccess;
+    l.early = measures;
     if (plan->premerge && error == cudaSuccess) {
         error = launch_merge(l, *args, o);
         args->partials = (sd_split_partials){args->merged, 1, 1, 1};

@@ -167,7 +167,8 @@ static sd_cuda_plan plan_any_strides(const sd_gpu *gpu, const sd_softmax_problem
         return as_split(p, o, split);
     /* Larger blocks and narrower tiles are slower, but still beat reading again. */
     while (plan.segments > most) {
-        if (threads >= 512 && inner * bytes > (o->reproducible || gpu->max_cluster == 1 ? 16 : 32))
+        if (threads >= 512 && inner > 1 &&
+            inner * bytes > (o->reproducible || gpu->max_cluster == 1 ? 16 : 32))
             inner /= 2;
         else if (threads < 1024)
             threads *= 2;

@@ -54,7 +54,7 @@ static operand plain_operand(softdot_dtype dtype, shape s, layout l) {
     return o;
 }
 
-static void small_at_every_edge(void) {
+static void wgmma_small_at_every_edge(void) {
     for (int trial = 0; trial < (on_hopper() ? 147 : 0); trial++) {
         force(SMALL, 0, 0);
         const int64_t k = ONE_OF(32, 96, 128, 160, 672), batch = ONE_OF(1, 1, 2);
@@ -122,7 +122,7 @@ static void stream_at_every_edge(void) {
     force(PLANNED, 0, 0);
 }
 
-static void fused_at_every_edge(void) {
+static void wgmma_at_every_edge(void) {
     for (int trial = 0; trial < (on_hopper() ? 144 : 0); trial++) {
         const int columns = 32 << trial / MX_TYPES % 3;
         force(WGMMA, columns, (int)ONE_OF(1, 1, 2, 3, 8));
@@ -143,7 +143,7 @@ static void fused_at_every_edge(void) {
     force(PLANNED, 0, 0);
 }
 
-static void panels_at_every_edge(void) {
+static void cublas_at_every_edge(void) {
     const bool library = library_level();
     for (int trial = 0; trial < (library ? 147 : 0); trial++) {
         force(LIBRARY, 0, 0);
@@ -365,10 +365,10 @@ const test_case dot_kernel_cases[] = {
     CASE(every_route_rounds_a_bias_once),
     CASE(an_order_of_k_fixes_the_bits),
     CASE(each_kernel_once),
-    CASE(small_at_every_edge),
+    CASE(wgmma_small_at_every_edge),
     CASE(stream_at_every_edge),
-    CASE(fused_at_every_edge),
-    CASE(panels_at_every_edge),
+    CASE(wgmma_at_every_edge),
+    CASE(cublas_at_every_edge),
     CASE(long_sums_on_each_route),
     CASE(fast_precision),
     CASE(graphs_replay_the_same_bits),

@@ -31,10 +31,10 @@ typedef struct softmax_case {
     value_source *x, *dy;   /* going backward, x is y */
     value_source *expected; /* if set, the output is this, rounded to its type */
     overlay bias, mask;
-    bool causal, zero_empty, reproducible;
     double cap;
     int64_t window;
     overlay sink, line_scale;
+    bool causal, zero_empty, reproducible;
     bool logsumexp;    /* the call is that, or going backward its gradient */
     bool line_outputs; /* a softmax also gives its logsumexp, and a gradient that of any sink */
     bool dscale;       /* a gradient also gives that of the scale */

@@ -60,7 +60,8 @@ static void check_figures(shape s, softdot_softmax_options o, double sink, const
           out = make_array(SOFTDOT_F32, s, DENSE, OUTPUT);
     array extra = make_array(SOFTDOT_F32, SHAPE(1), DENSE, INPUT);
     array lines = make_array(SOFTDOT_F32, SHAPE(s.extent[0], 1), DENSE, OUTPUT);
-    for (int64_t i = 0; i < in.count; i++)
+    const int64_t count = s.extent[0] * s.extent[1];
+    for (int64_t i = 0; i < count; i++)
         set_value(&in, i, x[i]);
     set_value(&extra, 0, sink);
     const softdot_tensor views[] = {upload(&in), upload(&out), upload(&extra), upload(&lines)};
@@ -69,7 +70,7 @@ static void check_figures(shape s, softdot_softmax_options o, double sink, const
         CHECK_OK(softdot_softmax(target, &views[0], &views[1], &o, NULL));
         CHECK_OK(softdot_logsumexp(target, &views[0], &views[3], &o, NULL));
         download(&out), download(&lines);
-        for (int64_t i = 0; i < in.count; i++)
+        for (int64_t i = 0; i < count; i++)
             CHECK(fabs(get_value(&out, i) - y[i]) <= 2e-5 * y[i] + 1e-37,
                   "element %d is %.7g, not %.7g", (int)i, get_value(&out, i), y[i]);
         CHECK(fabs(get_value(&lines, lines.count - 1) - logsumexp) <= 1e-6 * fabs(logsumexp),

@@ -174,8 +174,9 @@ static void check_f64_gradient(bool log, double scale, double y0, double dy0, do
 }
 
 static void a_large_scale_restores_what_underflows(void) {
-    for (double scale = 0x1p60; scale > 1; scale /= 0x1p12)
+    for (int exponent = 60; exponent > 0; exponent -= 12)
         for (int slices = 0; slices <= 2; slices += 2) {
+            const double scale = ldexp(1, exponent);
             check_softmax((softmax_case){SHAPE(1, 2), 1, .backward = true, .scale = scale,
                                          .x = rare_then_likely, .dy = tiny_first,
                                          .slices = slices});

@@ -1,6 +1,6 @@
 /* cuBLASLt, loaded on first use if it is there. Nothing depends on it. */
-#ifndef SOFTDOT_CUDA_SCALED_DOT_BLAS_H
-#define SOFTDOT_CUDA_SCALED_DOT_BLAS_H
+#ifndef SOFTDOT_CUDA_SCALED_DOT_CUBLAS_CALLS_H
+#define SOFTDOT_CUDA_SCALED_DOT_CUBLAS_CALLS_H
 
 #include <cuda_runtime_api.h>
 

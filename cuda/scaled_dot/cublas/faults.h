@@ -1,8 +1,8 @@
 /* The faults in NVIDIA's cuBLAS release notes that softdot's calls could meet, each under its
  * number there. A version is 10000 * major + 100 * minor + patch, and a generation is the major
  * number of a compute capability. write_alpha avoids one more, CUB-10409. */
-#ifndef SOFTDOT_CUDA_SCALED_DOT_BLAS_FAULTS_H
-#define SOFTDOT_CUDA_SCALED_DOT_BLAS_FAULTS_H
+#ifndef SOFTDOT_CUDA_SCALED_DOT_CUBLAS_FAULTS_H
+#define SOFTDOT_CUDA_SCALED_DOT_CUBLAS_FAULTS_H
 
 #include <stdbool.h>
 #include <stdint.h>

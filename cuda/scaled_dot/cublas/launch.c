@@ -68,7 +68,7 @@ static cudaError_t fill_panel(sd_launch l, const sd_dot_problem *p, int view,
 
 /* p with its C at `memory`, and no bias. A panel of B has room for whole eights of rows, whose
  * products go unused. */
-static sd_dot_problem with_staged_c(const sd_dot_problem *p, char *memory, bool b_in_place) {
+static sd_dot_problem with_staged_c(const sd_dot_problem *p, void *memory, bool b_in_place) {
     sd_dot_problem q = *p;
     q.out = (sd_output){.c = {memory, SOFTDOT_F32, sd_staged_pitch(p->n), sizeof(float)}};
     q.batch.stride[0][SD_C] = p->m * q.out.c.row_stride;

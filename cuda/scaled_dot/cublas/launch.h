@@ -1,6 +1,6 @@
 /* The route through cuBLASLt: each operand is decoded to a panel, and cuBLASLt multiplies those. */
-#ifndef SOFTDOT_CUDA_SCALED_DOT_LIBRARY_H
-#define SOFTDOT_CUDA_SCALED_DOT_LIBRARY_H
+#ifndef SOFTDOT_CUDA_SCALED_DOT_CUBLAS_LAUNCH_H
+#define SOFTDOT_CUDA_SCALED_DOT_CUBLAS_LAUNCH_H
 
 #include "cuda/launch.h"
 

@@ -1,6 +1,6 @@
 /* One operand's way from global memory, through registers, to bf16 tiles in shared memory. */
-#ifndef SOFTDOT_CUDA_SCALED_DOT_TILE_CUH
-#define SOFTDOT_CUDA_SCALED_DOT_TILE_CUH
+#ifndef SOFTDOT_CUDA_SCALED_DOT_MMA_TILE_CUH
+#define SOFTDOT_CUDA_SCALED_DOT_MMA_TILE_CUH
 
 #include "cuda/row.cuh"
 
