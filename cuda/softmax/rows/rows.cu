@@ -5,10 +5,19 @@
 namespace sd {
 namespace {
 
+/* Other GPUs run fewer threads on a multiprocessor, and their assembler objects to this bound. */
+#if __CUDA_ARCH__ == 800 || __CUDA_ARCH__ == 900 || __CUDA_ARCH__ == 1000
+constexpr int most_blocks = 2; /* of 1024 threads */
+#else
+constexpr int most_blocks = 1;
+#endif
+
 /* A thread with at most 16 elements can do with 32 registers, so a multiprocessor runs all its
  * threads. */
 template <class Op, int Registers>
-constexpr int resident_blocks = (Op::views - 1) * Registers * 4 / bytes_of<Op::in> <= 16 ? 2 : 1;
+constexpr int resident_blocks = (Op::views - 1) * Registers * 4 / bytes_of<Op::in> <= 16
+                                    ? most_blocks
+                                    : 1;
 
 template <class Op, int Registers, sd_cuda_scope Scope>
 __global__ void __launch_bounds__(SD_THREAD_LIMIT(Op::backward, Registers),
