@@ -275,10 +275,12 @@ static void bad_options(void) {
     newer.known.size = sizeof newer;
     REFUSED(softdot_softmax(target, &x, &y, &newer.known, NULL), ARGUMENT, "does not have");
     newer.later = 0;
-    CHECK_OK(softdot_softmax(target, &x, &y, &newer.known, NULL));
     newer.known.sink = &x;
     newer.known.size = offsetof(softdot_softmax_options, sink) + 1; /* a part of that pointer */
     REFUSED(softdot_softmax(target, &x, &y, &newer.known, NULL), ARGUMENT, "options.size");
+    newer.known.sink = NULL;
+    newer.known.size = sizeof newer;
+    CHECK_OK(softdot_softmax(target, &x, &y, &newer.known, NULL));
     finish();
 }
 
