@@ -1,3 +1,3 @@
 softdot_add_objects(softdot_api
-    check.c context.c dispatch.c memory.c operand.c overlap.c quantize.c scaled_dot.c
-    softmax.c softmax_options.c tensor.c)
+    chain.c check.c context.c contraction.c dispatch.c memory.c operand.c overlap.c quantize.c
+    scaled_dot.c scaled_dot_backward.c softmax.c softmax_options.c tensor.c)

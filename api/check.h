@@ -32,6 +32,12 @@ SD_INLINE int64_t sd_view_units(const sd_view *view, int d) {
     return d == view->rank - 1 ? sd_units(view->dtype, view->shape[d]) : view->shape[d];
 }
 
+static inline void sd_swap_axes(sd_view *view, int first, int second) {
+    const int64_t extent = view->shape[first], stride = view->stride[first];
+    view->shape[first] = view->shape[second], view->stride[first] = view->stride[second];
+    view->shape[second] = extent, view->stride[second] = stride;
+}
+
 /* The size of a struct's first version, whose last field is `field`. */
 #define SD_SIZE_THROUGH(type, field) (offsetof(type, field) + sizeof(((type *)0)->field))
 

@@ -46,14 +46,10 @@ static softdot_status pick_device(const sd_call *call, sd_device **device) {
                    sd_place_name((sd_place){devices->home->backend, devices->home->index}));
 }
 
-static softdot_status check_workspace(const sd_call *call, const softdot_exec *exec, sd_place place,
+static softdot_status check_workspace(const sd_call *call, const sd_device *device, void *memory,
                                       size_t needed) {
-    if (exec->workspace_bytes < needed)
-        return sd_fail(SOFTDOT_ERROR_ARGUMENT,
-                       "exec.workspace_bytes is %zu, but this call needs %zu",
-                       exec->workspace_bytes, needed);
     const sd_view workspace = {.name = "exec.workspace",
-                               .data = exec->workspace,
+                               .data = memory,
                                .dtype = SOFTDOT_INT8,
                                .rank = 1,
                                .count = (int64_t)needed,
@@ -62,7 +58,7 @@ static softdot_status check_workspace(const sd_call *call, const softdot_exec *e
                                .high = (int64_t)needed};
     for (int v = 0; v < call->count; v++)
         SD_TRY(sd_check_apart(&workspace, &call->views[v]));
-    return check_place(call, place, exec->workspace, workspace.name);
+    return check_place(call, (sd_place){device->backend, device->index}, memory, workspace.name);
 }
 
 static softdot_status report_plan(softdot_plan *to, softdot_plan plan) {
@@ -88,45 +84,82 @@ static softdot_plan summary_of(sd_device *device, const sd_plan *plan) {
 }
 
 static void log_plan(const sd_call *call, softdot_plan plan) {
-    const sd_view *out = &call->views[0];
+    const sd_view *out = first_written(call) ? first_written(call) : &call->views[0];
     fprintf(stderr, "%s: %s %s on %s (%s), kernel %s, %zu bytes of workspace%s%s\n", call->function,
             sd_dtype_name(out->dtype), sd_list_text(out->rank, out->shape).text, plan.backend,
             plan.level, plan.kernel, plan.workspace_bytes, plan.fallback ? "; fallback: " : "",
             plan.fallback ? plan.fallback : "");
 }
 
-softdot_status sd_dispatch(const sd_call *call, const sd_problem *problem) {
+softdot_status sd_begin_call(const sd_call *call, sd_execution *e) {
     SD_TRY(sd_check_pointer(call->ctx, "ctx"));
-    softdot_exec exec = SOFTDOT_EXEC_INIT;
+    e->exec = (softdot_exec)SOFTDOT_EXEC_INIT;
     // NOLINTNEXTLINE(bugprone-sizeof-expression): the last field is a pointer
-    SD_TRY(sd_read_struct(call->exec, &exec, SD_SIZE_THROUGH(softdot_exec, dry_run), "exec",
+    SD_TRY(sd_read_struct(call->exec, &e->exec, SD_SIZE_THROUGH(softdot_exec, dry_run), "exec",
                           "SOFTDOT_EXEC_INIT"));
     SD_TRY(check_overlap(call));
+    e->empty = !first_written(call);
+    e->device = call->ctx->devices.home;
+    e->plan.kernel = "none", e->plan.fallback = NULL, e->plan.workspace_bytes = 0;
+    return e->empty ? SOFTDOT_OK : pick_device(call, &e->device);
+}
 
-    const bool empty = !first_written(call);
-    sd_device *device = call->ctx->devices.home;
-    sd_plan plan; /* its detail is the backend's to fill */
-    plan.kernel = "none", plan.fallback = NULL, plan.workspace_bytes = 0;
-    if (!empty) {
-        SD_TRY(pick_device(call, &device));
-        SD_TRY(device->backend->plan(device, problem, exec.stream, &plan));
+/* The caller's workspace, or memory from the caller's allocator. */
+static softdot_status find_workspace(const sd_call *call, const sd_execution *e, char **workspace) {
+    const size_t needed = bytes_needed(&e->plan);
+    if (e->exec.workspace && e->exec.workspace_bytes < needed)
+        return sd_fail(SOFTDOT_ERROR_ARGUMENT,
+                       "exec.workspace_bytes is %zu, but this call needs %zu",
+                       e->exec.workspace_bytes, needed);
+    char *memory =
+        e->exec.workspace ? e->exec.workspace : e->exec.allocate(e->exec.allocator, needed);
+    if (!memory)
+        return sd_fail(SOFTDOT_ERROR_OUT_OF_MEMORY, "exec.allocate has no %zu bytes of workspace",
+                       needed);
+    *workspace = memory + (-(uintptr_t)memory & (SD_ALIGNMENT - 1));
+    return check_workspace(call, e->device, memory, needed);
+}
+
+static softdot_status run_with_workspace(const sd_call *call, sd_execution *e, sd_work *work,
+                                         const void *argument) {
+    if (!e->plan.workspace_bytes)
+        return work(e, argument, NULL);
+    if (e->exec.workspace || e->exec.allocate) {
+        char *workspace = NULL;
+        SD_TRY(find_workspace(call, e, &workspace));
+        return work(e, argument, workspace);
     }
-    if (exec.dry_run)
-        return report_plan(exec.dry_run, summary_of(device, &plan));
+    const sd_backend *backend = e->device->backend;
+    sd_scratch scratch;
+    SD_TRY(backend->take_scratch(e->device, e->plan.workspace_bytes, e->exec.stream, &scratch));
+    const softdot_status status = work(e, argument, scratch.memory),
+                         returned = backend->return_scratch(e->device, scratch, e->exec.stream);
+    return status == SOFTDOT_OK ? returned : status;
+}
+
+softdot_status sd_finish_call(const sd_call *call, sd_execution *e, sd_work *work,
+                              const void *argument) {
+    if (e->exec.dry_run)
+        return report_plan(e->exec.dry_run, summary_of(e->device, &e->plan));
     if (call->ctx->verbose)
-        log_plan(call, summary_of(device, &plan));
-    if (empty)
+        log_plan(call, summary_of(e->device, &e->plan));
+    if (e->empty)
         return SOFTDOT_OK;
-
-    char *workspace = NULL;
-    if (plan.workspace_bytes && exec.workspace) {
-        SD_TRY(check_workspace(call, &exec, (sd_place){device->backend, device->index},
-                               bytes_needed(&plan)));
-        workspace = (char *)exec.workspace + (-(uintptr_t)exec.workspace & (SD_ALIGNMENT - 1));
-    }
-    const char *planned = plan.kernel;
-    SD_TRY(device->backend->run(device, problem, &plan, exec.stream, workspace));
-    if (call->ctx->verbose && plan.kernel != planned)
-        log_plan(call, summary_of(device, &plan));
+    const char *planned = e->plan.kernel;
+    SD_TRY(run_with_workspace(call, e, work, argument));
+    if (call->ctx->verbose && e->plan.kernel != planned)
+        log_plan(call, summary_of(e->device, &e->plan));
     return SOFTDOT_OK;
+}
+
+static softdot_status run_problem(sd_execution *e, const void *problem, char *workspace) {
+    return e->device->backend->run(e->device, problem, &e->plan, e->exec.stream, workspace);
+}
+
+softdot_status sd_dispatch(const sd_call *call, const sd_problem *problem) {
+    sd_execution e;
+    SD_TRY(sd_begin_call(call, &e));
+    if (!e.empty)
+        SD_TRY(e.device->backend->plan(e.device, problem, e.exec.stream, &e.plan));
+    return sd_finish_call(call, &e, run_problem, problem);
 }

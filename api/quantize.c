@@ -2,7 +2,7 @@
 #include <inttypes.h>
 
 #include "api/dispatch.h"
-#include "api/operand.h"
+#include "api/problems.h"
 #include "backends/loops.h"
 
 static void reduce(const sd_view *plain, const sd_checked_operand *q, sd_convert_problem *p) {
@@ -72,6 +72,11 @@ softdot_status softdot_quantize(const softdot_context *ctx, const softdot_tensor
     return sd_dispatch(&call, &problem);
 }
 
+void sd_make_dequantize(const sd_checked_operand *q, const sd_view *x, sd_problem *problem) {
+    *problem = (sd_problem){SD_DEQUANTIZE, .convert = {0}};
+    reduce(x, q, &problem->convert);
+}
+
 softdot_status softdot_dequantize(const softdot_context *ctx, const softdot_operand *q,
                                   const softdot_tensor *x,
                                   const softdot_dequantize_options *options,
@@ -79,15 +84,15 @@ softdot_status softdot_dequantize(const softdot_context *ctx, const softdot_oper
     sd_enter(__func__);
     sd_view views[4], *plain = &views[0];
     sd_checked_operand from = {&views[1], &views[2], &views[3], false};
-    SD_TRY(sd_check_operand(q, SD_OPERAND_NAMES("q"), SD_QUANTIZED_TYPES | SD_FLOAT_TYPES, &from));
+    SD_TRY(sd_check_operand(q, SD_OPERAND_NAMES("q"), SD_OPERAND_TYPES, &from));
     SD_TRY(sd_check_view(x, "x", SD_FLOAT_TYPES, plain));
     SD_TRY(sd_check_same_shape(plain, from.elements));
     softdot_dequantize_options o = SOFTDOT_DEQUANTIZE_OPTIONS_INIT;
     SD_TRY(sd_read_struct(options, &o, SD_SIZE_THROUGH(softdot_dequantize_options, size), "options",
                           "SOFTDOT_DEQUANTIZE_OPTIONS_INIT"));
 
-    sd_problem problem = {SD_DEQUANTIZE, .convert = {0}};
-    reduce(plain, &from, &problem.convert);
+    sd_problem problem;
+    sd_make_dequantize(&from, plain, &problem);
     const sd_call call = {__func__, ctx, exec, views, .outputs = 1, .count = 4};
     return sd_dispatch(&call, &problem);
 }

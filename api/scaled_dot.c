@@ -2,9 +2,7 @@
 #include <inttypes.h>
 
 #include "api/dispatch.h"
-#include "api/operand.h"
-
-#define OPERAND_TYPES (SD_QUANTIZED_TYPES | SD_FLOAT_TYPES)
+#include "api/problems.h"
 
 /* Axes are counted from the end here, as broadcasting aligns them: 1 is the last. */
 static int64_t extent_at(const sd_view *view, int back) {
@@ -15,7 +13,7 @@ static int64_t stride_at(const sd_view *view, int back) {
     return back <= view->rank ? view->stride[view->rank - back] : 0;
 }
 
-static softdot_status check_shapes(const sd_view *a, const sd_view *b, const sd_view *c) {
+softdot_status sd_check_dot_shapes(const sd_view *a, const sd_view *b, const sd_view *c) {
     if (a->rank < 2 || b->rank < 2)
         return sd_fail(SOFTDOT_ERROR_ARGUMENT, "%s has rank 1, but must have shape [..., rows, K]",
                        a->rank < 2 ? a->name : b->name);
@@ -67,7 +65,10 @@ static sd_grid grid_of(const sd_view *view) {
                      extent_at(view, 1) > 1 ? stride_at(view, 1) : sd_unit_bytes(view->dtype)};
 }
 
-static void reduce(const sd_view *views, sd_dot_problem *p) {
+void sd_make_dot(const sd_view *views, const sd_checked_operand *a, const sd_checked_operand *b,
+                 bool fast, sd_problem *problem) {
+    *problem = (sd_problem){SD_SCALED_DOT, .dot = {sd_matrix_of(a), sd_matrix_of(b), .fast = fast}};
+    sd_dot_problem *p = &problem->dot;
     const sd_view *c = &views[SD_C];
     p->m = extent_at(c, 2);
     p->n = extent_at(c, 1);
@@ -83,6 +84,19 @@ static void reduce(const sd_view *views, sd_dot_problem *p) {
     fold_batch_into_rows(p);
 }
 
+softdot_status sd_read_dot_options(const softdot_scaled_dot_options *given,
+                                   softdot_scaled_dot_options *o) {
+    *o = (softdot_scaled_dot_options)SOFTDOT_SCALED_DOT_OPTIONS_INIT;
+    SD_TRY(sd_read_struct(given, o, SD_SIZE_THROUGH(softdot_scaled_dot_options, precision),
+                          "options", "SOFTDOT_SCALED_DOT_OPTIONS_INIT"));
+    if (o->precision != SOFTDOT_PRECISION_EXACT && o->precision != SOFTDOT_PRECISION_FAST)
+        return sd_fail(SOFTDOT_ERROR_ARGUMENT,
+                       "options.precision is %" PRId64
+                       ", but must be SOFTDOT_PRECISION_EXACT or SOFTDOT_PRECISION_FAST",
+                       o->precision);
+    return SOFTDOT_OK;
+}
+
 softdot_status softdot_scaled_dot(const softdot_context *ctx, const softdot_operand *a,
                                   const softdot_operand *b, const softdot_tensor *c,
                                   const softdot_scaled_dot_options *options,
@@ -92,27 +106,20 @@ softdot_status softdot_scaled_dot(const softdot_context *ctx, const softdot_oper
     sd_checked_operand left = {&views[SD_A], &views[SD_A_SCALES], &views[SD_A_TENSOR_SCALE], false};
     sd_checked_operand right = {&views[SD_B], &views[SD_B_SCALES], &views[SD_B_TENSOR_SCALE],
                                 false};
-    SD_TRY(sd_check_operand(a, SD_OPERAND_NAMES("a"), OPERAND_TYPES, &left));
-    SD_TRY(sd_check_operand(b, SD_OPERAND_NAMES("b"), OPERAND_TYPES, &right));
+    SD_TRY(sd_check_operand(a, SD_OPERAND_NAMES("a"), SD_OPERAND_TYPES, &left));
+    SD_TRY(sd_check_operand(b, SD_OPERAND_NAMES("b"), SD_OPERAND_TYPES, &right));
     SD_TRY(sd_check_view(c, "c", SD_FLOAT_TYPES, &views[SD_C]));
-    SD_TRY(check_shapes(&views[SD_A], &views[SD_B], &views[SD_C]));
-    softdot_scaled_dot_options o = SOFTDOT_SCALED_DOT_OPTIONS_INIT;
-    SD_TRY(sd_read_struct(options, &o, SD_SIZE_THROUGH(softdot_scaled_dot_options, precision),
-                          "options", "SOFTDOT_SCALED_DOT_OPTIONS_INIT"));
-    if (o.precision != SOFTDOT_PRECISION_EXACT && o.precision != SOFTDOT_PRECISION_FAST)
-        return sd_fail(SOFTDOT_ERROR_ARGUMENT,
-                       "options.precision is %" PRId64
-                       ", but must be SOFTDOT_PRECISION_EXACT or SOFTDOT_PRECISION_FAST",
-                       o.precision);
+    SD_TRY(sd_check_dot_shapes(&views[SD_A], &views[SD_B], &views[SD_C]));
+    softdot_scaled_dot_options o;
+    SD_TRY(sd_read_dot_options(options, &o));
     views[SD_C_BIAS] = (sd_view){.name = NULL};
     if (o.bias) {
         SD_TRY(sd_check_view(o.bias, "options.bias", SD_FLOAT_TYPES, &views[SD_C_BIAS]));
         SD_TRY(sd_broadcast(&views[SD_C_BIAS], &views[SD_C]));
     }
 
-    sd_problem problem = {SD_SCALED_DOT, .dot = {sd_matrix_of(&left), sd_matrix_of(&right),
-                                                 .fast = o.precision == SOFTDOT_PRECISION_FAST}};
-    reduce(views, &problem.dot);
+    sd_problem problem;
+    sd_make_dot(views, &left, &right, o.precision == SOFTDOT_PRECISION_FAST, &problem);
     const sd_call call = {__func__, ctx, exec, views, .outputs = 1, .count = SD_DOT_VIEWS};
     return sd_dispatch(&call, &problem);
 }

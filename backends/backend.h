@@ -22,7 +22,8 @@ typedef struct sd_device {
     int index;
     const char *level; /* this and the description are known after the backend's `describe` */
     char description[192];
-    int threads; /* of the host; 0 for other devices */
+    int threads;          /* of the host; 0 for other devices */
+    int64_t buffer_bytes; /* the size of a buffer through which one problem feeds the next */
 } sd_device;
 
 typedef struct sd_plan {
@@ -31,6 +32,11 @@ typedef struct sd_plan {
     size_t workspace_bytes;
     _Alignas(int64_t) unsigned char detail[320]; /* the backend's own plan */
 } sd_plan;
+
+typedef struct sd_scratch {
+    void *memory; /* aligned to SD_ALIGNMENT */
+    void *block;  /* the backend's own record of it */
+} sd_scratch;
 
 /* A function that fails has called sd_fail. */
 typedef struct sd_backend {
@@ -48,14 +54,21 @@ typedef struct sd_backend {
     softdot_status (*free)(sd_device *device, void *memory);
     softdot_status (*copy)(sd_device *device, void *to, const void *from, size_t bytes,
                            void *stream);
+    softdot_status (*set_byte)(sd_device *device, char *to, uint8_t value,
+                               void *stream); /* queued */
     softdot_status (*synchronize)(sd_device *device, void *stream);
+
+    /* The memory serves the work that is queued on `stream` between these two. */
+    softdot_status (*take_scratch)(sd_device *device, size_t bytes, void *stream,
+                                   sd_scratch *scratch);
+    softdot_status (*return_scratch)(sd_device *device, sd_scratch scratch, void *stream);
 
     /* Every problem has a plan, unless the device cannot be used at all. Planning touches no data.
      */
     softdot_status (*plan)(sd_device *device, const sd_problem *problem, void *stream,
                            sd_plan *plan);
-    /* `workspace` holds the plan's bytes, or is NULL for the backend to allocate them. A backend
-     * that has to depart from the plan changes its kernel and fallback. */
+    /* `workspace` holds the plan's bytes. A backend that has to depart from the plan changes its
+     * kernel and fallback. */
     softdot_status (*run)(sd_device *device, const sd_problem *problem, sd_plan *plan, void *stream,
                           void *workspace);
 } sd_backend;

@@ -6,6 +6,8 @@
 #include "cpu/device.h"
 #include "cpu/team.h"
 
+#define BUFFER_BYTES (4 << 20) /* the next step still finds that much in the cache */
+
 extern const sd_backend sd_cpu_backend;
 
 _Static_assert(sizeof(sd_cpu_plan) <= sizeof((sd_plan *)0)->detail, "the plan must fit");
@@ -22,7 +24,7 @@ static softdot_status cpu_open(int index, const sd_caps *caps, sd_device **devic
     sd_cpu_select_kernels(caps->max_isa, &cpu->kernels);
     cpu->topology = sd_host_topology();
     const int threads = sd_thread_limit(caps->threads, cpu->topology->cores);
-    cpu->base = (sd_device){&sd_cpu_backend, index, cpu->kernels.level, "", threads};
+    cpu->base = (sd_device){&sd_cpu_backend, index, cpu->kernels.level, "", threads, BUFFER_BYTES};
     snprintf(cpu->base.description, sizeof cpu->base.description, "cpu: %s, %s, %d thread%s",
              cpu->topology->model, cpu->kernels.level, threads, threads > 1 ? "s" : "");
     *device = &cpu->base;
@@ -55,10 +57,33 @@ static softdot_status cpu_copy(sd_device *device, void *to, const void *from, si
     return SOFTDOT_OK;
 }
 
+static softdot_status cpu_set_byte(sd_device *device, char *to, uint8_t value, void *stream) {
+    return cpu_copy(device, to, &value, 1, stream);
+}
+
 static softdot_status cpu_synchronize(sd_device *device, void *stream) {
     (void)device;
     (void)stream;
     return SOFTDOT_OK;
+}
+
+/* Aligned by hand: aligned_alloc leaves fragments that keep the next call from reusing the pages,
+ * and fresh pages cost more than a small call. */
+static softdot_status cpu_take_scratch(sd_device *device, size_t bytes, void *stream,
+                                       sd_scratch *scratch) {
+    (void)device;
+    (void)stream;
+    char *block = malloc(bytes + SD_ALIGNMENT);
+    if (!block)
+        return sd_fail(SOFTDOT_ERROR_OUT_OF_MEMORY, "cannot allocate %zu bytes of workspace",
+                       bytes);
+    *scratch = (sd_scratch){block + (-(uintptr_t)block & (SD_ALIGNMENT - 1)), block};
+    return SOFTDOT_OK;
+}
+
+static softdot_status cpu_return_scratch(sd_device *device, sd_scratch scratch, void *stream) {
+    (void)stream;
+    return cpu_free(device, scratch.block);
 }
 
 static softdot_status cpu_plan(sd_device *device, const sd_problem *problem, void *stream,
@@ -87,20 +112,9 @@ static void run_job(const void *argument) {
 static softdot_status cpu_run(sd_device *device, const sd_problem *problem, sd_plan *plan,
                               void *stream, void *workspace) {
     (void)stream;
-    /* Aligned by hand: aligned_alloc leaves fragments that keep the next call from reusing the
-     * pages, and fresh pages cost more than a small call. */
-    char *own = NULL;
-    if (!workspace && plan->workspace_bytes) {
-        own = malloc(plan->workspace_bytes + SD_ALIGNMENT);
-        if (!own)
-            return sd_fail(SOFTDOT_ERROR_OUT_OF_MEMORY, "cannot allocate %zu bytes of workspace",
-                           plan->workspace_bytes);
-        workspace = own + (-(uintptr_t)own & (SD_ALIGNMENT - 1));
-    }
     const sd_cpu_job job = {&((const sd_cpu *)device)->kernels, problem, (const void *)plan->detail,
                             workspace};
     sd_with_team(job.plan->threads, device->threads, run_job, &job);
-    free(own);
     return SOFTDOT_OK;
 }
 
@@ -111,7 +125,10 @@ const sd_backend sd_cpu_backend = {
     .alloc = cpu_alloc,
     .free = cpu_free,
     .copy = cpu_copy,
+    .set_byte = cpu_set_byte,
     .synchronize = cpu_synchronize,
+    .take_scratch = cpu_take_scratch,
+    .return_scratch = cpu_return_scratch,
     .plan = cpu_plan,
     .run = cpu_run,
 };

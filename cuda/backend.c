@@ -10,6 +10,8 @@
 #include "cuda/scratch.h"
 #include "cuda/survey.h"
 
+#define BUFFER_BYTES (64 << 20) /* a step on that much takes far longer than its launch */
+
 extern const sd_backend sd_cuda_backend;
 
 typedef struct gpu_device {
@@ -73,7 +75,8 @@ static softdot_status report(cudaError_t error, const sd_device *device, const c
     } while (0)
 
 static softdot_status cuda_open(int index, const sd_caps *caps, sd_device **device) {
-    gpu_device own = {.base = {.backend = &sd_cuda_backend, .index = index}};
+    gpu_device own = {
+        .base = {.backend = &sd_cuda_backend, .index = index, .buffer_bytes = BUFFER_BYTES}};
     struct cudaDeviceProp properties;
     SD_TRY(report(cudaGetDeviceProperties(&properties, index), &own.base, "describe itself"));
     snprintf(own.name, sizeof own.name, "%.100s", properties.name);
@@ -142,8 +145,23 @@ static softdot_status cuda_copy(sd_device *device, void *to, const void *from, s
     RETURN_IN_CONTEXT(device, stream, "copy", copy_and_wait(to, from, bytes, stream));
 }
 
+static softdot_status cuda_set_byte(sd_device *device, char *to, uint8_t value, void *stream) {
+    RETURN_IN_CONTEXT(device, stream, "queue the work", cudaMemsetAsync(to, value, 1, stream));
+}
+
 static softdot_status cuda_synchronize(sd_device *device, void *stream) {
     RETURN_IN_CONTEXT(device, stream, "finish its queued work", cudaStreamSynchronize(stream));
+}
+
+static softdot_status cuda_take_scratch(sd_device *device, size_t bytes, void *stream,
+                                        sd_scratch *scratch) {
+    RETURN_IN_CONTEXT(
+        device, stream, "allocate workspace",
+        sd_take_scratch(&((gpu_device *)device)->scratch, visit.context, bytes, stream, scratch));
+}
+
+static softdot_status cuda_return_scratch(sd_device *device, sd_scratch scratch, void *stream) {
+    RETURN_IN_CONTEXT(device, stream, "free workspace", sd_return_scratch(scratch, stream));
 }
 
 static cudaError_t plan_in_context(gpu_device *device, unsigned long long context,
@@ -176,35 +194,24 @@ static softdot_status cuda_plan(sd_device *device, const sd_problem *problem, vo
                       plan_in_context((gpu_device *)device, visit.context, problem, plan));
 }
 
-static cudaError_t run_in_context(gpu_device *device, unsigned long long context,
-                                  const sd_problem *problem, sd_plan *plan, cudaStream_t stream,
+static cudaError_t run_in_context(const sd_problem *problem, sd_plan *plan, cudaStream_t stream,
                                   void *workspace) {
     planned own;
     memcpy(&own, plan->detail, sizeof own);
-    sd_scratch scratch = {workspace, NULL};
-    const bool borrows = plan->workspace_bytes && !workspace;
-    cudaError_t error = borrows ? sd_take_scratch(&device->scratch, context, plan->workspace_bytes,
-                                                  stream, &scratch)
-                                : cudaSuccess;
-    if (error != cudaSuccess)
+    const cudaError_t error = sd_cuda_launch(&own.gpu, problem, &own.plan, stream, workspace);
+    if (error != SD_LIBRARY_REFUSED)
         return error;
-    error = sd_cuda_launch(&own.gpu, problem, &own.plan, stream, scratch.memory);
     /* cuBLASLt can still refuse now. The kernel that takes any product then does all of it. */
-    if (error == SD_LIBRARY_REFUSED) {
-        own.plan = sd_mma_geometry(&own.gpu, &problem->dot);
-        plan->kernel = sd_cuda_variant_of(&own.plan)->name;
-        plan->fallback = "cuBLASLt refused to run the algorithm that it had offered";
-        error = sd_cuda_launch(&own.gpu, problem, &own.plan, stream, NULL);
-    }
-    const cudaError_t returned = borrows ? sd_return_scratch(scratch, stream) : cudaSuccess;
-    return error == cudaSuccess ? returned : error;
+    own.plan = sd_mma_geometry(&own.gpu, &problem->dot);
+    plan->kernel = sd_cuda_variant_of(&own.plan)->name;
+    plan->fallback = "cuBLASLt refused to run the algorithm that it had offered";
+    return sd_cuda_launch(&own.gpu, problem, &own.plan, stream, NULL);
 }
 
 static softdot_status cuda_run(sd_device *device, const sd_problem *problem, sd_plan *plan,
                                void *stream, void *workspace) {
-    RETURN_IN_CONTEXT(
-        device, stream, "queue the work",
-        run_in_context((gpu_device *)device, visit.context, problem, plan, stream, workspace));
+    RETURN_IN_CONTEXT(device, stream, "queue the work",
+                      run_in_context(problem, plan, stream, workspace));
 }
 
 const sd_backend sd_cuda_backend = {
@@ -216,7 +223,10 @@ const sd_backend sd_cuda_backend = {
     .alloc = cuda_alloc,
     .free = cuda_free,
     .copy = cuda_copy,
+    .set_byte = cuda_set_byte,
     .synchronize = cuda_synchronize,
+    .take_scratch = cuda_take_scratch,
+    .return_scratch = cuda_return_scratch,
     .plan = cuda_plan,
     .run = cuda_run,
 };

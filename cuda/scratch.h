@@ -10,6 +10,8 @@
 #include <pthread.h>
 #include <stdbool.h>
 
+#include "backends/backend.h"
+
 typedef struct sd_scratch_source {
     int device;
     bool pools;
@@ -18,16 +20,11 @@ typedef struct sd_scratch_source {
     bool used_blocks;
 } sd_scratch_source;
 
-typedef struct sd_scratch {
-    void *memory;
-    struct sd_scratch_block *block; /* NULL if the memory is the pool's */
-} sd_scratch;
-
 void sd_open_scratch_source(sd_scratch_source *source, int device, bool pools);
 void sd_close_scratch_source(sd_scratch_source *source);
 
 /* The memory serves work that is queued on `stream` between these two. `context` is the number of
- * the current context. */
+ * the current context. The scratch's block is NULL if the memory is the pool's. */
 cudaError_t sd_take_scratch(sd_scratch_source *source, unsigned long long context, size_t bytes,
                             cudaStream_t stream, sd_scratch *scratch);
 cudaError_t sd_return_scratch(sd_scratch scratch, cudaStream_t stream);

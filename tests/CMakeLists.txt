@@ -3,7 +3,8 @@ add_executable(softdot-tests
     api/allocations.c api/contexts.c api/errors.c api/properties.c api/threads.c
     cpu/fma.c cpu/topology.c
     cuda/pinned_plans.c cuda/planner.c cuda/scheduler.c ../bench/fit/solve.c
-    mx/conversion.c mx/operand.c mx/product.c mx/quantize.c mx/scaled_dot.c mx/storage.c
+    mx/conversion.c mx/gradients.c mx/operand.c mx/product.c mx/quantize.c mx/scaled_dot.c
+    mx/storage.c
     softmax/check.c softmax/expected.c softmax/large.c softmax/logits.c softmax/masks.c softmax/random.c
     softmax/reproducible.c softmax/shapes.c softmax/slices.c softmax/thresholds.c softmax/values.c)
 target_include_directories(softdot-tests PRIVATE ${PROJECT_SOURCE_DIR})
@@ -46,7 +47,8 @@ function(softdot_add_groups name)
 endfunction()
 
 set(options softmax_logits softmax_masks softmax_slices softmax_reproducible storage storage_products)
-set(operations softmax_values softmax_shapes softmax_thresholds quantize scaled_dot properties ${options})
+set(operations softmax_values softmax_shapes softmax_thresholds quantize scaled_dot dot_gradients
+    properties ${options})
 
 set(levels portable avx2 avx512)
 if(TARGET softdot_cpu_neon)
@@ -93,8 +95,8 @@ if(softdot_has_CUDA)
     softdot_add_groups(cuda TARGET cuda GROUPS softmax_large softmax_long_sums LABELS gpu large)
     softdot_add_groups(sm80 TARGET cuda GROUPS ${operations} streams exact_sums LABELS gpu
                        ENVIRONMENT SOFTDOT_MAX_ARCH=sm80)
-    softdot_add_groups(no_cublas TARGET cuda GROUPS scaled_dot storage_products dot_kernels LABELS gpu
-                       ENVIRONMENT SOFTDOT_CUBLAS=0)
+    softdot_add_groups(no_cublas TARGET cuda GROUPS scaled_dot storage_products dot_gradients dot_kernels
+                       LABELS gpu ENVIRONMENT SOFTDOT_CUBLAS=0)
     softdot_add_groups(ptx TARGET cuda GROUPS ${operations} LABELS gpu
                        ENVIRONMENT CUDA_FORCE_PTX_JIT=1)
     softdot_add_groups(jit TARGET cuda GROUPS ptx_only LABELS gpu ENVIRONMENT CUDA_FORCE_JIT=1)

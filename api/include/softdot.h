@@ -204,10 +204,14 @@ typedef struct softdot_exec {
     size_t workspace_bytes;
     /* If set, the call checks its arguments, fills in this plan and touches no data. */
     softdot_plan *dry_run;
+    /* Optional: a call that needs scratch and has no workspace asks this for it, once, and fails if
+     * it returns NULL. After the call, the caller frees the memory in stream order. */
+    void *(*allocate)(void *allocator, size_t bytes);
+    void *allocator;
 } softdot_exec;
 
 #define SOFTDOT_EXEC_INIT                                                                          \
-    { sizeof(softdot_exec), NULL, NULL, 0, NULL }
+    { sizeof(softdot_exec), NULL, NULL, 0, NULL, NULL, NULL }
 
 /* ---- Softmax ---- */
 
@@ -483,6 +487,22 @@ SOFTDOT_API softdot_status softdot_scaled_dot(const softdot_context *ctx, const 
                                               const softdot_operand *b, const softdot_tensor *c,
                                               const softdot_scaled_dot_options *options,
                                               const softdot_exec *exec);
+
+/* The gradients of softdot_scaled_dot, from that of c:
+ *
+ *     da = dc times b        db = the transpose of dc times a        dbias = dc
+ *
+ * Each is summed over the axes along which its input was broadcast, so it has that input's shape.
+ * Each is F32, F16 or BF16, or NULL if it is not wanted. Only db needs a, and only da needs b: an
+ * operand that is not needed may be NULL. options.bias is not read.
+ *
+ * A quantised operand is decoded a panel at a time, so the workspace does not grow with it.
+ */
+SOFTDOT_API softdot_status softdot_scaled_dot_backward(
+    const softdot_context *ctx, const softdot_operand *a, const softdot_operand *b,
+    const softdot_tensor *dc, const softdot_tensor *da, const softdot_tensor *db,
+    const softdot_tensor *dbias, const softdot_scaled_dot_options *options,
+    const softdot_exec *exec);
 
 /* ---- Memory ----
  *

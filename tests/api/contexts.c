@@ -98,6 +98,18 @@ static void auto_runs_where_the_data_lives(void) {
     softdot_destroy(ctx);
 }
 
+typedef struct loan {
+    void *memory;
+    int requests;
+    size_t bytes;
+} loan;
+
+static void *lend(void *allocator, size_t bytes) {
+    loan *l = allocator;
+    l->requests++, l->bytes = bytes;
+    return l->memory;
+}
+
 static void a_callers_workspace_is_enough(void) {
     const shape s = SHAPE(3000000);
     array x = make_array(SOFTDOT_F32, s, DENSE, INPUT),
@@ -113,7 +125,8 @@ static void a_callers_workspace_is_enough(void) {
 
     array workspace =
         make_array(SOFTDOT_INT8, SHAPE((int64_t)plan.workspace_bytes), SHIFTED, OUTPUT);
-    exec = (softdot_exec){sizeof exec, NULL, from.data, plan.workspace_bytes, NULL};
+    exec = (softdot_exec){sizeof exec, .workspace = from.data,
+                          .workspace_bytes = plan.workspace_bytes};
     CHECK(softdot_softmax(target, &from, &to, NULL, &exec) == SOFTDOT_ERROR_ARGUMENT,
           "x served as workspace");
     exec.workspace = upload(&workspace).data;
@@ -122,6 +135,16 @@ static void a_callers_workspace_is_enough(void) {
               strstr(softdot_last_error(), "exec.workspace_bytes"),
           "a short workspace was accepted");
     check_unchanged(&y);
+
+    loan none = {NULL, 0, 0}, enough = {exec.workspace, 0, 0};
+    softdot_exec lent = {sizeof lent, .allocate = lend, .allocator = &none};
+    CHECK(softdot_softmax(target, &from, &to, NULL, &lent) == SOFTDOT_ERROR_OUT_OF_MEMORY,
+          "an allocator's refusal was ignored");
+    check_unchanged(&y);
+    lent.allocator = &enough;
+    CHECK_OK(softdot_softmax(target, &from, &to, NULL, &lent));
+    CHECK(enough.requests == 1 && enough.bytes == plan.workspace_bytes,
+          "the allocator had %d requests, the last for %zu bytes", enough.requests, enough.bytes);
 
     exec.workspace_bytes++;
     CHECK_OK(softdot_softmax(target, &from, &to, NULL, &exec));

@@ -42,10 +42,21 @@ static softdot_operand weights_of(const workload *w, int call) {
     return q;
 }
 
+static softdot_status queue_gradients(const workload *w, int call, const softdot_exec *exec) {
+    const softdot_operand b = weights_of(w, 6);
+    const softdot_tensor dc = softdot_matrix(input, SOFTDOT_BF16, 100, ROWS),
+                         da = softdot_matrix(slot(w, call), SOFTDOT_BF16, 100, DEPTH),
+                         dbias =
+                             softdot_matrix(slot(w, call) + SLOT_BYTES / 2, SOFTDOT_F32, 1, ROWS);
+    return softdot_scaled_dot_backward(w->ctx, NULL, &b, &dc, &da, NULL, &dbias, NULL, exec);
+}
+
 softdot_status queue_call(const workload *w, int call) {
     const softdot_exec exec = {.size = sizeof exec, .stream = w->stream};
     if (call < 6)
         return queue_softmax(w, call, &exec);
+    if (call == 13)
+        return queue_gradients(w, call, &exec);
     const softdot_operand q = weights_of(w, call == 7 || call == 8 || call == 12 ? 7 : 6);
     const softdot_tensor x =
         softdot_matrix(call == 8 ? slot(w, call) : input, SOFTDOT_BF16, ROWS, DEPTH);

@@ -9,7 +9,7 @@
 
 #define CHECK_CUDA(call) CHECK((call) == cudaSuccess, "%s", cudaGetErrorString(cudaGetLastError()))
 
-enum { WORKLOAD_CALLS = 13 };
+enum { WORKLOAD_CALLS = 14 };
 
 typedef struct workload {
     const softdot_context *ctx;

@@ -14,8 +14,8 @@ extern const test_case softmax_value_cases[], softmax_shape_cases[], softmax_thr
     scaled_dot_cases[], error_cases[], context_cases[], thread_cases[], fork_cases[], fma_cases[],
     topology_cases[], planner_cases[], pinned_plan_cases[], stream_cases[], softmax_kernel_cases[],
     property_cases[], allocation_cases[], dot_kernel_cases[], option_kernel_cases[],
-    gpu_allocation_cases[], storage_cases[], storage_product_cases[], exact_sum_cases[],
-    gpu_surroundings_cases[], ptx_only_cases[];
+    gpu_allocation_cases[], storage_cases[], storage_product_cases[], dot_gradient_cases[],
+    exact_sum_cases[], gpu_surroundings_cases[], ptx_only_cases[];
 
 static const struct {
     const char *name;
@@ -34,6 +34,7 @@ static const struct {
     {"scaled_dot", scaled_dot_cases},
     {"storage", storage_cases},
     {"storage_products", storage_product_cases},
+    {"dot_gradients", dot_gradient_cases},
     {"properties", property_cases},
     {"allocations", allocation_cases},
     {"errors", error_cases},

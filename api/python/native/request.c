@@ -86,7 +86,7 @@ static softdot_status call_softmax(const softdot_context *ctx, request *r,
 
 static softdot_status call(const softdot_context *ctx, request *r, softdot_operand *q) {
     softdot_tensor *t = r->arrays;
-    const softdot_exec exec = {sizeof exec, r->stream, NULL, 0, r->dry_run};
+    const softdot_exec exec = {sizeof exec, r->stream, .dry_run = r->dry_run};
     const int32_t choice = (int32_t)(r->options[0] & CHOICE);
     const bool keep = r->op == QUANTIZE && optional(&t[1]);
     if (keep)

@@ -1,0 +1,27 @@
+/* A call that is a chain of other problems, which pass their results on through scratch memory.
+ *
+ * The function that lists the steps runs twice. The first time the steps are only planned, which
+ * tells how much scratch the chain needs, and nothing is written. The second time they run. */
+#ifndef SOFTDOT_API_CHAIN_H
+#define SOFTDOT_API_CHAIN_H
+
+#include "api/dispatch.h"
+
+typedef struct sd_chain sd_chain;
+typedef softdot_status sd_chain_steps(sd_chain *chain, const void *argument);
+
+/* As sd_dispatch. The call's plan names the kernel of the last step. */
+softdot_status sd_dispatch_chain(const sd_call *call, sd_chain_steps *steps, const void *argument);
+
+/* The size that suits one buffer on the call's device. */
+int64_t sd_chain_buffer_bytes(const sd_chain *chain);
+
+/* Scratch that lasts until sd_chain_free_buffers. Only steps may touch it. */
+char *sd_chain_buffer(sd_chain *chain, int64_t bytes);
+void sd_chain_free_buffers(sd_chain *chain);
+
+/* The two kinds of step. */
+softdot_status sd_chain_run(sd_chain *chain, const sd_problem *problem);
+softdot_status sd_chain_set_byte(sd_chain *chain, char *to, uint8_t value);
+
+#endif
