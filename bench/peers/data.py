@@ -4,14 +4,14 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator
-from typing import Any, cast
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
 import softdot
-from softdot import _codes, _native
-from softdot._torch_eager import eager
+from softdot._frameworks.torch_eager import eager
+from softdot._ops import logits, scaled_dot, softmax
 
 from .suites import Problem
 
@@ -47,10 +47,16 @@ def random_operand(dtype: str, rows: int, k: int, device: str) -> Operand:
     x = torch.randn(rows, k, device=device, dtype=DTYPES.get(dtype, torch.bfloat16))
     if dtype in DTYPES:
         return x
-    format: Any = dtype
-    q = softdot.quantize(x, format)
+    q = softdot.quantize(x, dtype)
     q.scales.random_(120, 130)
     return q
+
+
+def softmax_kernel(
+    x: Tensor, axis: int, scale: float, log: bool, causal: bool, mask: Tensor | None, out: Tensor
+) -> str:
+    options = logits.Options(axis, scale, 0.0, causal, 0, False, False, log, None, False)
+    return eager.kernel(softmax.SOFTMAX, (x, None, mask, None, None, out, None), options)
 
 
 class Softmax:
@@ -82,11 +88,11 @@ class Softmax:
         return self.out
 
     def kernel(self) -> str:
-        absent = None, 0
-        second = absent if self.dy is None else eager.floats(self.dy)
-        arrays = *eager.floats(self.x), *second, *absent, *eager.floats(self.out)
-        operation = _codes.SOFTMAX if self.dy is None else _codes.BACKWARD
-        return _native.plan(operation, 0, 1.0, self.axis, self.log, 0, *arrays)
+        if self.dy is None:
+            return softmax_kernel(self.x, self.axis, 1.0, self.log, False, None, self.out)
+        options = logits.Options(self.axis, 1.0, 0.0, False, 0, False, False, self.log, None, False)
+        arrays = self.x, self.dy, None, None, None, None, None, self.out, None, None
+        return eager.kernel(softmax.BACKWARD, arrays, options)
 
     def in_torch(self, x: Tensor) -> Tensor:
         return torch_softmax(self.axis, self.log, x, self.dy)
@@ -126,11 +132,7 @@ class Fused(Softmax):
         )
 
     def kernel(self) -> str:
-        arrays = *eager.floats(self.x), None, 0, *eager.optional(self.mask, _codes.BOOL)
-        flags = _codes.flags_of(self.causal, "nan", False)
-        return _native.plan(
-            _codes.SOFTMAX, 0, self.scale, -1, False, flags, *arrays, *eager.floats(self.out)
-        )
+        return softmax_kernel(self.x, -1, self.scale, False, self.causal, self.mask, self.out)
 
     def in_torch(self, x: Tensor) -> Tensor:
         if self.kept is None:
@@ -178,13 +180,14 @@ class Dot:
         )
 
     def run(self) -> Tensor:
-        precision: _codes.Precision = "fast" if self.problem.fast else "exact"
+        precision: Literal["exact", "fast"] = "fast" if self.problem.fast else "exact"
         return softdot.scaled_dot(self.a, next(self.weights), precision=precision, out=self.out)
 
     def kernel(self) -> str:
-        a, b = softdot._operand(self.a), softdot._operand(self.b)
-        arrays = (*eager.operand(a), *eager.operand(b), *eager.floats(self.out))
-        return _native.plan(_codes.SCALED_DOT, 0, 1.0, self.problem.fast, a.k, b.k, *arrays)
+        a, *of_a = scaled_dot.read_operand(eager, self.a, "a", None)
+        b, *of_b = scaled_dot.read_operand(eager, self.b, "b", None)
+        options = (self.problem.fast, *of_a, *of_b, None, 0)
+        return eager.kernel(scaled_dot.DOT, (*a, *b, None, self.out), options)
 
     @functools.cached_property
     def exact(self) -> Tensor:
@@ -201,7 +204,7 @@ class Conversion:
     def __init__(self, problem: Problem, device: str):
         self.problem = problem
         self.x = torch.randn(problem.shape, device=device, dtype=DTYPES[problem.dtype])
-        self.format = cast(_codes.Format, problem.b_dtype)
+        self.format = problem.b_dtype
         self.q = softdot.quantize(self.x, self.format)
         self.quantizes = problem.op == "quantize"
         self.values = torch.empty_like(self.x)

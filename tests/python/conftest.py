@@ -12,6 +12,8 @@ SEED = int(os.environ.get("SOFTDOT_TEST_SEED", "1"))
 
 # JAX shares the GPU with the other frameworks here.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+# The tests of sharding make meshes of these.
+os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
 
 
 def pytest_report_header():

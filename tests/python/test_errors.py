@@ -14,13 +14,13 @@ def test_sentences_of_the_c_library(kind):
     with pytest.raises(ValueError, match="scale is -1, but must be finite and positive"):
         softdot.log_softmax(x, scale=-1)
     with pytest.raises(TypeError, match="dtype is f16, but must be f32"):
-        softdot.softmax(x, dtype="float16")
+        softdot.sharded.backward_stats(x, kind.to(np.zeros((4, 64), np.float16)))
     with pytest.raises(ValueError, match=r"dy has shape \[4, 63\]"):
         softdot.softmax_backward(x, x[:, 1:])
     with pytest.raises(ValueError, match="a has K = 64, but b has K = 63"):
         softdot.scaled_dot(x, x[:, 1:])
-    with pytest.raises(ValueError, match="has rank 1"):
-        softdot.scaled_dot(x[0], x)
+    with pytest.raises(ValueError, match="window"):
+        softdot.softmax(x, window=2)
     with pytest.raises(ValueError, match="rank is 0"):
         softdot.quantize(kind.to(np.zeros((), np.float32)), "e4m3")
 
@@ -48,8 +48,8 @@ def test_arguments_that_python_checks(kind):
 
 def test_arrays_that_cannot_be_used():
     x = np.ones((2, 8), np.float32)
-    with pytest.raises(TypeError, match="x is a list"):
-        softdot.softmax([1.0])
+    with pytest.raises(TypeError, match="x is a dict"):
+        softdot.softmax({})
     with pytest.raises(TypeError, match="b is a PyTorch array, but the first is a NumPy array"):
         softdot.scaled_dot(x, torch.ones(2, 8))
     with pytest.raises(TypeError, match=">f4"):

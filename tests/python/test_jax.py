@@ -57,13 +57,3 @@ def test_mx_tensors_cross_jit_and_vmap(on, rng):
     np.testing.assert_array_equal(on.back(jax.jit(lambda q: q.dequantize())(q)), values)
     c = jax.jit(jax.vmap(softdot.scaled_dot, (0, None)))(on.to(x), q)
     check_product(on.back(c), x[:, None], values)
-
-
-def test_no_gradient_is_dropped_silently(on):
-    x = on.to(np.ones((2, 32), np.float32))
-    for loss in (
-        lambda x: softdot.scaled_dot(x, x),
-        lambda x: softdot.quantize(x, "e4m3").dequantize(),
-    ):
-        with pytest.raises(ValueError, match="cannot be differentiated"):
-            jax.grad(lambda x, loss=loss: loss(x).sum())(x)

@@ -136,11 +136,6 @@ def test_a_large_scale_restores_a_gradient_that_underflows(device, gradients):
     np.testing.assert_allclose(dx, [1.1529215e-32, -1.1529215e-32], rtol=1e-5)
 
 
-def test_the_gradient_of_a_scale_is_not_dropped():
-    with pytest.raises(RuntimeError, match="scale has no gradient"):
-        softdot.softmax(torch.ones(3), scale=torch.tensor(0.5, requires_grad=True))
-
-
 def test_only_x_has_a_gradient(rng):
     x, dy, bias, mask = map(torch.from_numpy, attention(rng, np.float64))
     y = softdot.log_softmax(x.requires_grad_(), scale=0.3, bias=bias, mask=mask, causal=True)

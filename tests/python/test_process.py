@@ -1,11 +1,15 @@
 """What the package does to the process around it."""
 
+import os
+import re
 import subprocess
 import sys
 import threading
 import tracemalloc
 
 import numpy as np
+import pytest
+import torch
 
 import softdot
 
@@ -73,3 +77,35 @@ def test_the_gil_is_released():
     finally:
         sys.setswitchinterval(interval)
     assert len(calls) < 200
+
+
+@pytest.mark.parametrize("order", ["softdot, {}", "{}, softdot"])
+def test_a_stored_or_wrapped_tensor_may_come_before_any_call(tmp_path, order):
+    torch.save(softdot.quantize(torch.ones(1, 32), "mxfp4"), tmp_path / "q.pt")
+    run(f"import {order.format('torch')}\nassert torch.load({str(tmp_path / 'q.pt')!r}).k == 32")
+    run(
+        f"import numpy, {order.format('jax')}\n"
+        "q = jax.device_put(softdot.quantize(numpy.ones((1, 32), 'f'), 'mxfp4'))\n"
+        "assert isinstance(q.data, jax.Array) and q.dequantize().sum() == 32"
+    )
+
+
+@pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="needs two processors")
+@pytest.mark.parametrize(("variable", "counts"), [("", [1, 2, 1]), ("2", [2, 2, 2])])
+def test_pytorchs_number_of_threads_is_followed(monkeypatch, variable, counts):
+    """The workspace in the verbose line grows with the threads."""
+    monkeypatch.setenv("SOFTDOT_NUM_THREADS", variable)
+    monkeypatch.setenv("OMP_NUM_THREADS", "2")
+    monkeypatch.setenv("SOFTDOT_VERBOSE", "1")
+    program = (
+        "import softdot, torch\n"
+        "softdot.scaled_dot(*[torch.ones(600, 600).numpy()] * 2)\n"
+        "for count in 1, 2, 1:\n"
+        "    torch.set_num_threads(count)\n"
+        "    softdot.scaled_dot(*[torch.ones(600, 600)] * 2)"
+    )
+    log = subprocess.run(
+        [sys.executable, "-c", program], check=True, capture_output=True, text=True
+    )
+    of_two, *sizes = map(int, re.findall(r"(\d+) bytes of workspace", log.stderr))
+    assert [2 if size == of_two else 1 if size < of_two else 3 for size in sizes] == counts

@@ -4,9 +4,11 @@ import importlib
 import inspect
 import operator
 import pickle
+from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
 import softdot
 
@@ -21,6 +23,7 @@ SIGNATURES = {
     "log_softmax": FORWARD,
     "softmax_backward": "y, dy, axis=-1, *, scale=1.0, log=False, mask=None, causal=False,"
     " out=None",
+    "logsumexp": f"x, axis=-1, *, scale=1.0, {MASKS}, causal=False, keepdims=False",
     "quantize": "x, format, rounding='floor', *, layout='packed', swizzled=False,"
     " tensor_scale=None, out=None",
     "scaled_dot": "a, b, *, precision='exact', dtype=None, out=None",
@@ -79,3 +82,21 @@ def test_a_tensor_keeps_its_attributes(format, layout, row_bytes):
     assert (q.scales.dtype, q.scales.shape) == (np.uint8, (3, 4 if format == "nvfp4" else 2))
     assert (q.tensor_scale is None) == (format != "nvfp4")
     assert b"softdot._" not in pickle.dumps(q), "a pickle names a private module"
+
+
+STORED = Path(__file__).parent.parent / "release"
+STORED_VALUES = np.arange(2 * 64, dtype=np.float32).reshape(2, 64) % 7 - 3
+
+
+def test_pickles_of_the_first_release():
+    tensors = pickle.loads((STORED / "tensors_1.pickle").read_bytes())
+    assert [(q.format, q.layout, q.swizzled, q.k) for q in tensors] == [
+        ("e2m1", "packed", False, 64),
+        ("e2m1", "gguf", False, 64),
+        ("e2m3", "unpacked", False, 61),
+        ("nvfp4", "packed", True, 64),
+    ]
+    for q in tensors:
+        np.testing.assert_array_equal(q.dequantize(), STORED_VALUES[:, : q.k])
+    q = torch.load(STORED / "tensors_1.pt", weights_only=False)["weight"]
+    np.testing.assert_array_equal(q.dequantize(), STORED_VALUES)

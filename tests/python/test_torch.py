@@ -44,41 +44,6 @@ def test_gradient_of_a_widened_sum(normal):
     check_backward(host(x.grad), host(y), np.ones((6, 40)), log=True)
 
 
-def test_opcheck(normal):
-    x, w = normal(8, 70), normal(5, 70)
-    q = softdot.quantize(w, "e2m1")
-    ops = torch.ops.softdot
-    for op, args in [
-        (
-            ops.softmax,
-            (normal(8, 70, grad=True), None, None, None, None, -1, 0.5, False, 0, x.dtype),
-        ),
-        (
-            ops.softmax,
-            (
-                normal(70, 8, dtype=torch.bfloat16).T,
-                None,
-                None,
-                None,
-                None,
-                0,
-                1.0,
-                True,
-                0,
-                x.dtype,
-            ),
-        ),
-        (
-            ops.softmax_backward,
-            (softdot.softmax(x), x, None, None, None, 1, 0.5, False, 0, x.dtype),
-        ),
-        (ops.quantize, (x, None, 7, 1)),
-        (ops.dequantize, (*q._operand, torch.bfloat16)),
-        (ops.scaled_dot, (x, None, None, 0, 0, *q._operand, 0, torch.float32)),
-    ]:
-        assert set(torch.library.opcheck(op, args).values()) == {"SUCCESS"}
-
-
 def everything(x, w, weights):
     q = softdot.quantize(w, "e3m2", "rceil")
     rebuilt = softdot.MXTensor(q.data, q.scales, "e3m2", k=w.shape[-1])
@@ -102,7 +67,7 @@ def test_compile(normal, dynamic):
 
 def test_compile_leaves_the_table_of_modules_alone(normal, monkeypatch):
     torch.compiler.reset()
-    monkeypatch.setattr(softdot._dispatch, "sys", None)
+    monkeypatch.setattr(softdot._frameworks, "sys", None)
     x = normal(3, 20)
     y = torch.compile(softdot.softmax, fullgraph=True, backend="eager")(x)
     check_softmax(host(y), host(x))
@@ -130,24 +95,15 @@ def test_a_lazily_negated_view(normal):
     check_softmax(host(softdot.softmax(x._neg_view())), -host(x))
 
 
-def test_no_gradient_is_dropped_silently(normal):
+def test_out_has_no_derivative(normal):
     x, plain = normal(4, 32, grad=True), normal(4, 32)
-    for call in [
-        lambda: softdot.quantize(x, "e4m3"),
-        lambda: softdot.scaled_dot(plain, x),
-        lambda: softdot.softmax(x, out=plain),
-        lambda: softdot.softmax(plain, out=x),
-        lambda: softdot.softmax_backward(plain, x),
-    ]:
+    for call in [lambda: softdot.softmax(x, out=plain), lambda: softdot.softmax(plain, out=x)]:
         with pytest.raises(RuntimeError, match="has no gradient"):
             call()
         with torch.no_grad():
             call()
-    with forward_ad.dual_level(), pytest.raises(RuntimeError, match="forward-mode"):
-        softdot.softmax(forward_ad.make_dual(plain, plain.clone()))
-    (dx,) = torch.autograd.grad(softdot.softmax(x)[0, 0], x, create_graph=True)
-    with pytest.raises(RuntimeError, match="no autograd formula"):
-        dx.square().sum().backward()
+    with forward_ad.dual_level(), pytest.raises(RuntimeError, match="has no gradient"):
+        softdot.softmax(forward_ad.make_dual(plain, plain.clone()), out=plain.clone())
 
 
 def test_autograd_sees_an_overwritten_tensor(normal):

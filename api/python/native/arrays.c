@@ -98,13 +98,41 @@ static bool from_shape(PyObject *shape, softdot_dtype dtype, int slot, borrowed 
     return true;
 }
 
-bool borrow(PyObject *object, softdot_dtype dtype, bool writable, int slot, borrowed *to) {
-    *to = (borrowed){.device = ON_HOST};
-    if (PyCapsule_CheckExact(object))
-        return from_dlpack(object, dtype, to);
-    if (PyTuple_Check(object))
-        return from_shape(object, dtype, slot, to);
-    return from_buffer(object, dtype, writable, to);
+/* PyTorch lets a storage shrink under its views, as FSDP does to free a parameter. */
+static bool check_storage(const softdot_tensor *view, PyObject *bytes, PyObject *offset) {
+    const int64_t items = PyLong_AsLongLong(bytes) / item_bytes_of(view->dtype);
+    int64_t last = PyLong_AsLongLong(offset);
+    if (PyErr_Occurred())
+        return false;
+    for (int d = 0; d < view->rank; d++) {
+        if (view->shape[d] == 0)
+            return true;
+        last += (view->shape[d] - 1) * view->strides[d];
+    }
+    if (last >= items)
+        PyErr_Format(
+            PyExc_ValueError,
+            "an array needs %lld items of its storage, which was freed or has shrunk to %lld",
+            (long long)last + 1, (long long)items);
+    return last < items;
+}
+
+bool borrow(PyObject *exported, bool writable, int slot, borrowed *to) {
+    to->device = ON_HOST, to->buffer.obj = NULL;
+    to->view = (softdot_tensor)SOFTDOT_NO_TENSOR;
+    const Py_ssize_t size = PyTuple_Size(exported);
+    PyObject *code = size < 0 ? NULL : PyTuple_GetItem(exported, 1);
+    const softdot_dtype dtype = (softdot_dtype)(code ? PyLong_AsLong(code) : 0);
+    if (PyErr_Occurred())
+        return false;
+    PyObject *source = PyTuple_GetItem(exported, 0);
+    if (PyCapsule_CheckExact(source))
+        return from_dlpack(source, dtype, to) &&
+               (size != 4 || check_storage(&to->view, PyTuple_GetItem(exported, 2),
+                                           PyTuple_GetItem(exported, 3)));
+    if (slot >= 0 && PyTuple_Check(source))
+        return from_shape(source, dtype, slot, to);
+    return from_buffer(source, dtype, writable, to);
 }
 
 void give_back(borrowed *array) {

@@ -12,10 +12,10 @@ typedef struct borrowed {
     Py_buffer buffer; /* its obj is NULL unless the buffer protocol was used */
 } borrowed;
 
-/* `object` is a DLPack capsule, an object with the buffer protocol, or a tuple: a shape with no
- * memory behind it, for dry runs, at an address that `slot` keeps apart from the others. Returns
- * false with an exception set. Either way `to` must be given back. */
-bool borrow(PyObject *object, softdot_dtype dtype, bool writable, int slot, borrowed *to);
+/* `exported` is one of the tuples that softdot/_native.pyi describes. A shape has no memory behind
+ * it, and gets an address that `slot` keeps apart from the others; a negative slot refuses shapes.
+ * Returns false with an exception set. Either way `to` must be given back. */
+bool borrow(PyObject *exported, bool writable, int slot, borrowed *to);
 void give_back(borrowed *array);
 
 #endif

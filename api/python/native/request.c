@@ -1,119 +1,138 @@
 #include "request.h"
 
-#include <stdatomic.h>
-#include <stdio.h>
+#include "backends/failure.h"
+#include "contexts.h"
 
-#define MOST_DEVICES 64
+#define ARRAY(name) r->array[ARRAY_##name]
+#define OPTION(name) r->option[OPTION_##name]
 
-const int arrays_of[OPERATIONS] = {
-    [SOFTMAX] = 4,         [BACKWARD] = 4, [STATS] = 5,      [FINISH] = 6,    [BACKWARD_STATS] = 4,
-    [BACKWARD_FINISH] = 5, [QUANTIZE] = 5, [DEQUANTIZE] = 4, [SCALED_DOT] = 7};
-const int outputs_of[OPERATIONS] = {
-    [SOFTMAX] = 1,         [BACKWARD] = 1, [STATS] = 2,      [FINISH] = 1,    [BACKWARD_STATS] = 1,
-    [BACKWARD_FINISH] = 1, [QUANTIZE] = 3, [DEQUANTIZE] = 1, [SCALED_DOT] = 1};
-
-/* Host arrays get a "cpu" context of their own, so that they never start CUDA. */
-softdot_status context_for(int device, const softdot_context **ctx) {
-    static _Atomic(softdot_context *) contexts[1 + MOST_DEVICES + 1];
-    /* The last slot stays empty: no such device can be opened. */
-    _Atomic(softdot_context *) *slot =
-        &contexts[1 + (device < MOST_DEVICES ? device : MOST_DEVICES)];
-    softdot_context *known = atomic_load(slot), *made;
-    if (!known) {
-        char name[24] = "cpu";
-        if (device != ON_HOST)
-            snprintf(name, sizeof name, "cuda:%d", device);
-        const softdot_status status = softdot_create(name, NULL, &made);
-        if (status != SOFTDOT_OK)
-            return status;
-        if (atomic_compare_exchange_strong(slot, &known, made))
-            known = made;
-        else
-            softdot_destroy(made);
-    }
-    *ctx = known;
-    return SOFTDOT_OK;
+const binding *binding_in(const void *bytes, size_t size) {
+    const binding *b = bytes;
+    bool valid = size == sizeof *b && b->call < CALL_COUNT && b->options <= MOST_ARGUMENTS &&
+                 b->arrays <= MOST_ARGUMENTS && b->inputs <= b->arrays;
+    for (int i = 0; valid && i < MOST_ARGUMENTS; i++)
+        valid = b->option[i] <= OPTION_COUNT && b->array[i] < ARRAY_COUNT;
+    return valid ? b : NULL;
 }
 
-/* A bias, mask or tensor scale, or NULL. One without axes broadcasts like one of a single element.
- */
-static const softdot_tensor *optional(softdot_tensor *t) {
-    if (t->dtype && t->rank == 0)
+/* A number beyond `limit` stays beyond all that the library accepts. */
+static int64_t integer(double value, int64_t limit) {
+    return value > (double)-limit && value < (double)limit ? (int64_t)value
+           : value > 0                                     ? limit
+                                                           : -limit;
+}
+
+/* An array without axes broadcasts like one of a single element. */
+static softdot_tensor *with_axis(softdot_tensor *t) {
+    if (t && t->rank == 0)
         t->shape[t->rank++] = 1;
-    return t->dtype ? t : NULL;
+    return t;
 }
 
-/* False if rows of `k` elements are not what the array holds. */
-static bool make_operand(softdot_tensor *arrays, int64_t k, bool swizzled,
-                         softdot_operand *operand) {
-    optional(&arrays[2]);
-    *operand =
-        (softdot_operand){sizeof *operand, arrays[0], arrays[1],
-                          swizzled ? SOFTDOT_SCALES_SWIZZLED : SOFTDOT_SCALES_PLAIN, arrays[2]};
-    softdot_tensor *elements = &operand->elements;
-    if (!sd_is_quantized(elements->dtype) || elements->rank < 1)
-        return true;
-    const int64_t bytes = elements->shape[elements->rank - 1];
+static softdot_status call_softmax(const softdot_context *ctx, const request *r) {
+    const softdot_softmax_options o = {
+        .size = sizeof o,
+        .axis = (int32_t)integer(OPTION(axis), INT32_MAX),
+        .log = OPTION(log) != 0,
+        .scale = OPTION(scale),
+        .bias = with_axis(ARRAY(bias)),
+        .mask = with_axis(ARRAY(mask)),
+        .causal = OPTION(causal) != 0,
+        .empty_rows = OPTION(zero_empty) != 0 ? SOFTDOT_EMPTY_ROWS_ZERO : SOFTDOT_EMPTY_ROWS_NAN,
+        .reproducible = OPTION(reproducible) != 0,
+        .softcap = OPTION(softcap),
+        .window = integer(OPTION(window), INT64_MAX),
+        .line_scale = with_axis(ARRAY(line_scale)),
+        .sink = with_axis(ARRAY(sink)),
+        .logsumexp = ARRAY(logsumexp),
+        .dsink = ARRAY(dsink),
+        .dscale = ARRAY(dscale),
+        .x = ARRAY(x)};
+    const softdot_tensor *x = ARRAY(x), *y = ARRAY(y), *dx = ARRAY(dx), *dy = ARRAY(dy),
+                         *max = ARRAY(max), *sum = ARRAY(sum);
+    const softdot_exec *exec = &r->exec;
+    switch (r->call) {
+    case CALL_softmax: return softdot_softmax(ctx, x, y, &o, exec);
+    case CALL_softmax_backward: return softdot_softmax_backward(ctx, y, dy, dx, &o, exec);
+    case CALL_logsumexp: return softdot_logsumexp(ctx, x, o.logsumexp, &o, exec);
+    case CALL_logsumexp_backward:
+        return softdot_logsumexp_backward(ctx, x, ARRAY(dlogsumexp), dx, &o, exec);
+    case CALL_softmax_stats: return softdot_softmax_stats(ctx, x, max, sum, &o, exec);
+    case CALL_softmax_finish: return softdot_softmax_finish(ctx, x, max, sum, y, &o, exec);
+    case CALL_softmax_backward_stats:
+        return softdot_softmax_backward_stats(ctx, y, dy, sum, &o, exec);
+    default: return softdot_softmax_backward_finish(ctx, y, dy, sum, dx, &o, exec);
+    }
+}
+
+static softdot_tensor or_unset(const softdot_tensor *t) {
+    return t ? *t : (softdot_tensor)SOFTDOT_NO_TENSOR;
+}
+
+/* From an operand's three arrays and two options. */
+static softdot_status make_operand(softdot_tensor *const *arrays, const double *options,
+                                   softdot_operand *q) {
+    const int64_t format = integer(options[0], INT32_MAX), k = integer(options[1], INT64_MAX);
+    *q = (softdot_operand){sizeof *q, or_unset(arrays[0]), or_unset(arrays[1]),
+                           format & SWIZZLED ? SOFTDOT_SCALES_SWIZZLED : SOFTDOT_SCALES_PLAIN,
+                           or_unset(with_axis(arrays[2]))};
+    softdot_tensor *elements = &q->elements;
+    if (!format || elements->rank < 1)
+        return SOFTDOT_OK;
+    const bool bytes =
+        elements->dtype == SOFTDOT_INT8 && (!arrays[1] || q->scales.dtype == SOFTDOT_INT8);
+    const int64_t row_bytes = elements->shape[elements->rank - 1];
+    elements->dtype = (softdot_dtype)(format & ~SWIZZLED);
     elements->shape[elements->rank - 1] = k;
-    return (int64_t)softdot_row_bytes(elements->dtype, k) == bytes;
+    q->scales.dtype = sd_scale_type(elements->dtype);
+    if (bytes && (int64_t)softdot_row_bytes(elements->dtype, k) == row_bytes)
+        return SOFTDOT_OK;
+    sd_enter("softdot");
+    return sd_fail(SOFTDOT_ERROR_ARGUMENT,
+                   "an MXTensor's arrays must be uint8, with k elements in each row of data");
 }
 
-static softdot_status call_softmax(const softdot_context *ctx, request *r,
-                                   const softdot_exec *exec) {
-    softdot_tensor *t = r->arrays;
-    const int64_t axis = r->options[0] < INT32_MIN ? INT32_MIN : r->options[0],
-                  flags = r->options[2];
-    const bool forward = r->op == SOFTMAX || r->op == STATS || r->op == FINISH;
-    const softdot_softmax_options o = {.size = sizeof o,
-                                       .axis = (int32_t)(axis > INT32_MAX ? INT32_MAX : axis),
-                                       .log = r->options[1] != 0,
-                                       .scale = r->scale,
-                                       .bias = forward ? optional(&t[1]) : NULL,
-                                       .mask = optional(&t[2]),
-                                       .causal = (flags & CAUSAL) != 0,
-                                       .empty_rows = flags & ZERO_EMPTY ? SOFTDOT_EMPTY_ROWS_ZERO
-                                                                        : SOFTDOT_EMPTY_ROWS_NAN,
-                                       .reproducible = flags & REPRODUCIBLE};
-    switch (r->op) {
-    case SOFTMAX: return softdot_softmax(ctx, &t[0], &t[3], &o, exec);
-    case BACKWARD: return softdot_softmax_backward(ctx, &t[0], &t[1], &t[3], &o, exec);
-    case STATS: return softdot_softmax_stats(ctx, &t[0], &t[3], &t[4], &o, exec);
-    case FINISH: return softdot_softmax_finish(ctx, &t[0], &t[3], &t[4], &t[5], &o, exec);
-    case BACKWARD_STATS: return softdot_softmax_backward_stats(ctx, &t[0], &t[1], &t[3], &o, exec);
-    default: return softdot_softmax_backward_finish(ctx, &t[0], &t[1], &t[3], &t[4], &o, exec);
-    }
+#define MAKE_OPERAND(name) make_operand(&ARRAY(name), &OPTION(name##_format), &(name))
+
+static softdot_status call_conversion(const softdot_context *ctx, const request *r) {
+    softdot_operand q;
+    SD_TRY(MAKE_OPERAND(q));
+    if (r->call == CALL_dequantize)
+        return softdot_dequantize(ctx, &q, ARRAY(x), NULL, &r->exec);
+    const softdot_tensor *given = with_axis(ARRAY(given_tensor_scale));
+    if (given)
+        q.tensor_scale = *given;
+    const softdot_quantize_options o = {sizeof o, (int32_t)integer(OPTION(rounding), INT32_MAX),
+                                        given != NULL};
+    return softdot_quantize(ctx, ARRAY(x), &q, &o, &r->exec);
 }
 
-static softdot_status call(const softdot_context *ctx, request *r, softdot_operand *q) {
-    softdot_tensor *t = r->arrays;
-    const softdot_exec exec = {sizeof exec, r->stream, .dry_run = r->dry_run};
-    const int32_t choice = (int32_t)(r->options[0] & CHOICE);
-    const bool keep = r->op == QUANTIZE && optional(&t[1]);
-    if (keep)
-        q[0].tensor_scale = t[1];
-    const softdot_quantize_options quantize = {sizeof quantize, choice, keep};
-    const softdot_scaled_dot_options dot = {sizeof dot, choice, NULL};
-    switch (r->op) {
-    case QUANTIZE: return softdot_quantize(ctx, &t[0], &q[0], &quantize, &exec);
-    case DEQUANTIZE: return softdot_dequantize(ctx, &q[0], &t[3], NULL, &exec);
-    case SCALED_DOT: return softdot_scaled_dot(ctx, &q[0], &q[1], &t[6], &dot, &exec);
-    default: return call_softmax(ctx, r, &exec);
-    }
+static softdot_status call_dot(const softdot_context *ctx, const request *r) {
+    softdot_operand a, b;
+    SD_TRY(MAKE_OPERAND(a));
+    SD_TRY(MAKE_OPERAND(b));
+    const softdot_scaled_dot_options o = {sizeof o, integer(OPTION(precision), INT32_MAX),
+                                          with_axis(ARRAY(bias))};
+    return r->call == CALL_scaled_dot
+               ? softdot_scaled_dot(ctx, &a, &b, ARRAY(c), &o, &r->exec)
+               : softdot_scaled_dot_backward(ctx, &a, &b, ARRAY(dc), ARRAY(da), ARRAY(db), NULL, &o,
+                                             &r->exec);
 }
 
-softdot_status run_request(request *r, const char **error) {
-    softdot_operand q[2];
-    if ((r->op >= QUANTIZE && !make_operand(r->arrays + (r->op == QUANTIZE ? 2 : 0), r->options[1],
-                                            r->options[0] & FIRST_SWIZZLED, &q[0])) ||
-        (r->op == SCALED_DOT &&
-         !make_operand(r->arrays + 3, r->options[2], r->options[0] & SECOND_SWIZZLED, &q[1]))) {
-        *error = "the last axis of an MXTensor's data does not hold k elements";
-        return SOFTDOT_ERROR_ARGUMENT;
-    }
+static softdot_status call(const request *r) {
     const softdot_context *ctx = NULL;
-    softdot_status status = context_for(r->device, &ctx);
-    if (status == SOFTDOT_OK)
-        status = call(ctx, r, q);
+    SD_TRY(context_for(r->device, r->threads, &ctx));
+    switch (r->call) {
+    case CALL_quantize:
+    case CALL_dequantize: return call_conversion(ctx, r);
+    case CALL_scaled_dot:
+    case CALL_scaled_dot_backward: return call_dot(ctx, r);
+    default: return call_softmax(ctx, r);
+    }
+}
+
+softdot_status run_request(const request *r, const char **error) {
+    const softdot_status status = call(r);
     *error = softdot_last_error();
     return status;
 }

@@ -1,51 +1,63 @@
-/* One call of the library, as both the Python function and the XLA handler describe it. */
+/* One call of the library, as both the Python function and the XLA handler describe it.
+ *
+ * Python refers to calls, options and arrays by the names in these three lists. */
 #ifndef SOFTDOT_PYTHON_REQUEST_H
 #define SOFTDOT_PYTHON_REQUEST_H
 
 #include "backends/dtypes.h"
 
-#define REQUEST_OPTIONS 3
-#define REQUEST_ARRAYS 7
+/* clang-format off */
+#define CALLS(X)                                                                                   \
+    X(softmax) X(softmax_backward) X(logsumexp) X(logsumexp_backward)                              \
+    X(softmax_stats) X(softmax_finish) X(softmax_backward_stats) X(softmax_backward_finish)        \
+    X(quantize) X(dequantize) X(scaled_dot) X(scaled_dot_backward)
+
+/* An operand's format is its dtype, plus SWIZZLED if its scales are; it is 0 for floats. */
+#define OPTIONS(X)                                                                                 \
+    X(axis) X(log) X(scale) X(softcap) X(causal) X(window) X(zero_empty) X(reproducible)           \
+    X(rounding) X(precision)                                                                       \
+    X(q_format) X(q_k) X(a_format) X(a_k) X(b_format) X(b_k)
+
+/* Each operand is three neighbours, and its two options are neighbours too. */
+#define ARRAYS(X)                                                                                  \
+    X(x) X(y) X(dx) X(dy) X(bias) X(mask) X(line_scale) X(sink) X(dscale) X(dsink)                 \
+    X(logsumexp) X(dlogsumexp) X(max) X(sum)                                                       \
+    X(q) X(q_scales) X(q_tensor_scale) X(given_tensor_scale)                                       \
+    X(a) X(a_scales) X(a_tensor_scale) X(b) X(b_scales) X(b_tensor_scale)                          \
+    X(c) X(da) X(db) X(dc)
+/* clang-format on */
+
+#define CALL_NUMBER(name) CALL_##name,
+#define OPTION_NUMBER(name) OPTION_##name,
+#define ARRAY_NUMBER(name) ARRAY_##name,
+enum { CALLS(CALL_NUMBER) CALL_COUNT };
+enum { OPTIONS(OPTION_NUMBER) OPTION_COUNT };
+enum { ARRAYS(ARRAY_NUMBER) ARRAY_COUNT };
+
+#define SWIZZLED 0x100
 #define ON_HOST (-1)
+#define MOST_ARGUMENTS 14 /* options, or arrays, of one call */
 
-/* The numbers, and the order of the arrays, are those of softdot/_codes.py. */
-typedef enum operation {
-    SOFTMAX,
-    BACKWARD,
-    STATS,
-    FINISH,
-    BACKWARD_STATS,
-    BACKWARD_FINISH,
-    QUANTIZE,
-    DEQUANTIZE,
-    SCALED_DOT,
-    OPERATIONS
-} operation;
+/* Says which option or array each of a caller's arguments is. Outputs follow inputs. An option with
+ * the number OPTION_COUNT is the caller's own, and is not read. */
+typedef struct binding {
+    uint8_t call, options, inputs, arrays;
+    uint8_t option[MOST_ARGUMENTS], array[MOST_ARGUMENTS];
+} binding;
 
-/* The bits of a softmax's last option. */
-enum { CAUSAL = 1, ZERO_EMPTY = 2, REPRODUCIBLE = 4 };
-
-/* The bits of the other operations' first option. */
-enum { CHOICE = 0xFF, FIRST_SWIZZLED = 0x100, SECOND_SWIZZLED = 0x200 };
-
-/* Outputs come last. */
-extern const int arrays_of[OPERATIONS], outputs_of[OPERATIONS];
+/* NULL if these bytes are not a binding. */
+const binding *binding_in(const void *bytes, size_t size);
 
 typedef struct request {
-    operation op;
-    int64_t options[REQUEST_OPTIONS];
-    double scale;
-    /* MX elements come as the bytes that hold them. An absent array is zeroed. */
-    softdot_tensor arrays[REQUEST_ARRAYS];
-    int device; /* a CUDA device, or ON_HOST */
-    void *stream;
-    softdot_plan *dry_run;
+    int call;
+    double option[OPTION_COUNT];
+    softdot_tensor *array[ARRAY_COUNT]; /* NULL if absent; quantised data comes as INT8 bytes */
+    int device;                         /* a CUDA device, or ON_HOST */
+    int threads;                        /* that the caller's framework uses, or 0 */
+    softdot_exec exec;
 } request;
 
 /* Needs no interpreter. On failure *error is this thread's sentence. */
-softdot_status run_request(request *r, const char **error);
-
-/* The context that serves a device, made on first use and kept. */
-softdot_status context_for(int device, const softdot_context **ctx);
+softdot_status run_request(const request *r, const char **error);
 
 #endif

@@ -1,7 +1,7 @@
 /* The custom call that runs inside jax.jit, written against XLA's C interface.
  *
- * Its attribute "integers" holds the operation, its options and each array's dtype, with 0 for an
- * array that is left out. "scale" is a float64. */
+ * Its attribute "binding" holds the bytes of a binding that lists only the arrays that are present,
+ * and "options" their values as float64. */
 #include "xla.h"
 
 #include <string.h>
@@ -26,69 +26,89 @@ static bool answer_metadata(const XLA_FFI_CallFrame *frame) {
     return true;
 }
 
-/* The XLA type in which an array of this type comes. */
-static XLA_FFI_DataType holder_of(softdot_dtype dtype) {
-    switch (dtype) {
-    case SOFTDOT_F32: return XLA_FFI_DataType_F32;
-    case SOFTDOT_F16: return XLA_FFI_DataType_F16;
-    case SOFTDOT_BF16: return XLA_FFI_DataType_BF16;
-    case SOFTDOT_F64: return XLA_FFI_DataType_F64;
-    case SOFTDOT_I32: return XLA_FFI_DataType_S32;
-    case SOFTDOT_I64: return XLA_FFI_DataType_S64;
-    case SOFTDOT_BOOL: return XLA_FFI_DataType_PRED;
-    default: return XLA_FFI_DataType_U8;
+static softdot_dtype dtype_of(XLA_FFI_DataType type) {
+    switch (type) {
+    case XLA_FFI_DataType_F32: return SOFTDOT_F32;
+    case XLA_FFI_DataType_F16: return SOFTDOT_F16;
+    case XLA_FFI_DataType_BF16: return SOFTDOT_BF16;
+    case XLA_FFI_DataType_F64: return SOFTDOT_F64;
+    case XLA_FFI_DataType_S32: return SOFTDOT_I32;
+    case XLA_FFI_DataType_S64: return SOFTDOT_I64;
+    case XLA_FFI_DataType_PRED: return SOFTDOT_BOOL;
+    case XLA_FFI_DataType_U8: return SOFTDOT_INT8;
+    default: return SOFTDOT_NONE;
     }
-}
-
-static bool read_buffer(const XLA_FFI_Buffer *buffer, softdot_dtype dtype, softdot_tensor *view) {
-    const bool bytes = !sd_is_number(dtype);
-    if (buffer->rank > SOFTDOT_MAX_RANK || buffer->dtype != holder_of(dtype))
-        return false;
-    *view = softdot_contiguous(buffer->data, bytes ? SOFTDOT_INT8 : dtype, (int)buffer->rank,
-                               buffer->dims);
-    view->dtype = dtype;
-    return true;
 }
 
 /* Attributes arrive sorted by name. */
-static bool read_frame(const XLA_FFI_CallFrame *frame, request *r) {
+static bool read_frame(const XLA_FFI_CallFrame *frame, softdot_tensor *views, request *r) {
     const XLA_FFI_Attrs *attrs = &frame->attrs;
     if (attrs->size != 2 || attrs->types[0] != XLA_FFI_AttrType_ARRAY ||
-        attrs->types[1] != XLA_FFI_AttrType_SCALAR)
+        attrs->types[1] != XLA_FFI_AttrType_ARRAY)
         return false;
-    const XLA_FFI_Array *array = attrs->attrs[0];
-    const XLA_FFI_Scalar *scale = attrs->attrs[1];
-    const int64_t *integers = array->data;
-    if (array->dtype != XLA_FFI_DataType_S64 || scale->dtype != XLA_FFI_DataType_F64 ||
-        array->size == 0 || (uint64_t)integers[0] >= OPERATIONS ||
-        array->size != (size_t)arrays_of[integers[0]] + 1 + REQUEST_OPTIONS)
+    const XLA_FFI_Array *bytes = attrs->attrs[0], *options = attrs->attrs[1];
+    const binding *b = binding_in(bytes->data, bytes->size);
+    if (!b || options->dtype != XLA_FFI_DataType_F64 || options->size != b->options ||
+        frame->args.size != b->inputs || frame->rets.size != b->arrays - b->inputs)
         return false;
-    r->op = (operation)integers[0];
-    r->scale = *(const double *)scale->value;
-    memcpy(r->options, integers + 1, sizeof r->options);
-
-    int64_t next = 0;
-    for (int i = 0; i < arrays_of[r->op]; i++) {
-        const softdot_dtype dtype = (softdot_dtype)integers[1 + REQUEST_OPTIONS + i];
-        if (dtype == 0)
-            continue;
-        const int64_t result = next - frame->args.size;
-        if (result >= frame->rets.size ||
-            !read_buffer(result < 0 ? frame->args.args[next] : frame->rets.rets[result], dtype,
-                         &r->arrays[i]))
+    r->call = b->call;
+    for (int i = 0; i < b->options; i++)
+        if (b->option[i] != OPTION_COUNT)
+            r->option[b->option[i]] = ((const double *)options->data)[i];
+    for (int i = 0; i < b->arrays; i++) {
+        const XLA_FFI_Buffer *buffer =
+            i < b->inputs ? frame->args.args[i] : frame->rets.rets[i - b->inputs];
+        if (buffer->rank > SOFTDOT_MAX_RANK)
             return false;
-        next++;
+        views[i] = softdot_contiguous(buffer->data, dtype_of(buffer->dtype), (int)buffer->rank,
+                                      buffer->dims);
+        r->array[b->array[i]] = &views[i];
     }
     return true;
 }
 
+/* Device memory from XLA's allocator, which reuses it in the order of the call's stream. */
+typedef struct scratch {
+    const XLA_FFI_CallFrame *frame;
+    XLA_FFI_DeviceMemory_Allocate_Args loan;
+    XLA_FFI_Error *refusal;
+} scratch;
+
+static void *allocate_scratch(void *allocator, size_t bytes) {
+    scratch *s = allocator;
+    s->loan =
+        (XLA_FFI_DeviceMemory_Allocate_Args){XLA_FFI_DeviceMemory_Allocate_Args_STRUCT_SIZE,
+                                             .ctx = s->frame->ctx, .size = bytes, .alignment = 1};
+    s->refusal = s->frame->api->XLA_FFI_DeviceMemory_Allocate(&s->loan);
+    return s->refusal ? NULL : s->loan.data;
+}
+
+/* Returns XLA's error if it had no memory to give, or does not take it back. */
+static XLA_FFI_Error *free_scratch(const scratch *s) {
+    if (s->refusal || !s->loan.data)
+        return s->refusal;
+    XLA_FFI_DeviceMemory_Free_Args args = {XLA_FFI_DeviceMemory_Free_Args_STRUCT_SIZE,
+                                           .ctx = s->frame->ctx, .size = s->loan.size,
+                                           .data = s->loan.data};
+    return s->frame->api->XLA_FFI_DeviceMemory_Free(&args);
+}
+
 static XLA_FFI_Error *run(const XLA_FFI_CallFrame *frame, int device, void *stream) {
-    request r = {.device = device, .stream = stream};
-    if (!read_frame(frame, &r))
+    scratch s = {.frame = frame};
+    request r = {.device = device,
+                 .exec = {sizeof r.exec, stream,
+                          .allocate = device == ON_HOST ? NULL : allocate_scratch,
+                          .allocator = &s}};
+    softdot_tensor views[MOST_ARGUMENTS];
+    if (!read_frame(frame, views, &r))
         return error_of(frame, XLA_FFI_Error_Code_INVALID_ARGUMENT,
                         "softdot: a malformed custom call");
     const char *message;
-    switch (run_request(&r, &message)) {
+    const softdot_status status = run_request(&r, &message);
+    XLA_FFI_Error *error = free_scratch(&s);
+    if (error)
+        return error;
+    switch (status) {
     case SOFTDOT_OK: return NULL;
     case SOFTDOT_ERROR_OUT_OF_MEMORY:
         return error_of(frame, XLA_FFI_Error_Code_RESOURCE_EXHAUSTED, message);

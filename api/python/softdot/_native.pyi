@@ -1,21 +1,50 @@
+from collections.abc import Callable, Sequence
+
 version: str
+SWIZZLED: int
 
-def run(operation: int, stream: int, scale: float, /, *options_and_arrays: object) -> None:
-    """Runs one call without the GIL.
+def bind(call: str, options: tuple[str, ...], arrays: tuple[str, ...], inputs: int, /) -> bytes:
+    """Looks up the names of native/request.h. The first `inputs` arrays are read, the rest written.
 
-    Three integer options follow, and then each array with its dtype code, as _codes.py lists them.
-    An array is a DLPack capsule or has the buffer protocol; an absent one is None.
+    An option that is not listed there is the caller's own, and is never read.
     """
 
-def plan(operation: int, stream: int, scale: float, /, *options_and_arrays: object) -> str:
-    """Checks the arguments of `run`, and names its kernel. A shape may stand for an array."""
+def run(
+    binding: bytes,
+    options: tuple[object, ...],
+    arrays: Sequence[tuple[object, ...] | None],
+    stream: int,
+    threads: int,
+    allocate: Callable[[int, int], tuple[object, ...]] | None,
+    /,
+) -> None:
+    """Runs one call without the GIL.
+
+    `arrays` is a list. Each is None, or a tuple of its memory and its dtype's code. The memory is a
+    DLPack capsule or has the buffer protocol. After a capsule and its code may come the bytes of
+    its storage, and its offset there in items.
+
+    `allocate(device, bytes)` returns such a tuple for the call's scratch. With None the library
+    allocates. `threads` is 0 for the library's own number.
+    """
+
+def plan(
+    binding: bytes,
+    options: tuple[object, ...],
+    arrays: Sequence[tuple[object, ...] | None],
+    stream: int,
+    threads: int,
+    allocate: None,
+    /,
+) -> str:
+    """Checks the arguments of `run`, and names its kernel. A shape may stand for memory."""
 
 def devices() -> list[str]: ...
-def describe(device: int, /) -> tuple[str, int]:
+def describe(device: int, threads: int = 0, /) -> tuple[str, int]:
     """A line about a CUDA device, or about the CPU for -1, and the CPU threads that it uses."""
 
 def dtypes() -> list[tuple[str, int, str, int, int, int]]:
-    """The C library's type table, with the fields of _codes.DType."""
+    """The C library's type table, with the fields of _formats.DType."""
 
 def xla_handlers() -> dict[str, object]:
     """By platform; empty if the package was built without jaxlib."""

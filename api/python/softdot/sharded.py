@@ -7,8 +7,9 @@ holder passes them to `finish`. A slice may be empty. These calls have no gradie
 
 from typing import TypeVar
 
-from softdot import _codes
-from softdot._dispatch import check_same, framework_for
+from softdot._frameworks import framework_for
+from softdot._ops import logits, slices
+from softdot._ops.logits import EmptyRows
 
 __all__ = ["backward_finish", "backward_stats", "finish", "stats"]
 
@@ -16,13 +17,28 @@ _A = TypeVar("_A")
 
 
 def stats(
-    x: _A, axis: int = -1, *, scale: float = 1.0, bias: _A | None = None, mask: _A | None = None
+    x: _A,
+    axis: int = -1,
+    *,
+    dim: int | None = None,
+    scale: float | _A = 1.0,
+    softcap: float | None = None,
+    bias: _A | None = None,
+    mask: _A | None = None,
 ) -> tuple[_A, _A]:
-    """max(z) and sum(exp(z - max)) for z = scale * x + bias, so logsumexp is max + log(sum).
+    """max(z) and sum(exp(z - max)) for softmax's logits z, so logsumexp is max + log(sum).
 
     Both are float64, of x's shape with 1 on `axis`.
     """
-    return framework_for(x, "x", None, bias, mask).stats(x, bias, mask, (axis, scale, False, 0))
+    xp = framework_for(x, bias, mask, scale)
+    values = xp.take_floats(x, "x", None, xp.float64)
+    number, line_scale = logits.read_scale(xp, scale, values, False)
+    o = logits.read_options(
+        values, axis, dim, number, softcap, False, None, "nan", False, False, None
+    )
+    options = logits.read_bias(xp, bias, values), logits.read_mask(xp, mask, values), line_scale
+    max, sum = xp.call(slices.STATS, (values, *options), o)
+    return max, sum
 
 
 def finish(
@@ -31,20 +47,38 @@ def finish(
     sum: _A,
     axis: int = -1,
     *,
-    scale: float = 1.0,
+    dim: int | None = None,
+    scale: float | _A = 1.0,
+    softcap: float | None = None,
     log: bool = False,
     bias: _A | None = None,
     mask: _A | None = None,
-    empty_rows: _codes.EmptyRows = "nan",
+    sink: float | _A | None = None,
+    empty_rows: EmptyRows = "nan",
     dtype: object = None,
     out: _A | None = None,
 ) -> _A:
-    """The slice's part of the softmax or log-softmax, from the `stats` of all slices."""
-    framework = framework_for(x, "x", out, bias, mask)
-    check_same(framework, max, "max")
-    check_same(framework, sum, "sum")
-    options = axis, scale, bool(log), _codes.flags_of(False, empty_rows, False)
-    y: _A = framework.softmax(x, bias, mask, (max, sum), options, dtype, out)
+    """The slice's part of the softmax or log-softmax, from the `stats` of all slices.
+
+    Every holder passes the same `sink`, and it counts once.
+    """
+    xp = framework_for(x, max, sum, bias, mask, scale, sink, out)
+    values = xp.take_floats(x, "x", None, xp.float64)
+    number, line_scale = logits.read_scale(xp, scale, values, False)
+    own = None if dtype is None and out is None else xp.result_dtype(dtype, out)
+    o = logits.read_options(
+        values, axis, dim, number, softcap, False, None, empty_rows, False, bool(log), own
+    )
+    arrays = (
+        values,
+        logits.read_bias(xp, bias, values),
+        logits.read_mask(xp, mask, values),
+        line_scale,
+        logits.read_sink(xp, sink, values),
+        xp.take_floats(max, "max", values, xp.float64),
+        xp.take_floats(sum, "sum", values, xp.float64),
+    )
+    y: _A = xp.call(slices.FINISH, arrays, o, None if out is None else (out, None))[0]
     return y
 
 
@@ -53,18 +87,23 @@ def backward_stats(
     dy: _A,
     axis: int = -1,
     *,
-    scale: float = 1.0,
+    dim: int | None = None,
+    scale: float | _A = 1.0,
     log: bool = False,
-    empty_rows: _codes.EmptyRows = "nan",
+    empty_rows: EmptyRows = "nan",
 ) -> _A:
     """sum(y * dy), or with `log` sum(dy): float64, of y's shape with 1 on `axis`.
 
     The options are those that `backward_finish` will get.
     """
-    framework = framework_for(y, "y", None)
-    check_same(framework, dy, "dy")
-    options = axis, scale, bool(log), _codes.flags_of(False, empty_rows, False)
-    sum: _A = framework.backward_stats(y, dy, options)
+    xp = framework_for(y, dy, scale)
+    values = xp.take_floats(y, "y", None, xp.float64)
+    number, line_scale = logits.read_scale(xp, scale, values, False)
+    o = logits.read_options(
+        values, axis, dim, number, None, False, None, empty_rows, False, bool(log), None
+    )
+    arrays = values, xp.take_floats(dy, "dy", values, values.dtype), line_scale
+    sum: _A = xp.call(slices.BACKWARD_STATS, arrays, o)[0]
     return sum
 
 
@@ -74,19 +113,37 @@ def backward_finish(
     sum: _A,
     axis: int = -1,
     *,
-    scale: float = 1.0,
+    dim: int | None = None,
+    scale: float | _A = 1.0,
+    softcap: float | None = None,
+    x: _A | None = None,
     log: bool = False,
     mask: _A | None = None,
-    empty_rows: _codes.EmptyRows = "nan",
+    empty_rows: EmptyRows = "nan",
     out: _A | None = None,
 ) -> _A:
     """The slice's part of the gradient, from all `backward_stats`, concatenated.
 
-    They may also be added up, except with both `log` and empty_rows="zero".
+    They may also be added up, except with both `log` and empty_rows="zero". A `softcap` needs `x`.
     """
-    framework = framework_for(y, "y", out, mask=mask)
-    check_same(framework, dy, "dy")
-    check_same(framework, sum, "sum")
-    options = axis, scale, bool(log), _codes.flags_of(False, empty_rows, False)
-    dx: _A = framework.backward(y, dy, mask, (sum,), options, out)
+    xp = framework_for(y, dy, sum, x, mask, scale, out)
+    values = xp.take_floats(y, "y", None, xp.float64)
+    number, line_scale = logits.read_scale(xp, scale, values, False)
+    own = None if out is None else xp.result_dtype(None, out)
+    o = logits.read_options(
+        values, axis, dim, number, softcap, False, None, empty_rows, False, bool(log), own
+    )
+    arrays = (
+        values,
+        xp.take_floats(dy, "dy", values, values.dtype),
+        None if x is None else xp.take_floats(x, "x", values, values.dtype),
+        logits.read_mask(xp, mask, values),
+        line_scale,
+        None,
+        None,
+        xp.take_floats(sum, "sum", values, xp.float64),
+    )
+    dx: _A = xp.call(slices.BACKWARD_FINISH, arrays, o, None if out is None else (out, None, None))[
+        0
+    ]
     return dx

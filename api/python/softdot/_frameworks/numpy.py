@@ -1,0 +1,79 @@
+"""NumPy arrays, through the buffer protocol, which also carries ml_dtypes' bfloat16."""
+
+import functools
+from typing import Any
+
+import numpy as np
+
+from softdot._formats import ARRAY_TYPES, FLOATS, Shape
+from softdot._frameworks.base import DType, not_a_float
+from softdot._frameworks.eager import Eager, Exported, Place
+from softdot._record import Array
+
+
+@functools.cache
+def code_of(dtype: DType) -> int:
+    return ARRAY_TYPES.get(dtype.name, 0) if dtype.isnative else 0
+
+
+class Floats:
+    """NumPy's float dtypes, of which bfloat16 exists only once ml_dtypes is imported."""
+
+    codes = frozenset(FLOATS.values())
+
+    def __contains__(self, dtype: DType) -> bool:
+        return code_of(dtype) in self.codes
+
+
+class NumPyTypes:
+    """For the libraries that use NumPy's dtypes."""
+
+    float32, float64, uint8, bool_ = map(np.dtype, ("float32", "float64", "uint8", "bool"))
+    floats = Floats()
+
+    def code(self, dtype: DType) -> int:
+        code = code_of(dtype)
+        if not code:
+            raise not_a_float(dtype)
+        return code
+
+    def own_dtype(self, given: Any) -> DType:
+        return np.dtype(given)
+
+
+class NumPy(NumPyTypes, Eager):
+    name = "NumPy"
+    array: Any = np.ndarray
+    math: Any = np
+
+    def export(self, x: Array) -> Exported:
+        if hasattr(x, "mask"):
+            raise TypeError("an array is a masked array, whose mask would be ignored")
+        return x, self.code(x.dtype)
+
+    def place(self, x: Array) -> Place:
+        return 0, 0, None
+
+    def empty(self, beside: Array, shape: Shape, dtype: DType) -> Array:
+        return np.empty(shape, dtype)
+
+    def empty_like(self, x: Array, dtype: DType) -> Array:
+        return np.empty_like(x, dtype, subok=False)
+
+    def constant(self, beside: Array, value: object, dtype: DType) -> Array:
+        return np.asarray(value).astype(dtype, casting="same_kind")
+
+    def arange(self, beside: Array, count: int) -> Array:
+        return np.arange(count)
+
+    def move(self, x: Array, device: Any, non_blocking: bool) -> Array:
+        if str(device).lower() != "cpu":
+            raise ValueError(
+                f"device is {device!r}, but NumPy arrays are on the CPU;"
+                " make the MXTensor from PyTorch, JAX or CuPy arrays"
+            )
+        return x
+
+
+framework = NumPy()
+framework.register(np.ndarray)

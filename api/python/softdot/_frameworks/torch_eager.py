@@ -1,0 +1,84 @@
+"""PyTorch tensors as plain memory, through DLPack, on the current stream of their device."""
+
+from typing import Any
+
+import torch
+
+from softdot._formats import ARRAY_TYPES, FLOATS, Shape
+from softdot._frameworks.base import DType, not_a_float
+from softdot._frameworks.eager import Eager, Exported, Place
+from softdot._record import Array
+
+CODES = {getattr(torch, name): code for name, code in ARRAY_TYPES.items()}
+to_dlpack = torch._C._to_dlpack
+
+
+def scratch(device: int, size: int) -> Exported:
+    return to_dlpack(torch.empty(size, dtype=torch.uint8, device=device)), ARRAY_TYPES["uint8"]
+
+
+class TorchEager(Eager):
+    name = "PyTorch"
+    array = torch.Tensor
+    math = torch
+    float32, float64, uint8, bool_ = torch.float32, torch.float64, torch.uint8, torch.bool
+    floats = tuple(getattr(torch, name) for name in FLOATS)
+
+    def export(self, x: Array) -> Exported:
+        return to_dlpack(x), self.code(x.dtype), x.untyped_storage().nbytes(), x.storage_offset()
+
+    def place(self, x: Array) -> Place:
+        if x.is_cuda:
+            # torch.cuda.current_stream would take longer than all the rest of a small call.
+            return torch._C._cuda_getCurrentRawStream(x.get_device()), 0, scratch
+        return 0, torch.get_num_threads(), None
+
+    def empty(self, beside: Array, shape: Shape, dtype: DType) -> Array:
+        return beside.new_empty(shape, dtype=dtype)
+
+    def empty_like(self, x: Array, dtype: DType) -> Array:
+        return torch.empty_like(x) if dtype is None else torch.empty_like(x, dtype=dtype)
+
+    def code(self, dtype: DType) -> int:
+        if dtype not in CODES:
+            raise not_a_float(dtype)
+        return CODES[dtype]
+
+    def own_dtype(self, given: object) -> DType:
+        return getattr(torch, given, None) if isinstance(given, str) else given
+
+    def autocasts(self, x: Array) -> bool:
+        return bool(x.is_cuda) and torch.is_autocast_enabled()
+
+    def constant(self, beside: Array, value: Any, dtype: DType) -> Array:
+        device = beside.device if isinstance(beside, torch.Tensor) else None
+        if isinstance(value, (list, tuple)):
+            return torch.tensor(value, dtype=dtype, device=device)
+        # torch.full would make a compiler's symbol a constant again.
+        if self.varies(value):
+            return torch.ones((), dtype=dtype, device=device) * value
+        return torch.full((), float(value), dtype=dtype, device=device)
+
+    def follow(self, x: Array, beside: Array) -> Array:
+        return x.to(beside.device) if x.ndim == 0 and x.is_cpu else x
+
+    def varies(self, number: float) -> bool:
+        if torch.compiler.is_dynamo_compiling():
+            return not torch.fx.experimental.symbolic_shapes.has_static_value(number)
+        return isinstance(number, (torch.SymFloat, torch.SymInt))
+
+    def arange(self, beside: Array, count: int) -> Array:
+        return torch.arange(count, device=beside.device)
+
+    def cast(self, x: Array, dtype: DType) -> Array:
+        return x if x.dtype == dtype else x.to(dtype)
+
+    def to_front(self, x: Array, axis: int) -> Array:
+        return x.movedim(axis, 0)  # vmap has no rule for its alias moveaxis
+
+    def move(self, x: Array, device: Any, non_blocking: bool) -> Array:
+        name = device.lower() if isinstance(device, str) else device
+        return x.to(torch.device(name), non_blocking=non_blocking)
+
+
+eager = TorchEager()

@@ -1,0 +1,85 @@
+"""PyTorch's own samples for the softmax family, as its installed package has them."""
+
+import pytest
+import torch
+from torch.testing._internal.common_methods_invocations import op_db
+
+import softdot
+
+
+def masked(function):
+    def call(x, dim, mask=None, **keywords):
+        return function(x, dim=dim, mask=mask, **keywords)
+
+    return call
+
+
+def backward(dy, y, dim, input_dtype):
+    return softdot.softmax_backward(y, dy, dim).to(input_dtype)
+
+
+def their_logsumexp(x, dim, keepdim=False):
+    """PyTorch's gradient is exp(x - result), which loses digits to a large x. This one does not."""
+    largest = x.detach().amax(dim, True) if x.numel() else x.new_zeros(())
+    lines = torch.logsumexp(x - largest, dim, True) + largest
+    return lines if keepdim else lines.squeeze(dim)
+
+
+def logsumexp(x, dim, keepdim=False):
+    return softdot.logsumexp(x, dim=dim, keepdim=keepdim, dtype=x.dtype)
+
+
+def softmin(x, *args, **keywords):
+    return softdot.softmax(-x, *args, **keywords)
+
+
+OURS = {
+    "softmax": softdot.softmax,
+    "log_softmax": softdot.log_softmax,
+    "nn.functional.softmin": softmin,
+    "masked.softmax": masked(softdot.softmax),
+    "masked.log_softmax": masked(softdot.log_softmax),
+    "masked.softmin": masked(softmin),
+    "logsumexp": logsumexp,
+    "_softmax_backward_data": backward,
+}
+INFOS = [info for info in op_db if info.name in OURS]
+
+
+def test_pytorch_has_samples_for_each():
+    assert {info.name for info in INFOS} == set(OURS)
+
+
+def in_float64(value):
+    if isinstance(value, torch.Tensor) and value.is_floating_point():
+        return value.detach().double().requires_grad_(value.requires_grad)
+    return torch.float64 if isinstance(value, torch.dtype) else value
+
+
+def close(actual, exact):
+    """Within a few roundings, of the element or of the largest one."""
+    step, finite = torch.finfo(actual.dtype).eps, exact[exact.isfinite()]
+    slack = 8 * step * max(1, finite.abs().max().item() if finite.numel() else 1)
+    torch.testing.assert_close(actual.double(), exact.double(), rtol=0, atol=slack, equal_nan=True)
+
+
+@pytest.mark.parametrize(
+    "dtype", [torch.float16, torch.bfloat16, torch.float32, torch.float64], ids=str
+)
+@pytest.mark.parametrize("info", INFOS, ids=lambda info: f"{info.name}{info.variant_test_name}")
+def test_samples(device, rng, info, dtype):
+    torch.manual_seed(int(rng.integers(1 << 31)))
+    samples = list(info.sample_inputs(device, dtype, requires_grad=True))
+    assert samples
+    for sample in [*samples, *(sample.noncontiguous() for sample in samples)]:
+        args, keywords = (sample.input, *sample.args), sample.kwargs
+        wide = [in_float64(value) for value in args]
+        y, exact = OURS[info.name](*args, **keywords), info.op(*wide, **keywords)
+        assert y.dtype == keywords.get("dtype", dtype)
+        close(y, exact)
+        exact = their_logsumexp(*wide, **keywords) if info.name == "logsumexp" else exact
+        if exact.isnan().any():  # PyTorch's gradient is then NaN at masked positions too
+            continue
+        dy = torch.randn_like(y)
+        (dx,) = torch.autograd.grad(y, args[0], dy)
+        close(dx, torch.autograd.grad(exact, wide[0], dy.to(exact.dtype))[0])
