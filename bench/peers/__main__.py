@@ -128,9 +128,7 @@ def benchmark(args: argparse.Namespace) -> None:
         "results": [],
     }
     if gpu:
-        run["host_seconds"] = host_seconds(
-            {"softdot.softmax": softdot.softmax, "torch.softmax": torch.softmax}
-        )
+        run["host_seconds"] = host_seconds()
     print(f"{device}\nsoftdot's time, then each ratio of the ceiling's time to a contender's")
     args.out.mkdir(parents=True, exist_ok=True)
     path = args.out / f"{args.backend}.json"

@@ -184,8 +184,8 @@ class Dot:
         return softdot.scaled_dot(self.a, next(self.weights), precision=precision, out=self.out)
 
     def kernel(self) -> str:
-        a, *of_a = scaled_dot.read_operand(eager, self.a, "a", None)
-        b, *of_b = scaled_dot.read_operand(eager, self.b, "b", None)
+        a, *of_a = scaled_dot.parts_of(self.a)
+        b, *of_b = scaled_dot.parts_of(self.b)
         options = (self.problem.fast, *of_a, *of_b, None, 0)
         return eager.kernel(scaled_dot.DOT, (*a, *b, None, self.out), options)
 

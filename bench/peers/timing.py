@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterator
 
 import torch
 
+import softdot
+
 from .data import Run
 
 FLUSH_BYTES = 256 << 20
@@ -61,15 +63,26 @@ def race(runs: list[Run], device: str, repeats: int) -> list[float]:
     return [statistics.median(own) for own in times]
 
 
-def host_seconds(functions: dict[str, Callable[..., object]]) -> dict[str, float]:
+def host_seconds() -> dict[str, float]:
     """What a small eager call on a GPU tensor costs the host."""
     x, calls = torch.randn(4, 64, device="cuda"), 200
+    tracked, tokens = x.clone().requires_grad_(), x.bfloat16()
+    weights = torch.randn(64, 64, device="cuda", dtype=torch.bfloat16)
+    quantized = softdot.quantize(weights, "mxfp4")
+    functions: dict[str, Callable[[], object]] = {
+        "softdot.softmax": lambda: softdot.softmax(x, -1),
+        "torch.softmax": lambda: torch.softmax(x, -1),
+        "softdot.softmax with autograd": lambda: softdot.softmax(tracked, -1),
+        "torch.softmax with autograd": lambda: torch.softmax(tracked, -1),
+        "softdot.scaled_dot": lambda: softdot.scaled_dot(tokens, quantized),
+        "torch.nn.functional.linear": lambda: torch.nn.functional.linear(tokens, weights),
+    }
     times: dict[str, list[float]] = {name: [] for name in functions}
     for _ in range(51):
         for name, function in functions.items():
             torch.cuda.synchronize()
             start = time.perf_counter()
             for _ in range(calls):
-                function(x, -1)
+                function()
             times[name].append((time.perf_counter() - start) / calls)
     return {name: statistics.median(own) for name, own in times.items()}

@@ -1,15 +1,5 @@
 #include "arrays.h"
 
-/* The start of what a capsule named "dltensor" points to, as DLPack's ABI lays it out. */
-typedef struct dlpack_tensor {
-    void *data;
-    int32_t device_type, device_id, rank;
-    uint8_t type_code, type_bits;
-    uint16_t type_lanes;
-    const int64_t *shape, *strides; /* in elements; NULL strides mean row-major */
-    uint64_t byte_offset;
-} dlpack_tensor;
-
 enum { DLPACK_CPU = 1, DLPACK_CUDA = 2, DLPACK_PINNED = 3, DLPACK_MANAGED = 13 };
 
 /* All types but the floats come as bytes. */
@@ -41,9 +31,7 @@ static void make_row_major(softdot_tensor *view) {
     }
 }
 
-/* The capsule is only looked into. It stays its owner's, and frees the tensor when it goes. */
-static bool from_dlpack(PyObject *capsule, softdot_dtype dtype, borrowed *to) {
-    const dlpack_tensor *t = PyCapsule_GetPointer(capsule, "dltensor");
+static bool from_dlpack(const dlpack_tensor *t, softdot_dtype dtype, borrowed *to) {
     if (!t || !start_view(to, dtype, t->rank, t->type_bits * t->type_lanes / 8))
         return false;
     if (t->device_type == DLPACK_CUDA || t->device_type == DLPACK_MANAGED) {
@@ -62,6 +50,20 @@ static bool from_dlpack(PyObject *capsule, softdot_dtype dtype, borrowed *to) {
     if (!t->strides)
         make_row_major(&to->view);
     return true;
+}
+
+bool borrow_dlpack(const dlpack_tensor *t, borrowed *to) {
+    enum { UNSIGNED = 1, FLOAT = 2, BRAIN_FLOAT = 4, BOOLEAN = 6 };
+    switch (t->type_code << 8 | t->type_bits) {
+    case UNSIGNED << 8 | 8: return from_dlpack(t, SOFTDOT_INT8, to);
+    case FLOAT << 8 | 16: return from_dlpack(t, SOFTDOT_F16, to);
+    case FLOAT << 8 | 32: return from_dlpack(t, SOFTDOT_F32, to);
+    case FLOAT << 8 | 64: return from_dlpack(t, SOFTDOT_F64, to);
+    case BRAIN_FLOAT << 8 | 16: return from_dlpack(t, SOFTDOT_BF16, to);
+    case BOOLEAN << 8 | 8: return from_dlpack(t, SOFTDOT_BOOL, to);
+    default: PyErr_SetString(PyExc_TypeError, "an array has a dtype that softdot does not take");
+    }
+    return false;
 }
 
 static bool from_buffer(PyObject *object, softdot_dtype dtype, bool writable, borrowed *to) {
@@ -98,12 +100,9 @@ static bool from_shape(PyObject *shape, softdot_dtype dtype, int slot, borrowed 
     return true;
 }
 
-/* PyTorch lets a storage shrink under its views, as FSDP does to free a parameter. */
-static bool check_storage(const softdot_tensor *view, PyObject *bytes, PyObject *offset) {
-    const int64_t items = PyLong_AsLongLong(bytes) / item_bytes_of(view->dtype);
-    int64_t last = PyLong_AsLongLong(offset);
-    if (PyErr_Occurred())
-        return false;
+bool check_storage(const softdot_tensor *view, int64_t bytes, int64_t offset) {
+    const int64_t items = bytes / item_bytes_of(view->dtype);
+    int64_t last = offset;
     for (int d = 0; d < view->rank; d++) {
         if (view->shape[d] == 0)
             return true;
@@ -118,18 +117,16 @@ static bool check_storage(const softdot_tensor *view, PyObject *bytes, PyObject 
 }
 
 bool borrow(PyObject *exported, bool writable, int slot, borrowed *to) {
-    to->device = ON_HOST, to->buffer.obj = NULL;
-    to->view = (softdot_tensor)SOFTDOT_NO_TENSOR;
-    const Py_ssize_t size = PyTuple_Size(exported);
-    PyObject *code = size < 0 ? NULL : PyTuple_GetItem(exported, 1);
-    const softdot_dtype dtype = (softdot_dtype)(code ? PyLong_AsLong(code) : 0);
-    if (PyErr_Occurred())
+    PyObject *source;
+    int code;
+    long long bytes = -1, offset = 0;
+    if (!PyArg_ParseTuple(exported, "Oi|LL", &source, &code, &bytes, &offset))
         return false;
-    PyObject *source = PyTuple_GetItem(exported, 0);
+    const softdot_dtype dtype = (softdot_dtype)code;
+    /* A capsule is only looked into. It stays its owner's, and frees the tensor when it goes. */
     if (PyCapsule_CheckExact(source))
-        return from_dlpack(source, dtype, to) &&
-               (size != 4 || check_storage(&to->view, PyTuple_GetItem(exported, 2),
-                                           PyTuple_GetItem(exported, 3)));
+        return from_dlpack(PyCapsule_GetPointer(source, "dltensor"), dtype, to) &&
+               (bytes < 0 || check_storage(&to->view, bytes, offset));
     if (slot >= 0 && PyTuple_Check(source))
         return from_shape(source, dtype, slot, to);
     return from_buffer(source, dtype, writable, to);

@@ -1,18 +1,9 @@
 /* softdot._native; softdot/_native.pyi documents it. It is written against CPython's stable ABI
  * directly, because on a small GPU tensor the cost of the call is all the time there is. */
-#include "arrays.h"
+#include "call.h"
 #include "contexts.h"
+#include "tensors.h"
 #include "xla.h"
-
-static PyObject *throw_for(softdot_status status, const char *message) {
-    PyErr_SetString(status == SOFTDOT_ERROR_DTYPE ? PyExc_TypeError
-                    : status == SOFTDOT_ERROR_ARGUMENT || status == SOFTDOT_ERROR_LOCATION
-                        ? PyExc_ValueError
-                    : status == SOFTDOT_ERROR_OUT_OF_MEMORY ? PyExc_MemoryError
-                                                            : PyExc_RuntimeError,
-                    message);
-    return NULL;
-}
 
 /* ---- Bindings ---- */
 
@@ -50,114 +41,6 @@ static PyObject *bind(PyObject *module, PyObject *args) {
     if (!binding_in(&b, sizeof b))
         return PyErr_Format(PyExc_ValueError, "there is no call %R with arrays %R", call, arrays);
     return PyBytes_FromStringAndSize((const char *)&b, sizeof b);
-}
-
-/* ---- Calls ---- */
-
-typedef struct invocation {
-    request r;
-    borrowed arrays[MOST_ARGUMENTS];
-    int held;
-    PyObject *allocate, *scratch; /* the caller's function, and what it returned */
-    PyThreadState *state;         /* while the GIL is released */
-} invocation;
-
-static void *allocate_scratch(void *allocator, size_t bytes) {
-    invocation *call = allocator;
-    PyEval_RestoreThread(call->state);
-    call->scratch = PyObject_CallFunction(call->allocate, "in", call->r.device, (Py_ssize_t)bytes);
-    borrowed memory = {.device = ON_HOST};
-    const bool lent = call->scratch && borrow(call->scratch, true, -1, &memory);
-    give_back(&memory); /* `scratch` keeps it alive */
-    call->state = PyEval_SaveThread();
-    return lent ? memory.view.data : NULL;
-}
-
-static bool read_options(const binding *b, PyObject *options, request *r) {
-    for (int i = 0; i < b->options; i++) {
-        PyObject *value = PyTuple_GetItem(options, i);
-        if (!value)
-            return false;
-        if (b->option[i] == OPTION_COUNT || value == Py_False)
-            continue;
-        const double number =
-            PyLong_Check(value) ? PyLong_AsDouble(value) : PyFloat_AsDouble(value);
-        if (number == -1 && PyErr_Occurred())
-            return false;
-        r->option[b->option[i]] = number;
-    }
-    return true;
-}
-
-/* The first array decides the device. */
-static bool read_arrays(const binding *b, PyObject *arrays, invocation *call) {
-    request *r = &call->r;
-    for (int i = 0; i < b->arrays; i++) {
-        PyObject *exported = PyList_GetItem(arrays, i);
-        if (exported == Py_None)
-            continue;
-        borrowed *array = &call->arrays[call->held];
-        if (!exported)
-            return false;
-        call->held++;
-        if (!borrow(exported, i >= b->inputs, r->exec.dry_run ? i : -1, array))
-            return false;
-        if (array->device != call->arrays[0].device) {
-            PyErr_SetString(PyExc_ValueError, "the arrays of one call must be on one device");
-            return false;
-        }
-        r->device = array->device;
-        r->array[b->array[i]] = &array->view;
-    }
-    return true;
-}
-
-static bool read_call(PyObject *const *args, Py_ssize_t count, invocation *call) {
-    const binding *b = count == 6 && PyBytes_Check(args[0])
-                           ? binding_in(PyBytes_AsString(args[0]), (size_t)PyBytes_Size(args[0]))
-                           : NULL;
-    if (!b) {
-        PyErr_SetString(PyExc_TypeError, "these are not the arguments of a call");
-        return false;
-    }
-    request *r = &call->r;
-    r->call = b->call;
-    r->exec.stream = PyLong_AsVoidPtr(args[3]);
-    r->threads = (int)PyLong_AsLong(args[4]);
-    call->allocate = args[5];
-    if (call->allocate != Py_None)
-        r->exec.allocate = allocate_scratch, r->exec.allocator = call;
-    return !PyErr_Occurred() && read_options(b, args[1], r) && read_arrays(b, args[2], call);
-}
-
-static bool perform(PyObject *const *args, Py_ssize_t count, softdot_plan *dry_run) {
-    invocation call;
-    call.r = (request){.device = ON_HOST, .exec = {sizeof call.r.exec, .dry_run = dry_run}};
-    call.held = 0, call.scratch = NULL;
-    bool ok = read_call(args, count, &call);
-    if (ok) {
-        const char *message;
-        call.state = PyEval_SaveThread();
-        const softdot_status status = run_request(&call.r, &message);
-        PyEval_RestoreThread(call.state);
-        /* An allocator's own exception says more. */
-        ok = status == SOFTDOT_OK || (!PyErr_Occurred() && throw_for(status, message));
-    }
-    Py_XDECREF(call.scratch);
-    while (call.held > 0)
-        give_back(&call.arrays[--call.held]);
-    return ok;
-}
-
-static PyObject *run(PyObject *module, PyObject *const *args, Py_ssize_t count) {
-    (void)module;
-    return perform(args, count, NULL) ? Py_NewRef(Py_None) : NULL;
-}
-
-static PyObject *plan(PyObject *module, PyObject *const *args, Py_ssize_t count) {
-    (void)module;
-    softdot_plan planned = SOFTDOT_PLAN_INIT;
-    return perform(args, count, &planned) ? PyUnicode_FromString(planned.kernel) : NULL;
 }
 
 /* ---- Facts ---- */
@@ -205,8 +88,10 @@ static PyObject *handlers(PyObject *module, PyObject *unused) {
 
 static PyMethodDef methods[] = {
     {"bind", bind, METH_VARARGS, NULL},
-    {"run", (PyCFunction)(void (*)(void))run, METH_FASTCALL, NULL},
-    {"plan", (PyCFunction)(void (*)(void))plan, METH_FASTCALL, NULL},
+    {"run", (PyCFunction)(void (*)(void))run_exported, METH_FASTCALL, NULL},
+    {"plan", (PyCFunction)(void (*)(void))plan_exported, METH_FASTCALL, NULL},
+    {"meet_torch", meet_torch, METH_VARARGS, NULL},
+    {"run_tensors", (PyCFunction)(void (*)(void))run_tensors, METH_FASTCALL, NULL},
     {"devices", devices, METH_NOARGS, NULL},
     {"describe", describe, METH_VARARGS, NULL},
     {"dtypes", dtypes, METH_NOARGS, NULL},

@@ -1,4 +1,5 @@
 from collections.abc import Callable, Sequence
+from typing import Any
 
 version: str
 SWIZZLED: int
@@ -38,6 +39,35 @@ def plan(
     /,
 ) -> str:
     """Checks the arguments of `run`, and names its kernel. A shape may stand for memory."""
+
+def meet_torch(
+    tensor: type,
+    parameter: type,
+    exchange: object,
+    to_dlpack: object,
+    stream_of: object,
+    thread_count: Callable[[], int],
+    allocate: Callable[[int, int], tuple[object, ...]],
+    /,
+) -> None:
+    """Gives `run_tensors` what it needs of PyTorch. `exchange` is DLPack's C table, or None."""
+
+def run_tensors(
+    binding: bytes,
+    options: tuple[object, ...],
+    inputs: tuple[Any, ...],
+    out: tuple[Any, ...] | None,
+    make_results: Callable[..., tuple[Any, ...]],
+    framework: object,
+    may_require_grad: bool,
+    /,
+) -> tuple[tuple[Any, ...], bool] | None:
+    """Runs one call, and returns its outputs and whether any of the given tensors requires a
+    gradient. Without `out` they come from make_results(framework, inputs, options).
+
+    It does nothing and returns None if a tensor is more than plain memory, or requires a gradient
+    that it may not.
+    """
 
 def devices() -> list[str]: ...
 def describe(device: int, threads: int = 0, /) -> tuple[str, int]:

@@ -19,11 +19,7 @@ Array = Any
 Arrays = tuple[Array, ...]
 Options = Any
 Named = dict[str, Array]  # without the absent ones
-
-
-class Kind(NamedTuple):
-    shape: Shape
-    dtype: Any
+Kind = tuple[Shape, Any]  # an array's shape and dtype
 
 
 class Axes(NamedTuple):
@@ -80,9 +76,11 @@ class Op:
     )
     title: str = ""  # what users call it, if that is not `name`
     binding: bytes = field(init=False)
+    places: dict[str, int] = field(init=False)  # of the inputs, and then the outputs
 
     def __post_init__(self) -> None:
         self.binding = self.bind(self.inputs, self.outputs)
+        self.places = {name: i for i, name in enumerate(self.inputs + self.outputs)}
         OPS.append(self)
 
     def __repr__(self) -> str:
@@ -102,9 +100,9 @@ class Op:
         self, inputs: Arrays, outputs: Arrays, options: Options, wanted: Collection[str]
     ) -> Named:
         assert self.rules
+        arrays, places = inputs + outputs, self.places
         names = self.rules.saves(options, wanted)
-        pairs = zip(self.inputs + self.outputs, inputs + outputs, strict=True)
-        return {name: x for name, x in pairs if x is not None and name in names}
+        return {name: x for name in names if (x := arrays[places[name]]) is not None}
 
 
 OPS: list[Op] = []
@@ -115,7 +113,7 @@ def named(names: Sequence[str], arrays: Sequence[Array]) -> Named:
 
 
 def ordered(names: Sequence[str], arrays: Named) -> Arrays:
-    return tuple(arrays.get(name) for name in names)
+    return tuple(map(arrays.get, names))
 
 
 def call_mapped(
@@ -138,12 +136,12 @@ def call_mapped(
 
 def as_gradient(xp: "Framework", x: Array, kind: Kind) -> Array:
     """Sums over the axes along which the input was broadcast, and rounds once."""
-    if x.shape != kind.shape:
-        own = (1,) * (x.ndim - len(kind.shape)) + tuple(kind.shape)
+    shape, dtype = kind
+    if x.shape != shape:
+        own = (1,) * (x.ndim - len(shape)) + tuple(shape)
         axes = [d for d in range(-x.ndim, 0) if own[d] == 1 and x.shape[d] != 1]
-        x = x.sum(axes, dtype=xp.wide(x.dtype), keepdims=True) if axes else x
-        x = x.reshape(kind.shape)
-    return xp.cast(x, kind.dtype)
+        x = (x.sum(axes, dtype=xp.wide(x.dtype), keepdims=True) if axes else x).reshape(shape)
+    return xp.cast(x, dtype)
 
 
 def as_tangent(xp: "Framework", x: Array, output: Array) -> Array:

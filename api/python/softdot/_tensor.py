@@ -65,8 +65,7 @@ def read_tensor_scale(xp: Framework, given: Any, format: str, beside: Array) -> 
     if array.dtype != xp.float32:
         raise TypeError(f"tensor_scale has dtype {array.dtype}, but must be float32")
     shape, full = tuple(array.shape), (*beside.shape[:-2], 1, 1)
-    pairs = zip(reversed(shape), reversed(full), strict=False)
-    if len(shape) > beside.ndim or any(own not in (1, other) for own, other in pairs):
+    if len(shape) > beside.ndim or any(shape[d] not in (1, full[d]) for d in range(-len(shape), 0)):
         raise ValueError(
             f"tensor_scale has shape {shape}, but must broadcast to {full[-beside.ndim :]}"
         )

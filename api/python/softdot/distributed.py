@@ -15,7 +15,7 @@ from softdot._frameworks.torch import framework as _xp
 from softdot._ops import logits, slices
 from softdot._ops.logits import EmptyRows, Options
 from softdot._ops.softmax import SOFTMAX, input_gradients
-from softdot._record import Arrays, Kind, Named, as_gradient, named, ordered
+from softdot._record import Arrays, Named, as_gradient, named, ordered
 
 __all__ = ["log_softmax", "softmax"]
 
@@ -46,7 +46,7 @@ class _Softmax(torch.autograd.Function):
         inputs["max"], inputs["sum"] = _gather(own, o.axis, group)
         results = slices.FINISH.call(_xp, inputs, o)
         needs = zip(SOFTMAX.inputs, ctx.needs_input_grad[2:], strict=True)
-        wanted = {n: Kind(inputs[n].shape, inputs[n].dtype) for n, needed in needs if needed}
+        wanted = {n: (inputs[n].shape, inputs[n].dtype) for n, needed in needs if needed}
         saved = SOFTMAX.saved(arrays, ordered(SOFTMAX.outputs, results), o, wanted)
         ctx.save_for_backward(*saved.values())
         ctx.call = group, o, wanted, tuple(saved)

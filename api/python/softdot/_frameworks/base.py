@@ -98,6 +98,10 @@ class Framework(ABC):
         """Whether the library's own softmax would now widen x."""
         return False
 
+    def is_eager(self) -> bool:
+        """In one quick question: neither `autocasts` nor `varies` can hold."""
+        return True
+
     # ---- Arrays ----
 
     @abstractmethod

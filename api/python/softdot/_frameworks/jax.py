@@ -20,7 +20,6 @@ from softdot._frameworks.numpy import NumPyTypes
 from softdot._record import (
     Array,
     Arrays,
-    Kind,
     Named,
     Op,
     Options,
@@ -102,8 +101,19 @@ def result_types(*operands: Any, op: Op, inputs: Names, options: Options) -> lis
     return jax_sharding.result_types(op.axes(options), types, results_of(op, types, options))
 
 
+@functools.cache
+def register_handlers() -> None:
+    """Not before a call: a JAX that refuses them would also refuse to start without softdot."""
+    handlers = _native.xla_handlers()
+    if not handlers:
+        raise ImportError("softdot was built without jaxlib's headers, so it cannot serve JAX")
+    for platform, handler in handlers.items():
+        jax.ffi.register_ffi_target(TARGET, handler, platform=platform)
+
+
 def custom_call(op: Op, options: Options, inputs: Named) -> Named:
     results = results_of(op, inputs, options)
+    register_handlers()
     numbers = [float(value) if isinstance(value, (int, float)) else 0.0 for value in options]
     values = jax.ffi.ffi_call(TARGET, list(results.values()))(
         *inputs.values(),
@@ -171,7 +181,7 @@ def with_tangents(
         ]
 
     def backward(saved: Sequence[Array], gradients: Sequence[Array]) -> list[Array]:
-        kinds = {name: Kind(own.shape, own.dtype) for name, own in moving_types.items()}
+        kinds = {name: (own.shape, own.dtype) for name, own in moving_types.items()}
         found = rules.gradient(
             framework, named(kept, saved), named(names, gradients), options, kinds
         )
@@ -187,11 +197,6 @@ def with_tangents(
 
 
 def register() -> None:
-    handlers = _native.xla_handlers()
-    if not handlers:
-        raise ImportError("softdot was built without jaxlib's headers, so it cannot serve JAX")
-    for platform, handler in handlers.items():
-        jax.ffi.register_ffi_target(TARGET, handler, platform=platform)
     primitive.def_impl(functools.partial(xla.apply_primitive, primitive))
     primitive.def_abstract_eval(result_types)
     mlir.register_lowering(primitive, mlir.lower_fun(lowered, multiple_results=True))

@@ -1,13 +1,15 @@
 """Calls on arrays that lie on several devices. A record's Axes tell how they may be cut."""
 
+import contextlib
 import math
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
 from jax._src import dispatch
+from jax._src.mesh import use_abstract_mesh
 from jax.experimental.custom_partitioning import ArrayMapping, SdyShardingRule, custom_partitioning
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
 from softdot._record import Array, Axes, Cut, Named, named
 
@@ -98,6 +100,13 @@ def lowers_in_pieces(primitive: Any) -> None:
     dispatch.prim_requires_devices_during_lowering.add(primitive)
 
 
+@contextlib.contextmanager
+def without_mesh() -> Iterator[None]:
+    """A piece is traced while the program compiles, under a mesh that does not apply to it."""
+    with use_abstract_mesh(AbstractMesh((), ())):
+        yield
+
+
 def in_pieces(
     run: Callable[[Named, dict[Hashable, Cut]], Named], axes: Axes, inputs: Named, results: Named
 ) -> list[Array]:
@@ -120,6 +129,7 @@ def in_pieces(
         # XLA would pad the pieces of any other extent.
         cuts = {label: over for label, over in cuts.items() if extents[label] % counts[label] == 0}
 
+        @without_mesh()
         def run_piece(*piece: Array) -> list[Array]:
             places = {
                 label: Cut(

@@ -1,6 +1,5 @@
 """NumPy arrays, through the buffer protocol, which also carries ml_dtypes' bfloat16."""
 
-import functools
 from typing import Any
 
 import numpy as np
@@ -8,34 +7,32 @@ import numpy as np
 from softdot._formats import ARRAY_TYPES, FLOATS, Shape
 from softdot._frameworks.base import DType, not_a_float
 from softdot._frameworks.eager import Eager, Exported, Place
+from softdot._imports import after_import
 from softdot._record import Array
 
-
-@functools.cache
-def code_of(dtype: DType) -> int:
-    return ARRAY_TYPES.get(dtype.name, 0) if dtype.isnative else 0
+CODES: dict[DType, int] = {}
+FLOAT_TYPES: set[DType] = set()
 
 
-class Floats:
-    """NumPy's float dtypes, of which bfloat16 exists only once ml_dtypes is imported."""
+def learn(*names: str) -> None:
+    CODES.update({np.dtype(name): ARRAY_TYPES[name] for name in names})
+    FLOAT_TYPES.update(np.dtype(name) for name in names if name in FLOATS)
 
-    codes = frozenset(FLOATS.values())
 
-    def __contains__(self, dtype: DType) -> bool:
-        return code_of(dtype) in self.codes
+learn(*ARRAY_TYPES.keys() - {"bfloat16"})
+after_import("ml_dtypes", lambda: learn("bfloat16"))
 
 
 class NumPyTypes:
     """For the libraries that use NumPy's dtypes."""
 
     float32, float64, uint8, bool_ = map(np.dtype, ("float32", "float64", "uint8", "bool"))
-    floats = Floats()
+    floats = FLOAT_TYPES
 
     def code(self, dtype: DType) -> int:
-        code = code_of(dtype)
-        if not code:
+        if dtype not in CODES:
             raise not_a_float(dtype)
-        return code
+        return CODES[dtype]
 
     def own_dtype(self, given: Any) -> DType:
         return np.dtype(given)
@@ -47,7 +44,7 @@ class NumPy(NumPyTypes, Eager):
     math: Any = np
 
     def export(self, x: Array) -> Exported:
-        if hasattr(x, "mask"):
+        if type(x) is not np.ndarray and hasattr(x, "mask"):
             raise TypeError("an array is a masked array, whose mask would be ignored")
         return x, self.code(x.dtype)
 
@@ -58,7 +55,7 @@ class NumPy(NumPyTypes, Eager):
         return np.empty(shape, dtype)
 
     def empty_like(self, x: Array, dtype: DType) -> Array:
-        return np.empty_like(x, dtype, subok=False)
+        return np.empty_like(x, dtype, "K", False)
 
     def constant(self, beside: Array, value: object, dtype: DType) -> Array:
         return np.asarray(value).astype(dtype, casting="same_kind")

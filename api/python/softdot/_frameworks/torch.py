@@ -4,42 +4,25 @@ otherwise straight to the library, which costs a fraction of the host time."""
 import torch
 from torch._C import (
     _are_functorch_transforms_active,
+    _increment_version,
     _is_torch_function_mode_enabled,
     _is_tracing,
     _len_torch_dispatch_stack,
+    is_grad_enabled,
 )
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
+from torch.fx._pytree import register_pytree_flatten_spec
 from torch.utils import _pytree as pytree
 
 from softdot._frameworks import torch_operators
-from softdot._frameworks.eager import Exported
-from softdot._frameworks.torch_autograd import Softdot, check_differentiable, tangents_of, tracked
-from softdot._frameworks.torch_eager import CODES, TorchEager, to_dlpack
-from softdot._native import run
+from softdot._frameworks.torch_autograd import attach, tangents_of, tracked
+from softdot._frameworks.torch_eager import TorchEager, scratch, to_dlpack
+from softdot._native import meet_torch, run_tensors
 from softdot._record import OPS, Array, Arrays, Op, Options
 from softdot._tensor import MXTensor
 
 PLAIN = (torch.Tensor, torch.nn.Parameter)
-
-
-def export_plain(arrays: Arrays, exported: list[Exported | None]) -> bool | None:
-    """Appends the tensors as eager.export gives them, and tells whether any requires a gradient.
-    The result is None if one is more than plain memory."""
-    requires_grad = False
-    for x in arrays:
-        if x is None:
-            exported.append(None)
-            continue
-        if type(x) not in PLAIN or x.is_neg() or x._is_zerotensor():
-            return None
-        try:
-            size = x.untyped_storage().nbytes()
-            exported.append((to_dlpack(x), CODES[x.dtype], size, x.storage_offset()))
-        except (RuntimeError, BufferError, KeyError):  # such as a meta or batched tensor
-            return None
-        requires_grad = requires_grad or x.requires_grad
-    return requires_grad
 
 
 def deliver(result: Array, out: Array) -> Array:
@@ -73,22 +56,16 @@ class Torch(TorchEager):
             or forward_ad._current_level >= 0
         ):
             return self.call_operator(op, arrays, options, out)
-        exported: list[Exported | None] = []
-        requires_grad = export_plain(arrays + out if out else arrays, exported)
-        records = requires_grad and torch.is_grad_enabled()
-        if requires_grad is None or (records and (out or not op.rules)):
+        records = is_grad_enabled()
+        may_require_grad = not records or (out is None and op.rules is not None)
+        done = run_tensors(op.binding, options, arrays, out, op.results, self, may_require_grad)
+        if done is None:
             return self.call_operator(op, arrays, options, out)
-        if records:
-            check_differentiable(op, tracked(op, arrays))
-        results = out or op.results(self, arrays, options)
-        if not out:
-            for y in results:
-                exported.append(None if y is None else (to_dlpack(y), CODES[y.dtype]))
-        run(op.binding, options, exported, *self.place(arrays[0]))
-        if records:
-            results = Softdot.apply((self, op, options, results, ()), *arrays)
-        elif out:  # autograd must learn of the change, in case it saved the tensor
-            torch.autograd.graph.increment_version([y for y in out if y is not None])
+        results, requires_grad = done
+        if out:  # autograd must learn of the change, in case it saved the tensor
+            _increment_version([y for y in out if y is not None])
+        elif records and requires_grad:
+            return attach(self, op, arrays, options, results, tracked(op, arrays))
         return results
 
     def call_operator(self, op: Op, arrays: Arrays, options: Options, out: Arrays | None) -> Arrays:
@@ -105,6 +82,14 @@ def flatten_with_keys(q: MXTensor[Array]) -> tuple[list[tuple[object, Array]], o
 
 
 framework = Torch()
+meet_torch(
+    *PLAIN,
+    getattr(torch.Tensor, "__dlpack_c_exchange_api__", None),
+    to_dlpack,
+    getattr(torch._C, "_cuda_getCurrentRawStream", None),
+    torch.get_num_threads,
+    scratch,
+)
 OPERATORS = {op.name: torch_operators.define(framework, op) for op in OPS}
 pytree.register_pytree_node(
     MXTensor,
@@ -115,5 +100,6 @@ pytree.register_pytree_node(
     from_dumpable_context=tuple,
     flatten_with_keys_fn=flatten_with_keys,  # type: ignore[arg-type]
 )
+register_pytree_flatten_spec(MXTensor, lambda q, spec: list(q._flatten()[0].values()))
 torch.serialization.add_safe_globals([MXTensor])
 framework.register(*PLAIN)

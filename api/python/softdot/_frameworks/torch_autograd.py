@@ -8,7 +8,7 @@ from torch.autograd import forward_ad
 
 from softdot._frameworks.base import Framework
 from softdot._frameworks.torch_checks import check_inputs
-from softdot._record import Arrays, Kind, Op, Options, as_gradient, as_tangent, named, ordered
+from softdot._record import Arrays, Named, Op, Options, as_gradient, as_tangent, named, ordered
 
 
 class Softdot(torch.autograd.function._SingleLevelFunction):
@@ -21,20 +21,14 @@ class Softdot(torch.autograd.function._SingleLevelFunction):
     apply: ClassVar[Callable[..., Arrays]]
 
     @staticmethod
-    def forward(
-        ctx: Any, call: tuple[Framework, Op, Options, Arrays, Arrays], *arrays: Any
-    ) -> Arrays:
-        xp, op, options, results, ctx.tangents = call
-        wanted = {
-            name: (x.shape, x.dtype)
-            for name, x in zip(op.inputs, arrays, strict=True)
-            if x is not None and x.requires_grad
-        }
-        saved = op.saved(arrays, results, options, wanted)
-        ctx.save_for_backward(*saved.values())
+    def forward(ctx: Any, call: tuple[Any, ...], *inputs: Any) -> Arrays:
+        ctx.call, saved, results, tangents = call
+        ctx.save_for_backward(*saved)
         ctx.set_materialize_grads(False)
-        ctx.call = xp, op, options, wanted, tuple(saved)
-        return results
+        if tangents:
+            ctx.tangents = tangents
+        outputs: Arrays = results
+        return outputs
 
     @staticmethod
     def jvp(ctx: Any, *unused: Any) -> Arrays:
@@ -44,28 +38,44 @@ class Softdot(torch.autograd.function._SingleLevelFunction):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Any) -> Arrays:
-        xp, op, options, wanted, names = ctx.call
-        given, kinds = named(op.outputs, gradients), {n: Kind(*k) for n, k in wanted.items()}
-        saved = named(names, ctx.saved_tensors)
+        xp, op, options, inputs, kinds, names = ctx.call
+        saved, given = named(names, ctx.saved_tensors), named(op.outputs, gradients)
         found = op.rules.gradient(xp, saved, given, options, kinds) if given else {}
-        fitted = {n: as_gradient(xp, found[n], kind) for n, kind in kinds.items() if n in found}
-        return None, *ordered(op.inputs, fitted)
+        wanted = [name if name in kinds and name in found else None for name in inputs]
+        return None, *[name and as_gradient(xp, found[name], kinds[name]) for name in wanted]
 
 
-def check_differentiable(op: Op, names: Any) -> None:
-    for name in names:
-        if name not in op.differentiable:
-            raise RuntimeError(
-                f"{op.refusal(name)}, but that tensor requires one;"
-                " detach it or use torch.no_grad()"
-            )
+def attach(
+    xp: Framework,
+    op: Op,
+    arrays: Arrays,
+    options: Options,
+    results: Arrays,
+    inputs: Named,
+    tangents: Arrays = (),
+) -> Arrays:
+    """`inputs` are those of `arrays` that require a gradient, and any that have a tangent."""
+    kinds = {name: (x.shape, x.dtype) for name, x in inputs.items() if x.requires_grad}
+    saved = op.saved(arrays, results, options, kinds)
+    call = xp, op, options, tuple(inputs), kinds, tuple(saved)
+    return Softdot.apply((call, saved.values(), results, tangents), *inputs.values())
 
 
-def tracked(op: Op, arrays: Arrays) -> list[str]:
-    """The inputs that need a gradient."""
-    if not torch.is_grad_enabled():
-        return []
-    return [n for n, x in zip(op.inputs, arrays, strict=True) if x is not None and x.requires_grad]
+def refuse(op: Op, name: str) -> RuntimeError:
+    return RuntimeError(
+        f"{op.refusal(name)}, but that tensor requires one; detach it or use torch.no_grad()"
+    )
+
+
+def tracked(op: Op, arrays: Arrays) -> Named:
+    """The inputs that require a gradient. Raises if the operation has none for one of them."""
+    inputs = {}
+    for name, x in zip(op.inputs, arrays, strict=True):
+        if x is not None and x.requires_grad:
+            if name not in op.differentiable:
+                raise refuse(op, name)
+            inputs[name] = x
+    return inputs
 
 
 def tangents_of(arrays: Arrays) -> Arrays:
@@ -79,10 +89,12 @@ def differentiate(
     xp: Framework, op: Op, arrays: Arrays, options: Options, run: Callable[[Arrays], Arrays]
 ) -> Arrays:
     """The call with derivatives in both modes. `run` makes it without any."""
-    moving, wanted = named(op.inputs, tangents_of(arrays)), tracked(op, arrays)
+    moving = named(op.inputs, tangents_of(arrays))
+    wanted = tracked(op, arrays) if torch.is_grad_enabled() else {}
     if not moving and not wanted:
         return run(arrays)
-    check_differentiable(op, [*moving, *wanted])
+    for name in moving.keys() - op.differentiable:
+        raise refuse(op, name)
     if op.formula:
         check_inputs(op, arrays, options)
         found = op.formula(xp, named(op.inputs, arrays), options)
@@ -93,12 +105,13 @@ def differentiate(
         for name, x in zip(op.inputs, arrays, strict=True)
     )
 
-    def attach(inputs: Arrays, tangents: Arrays) -> Arrays:
+    def run_and_attach(values: Arrays, tangents: Arrays = ()) -> Arrays:
+        inputs = {n: x for n, x in named(op.inputs, values).items() if n in wanted or n in moving}
+        results = run(primals)
         with torch._functorch.utils.enable_single_level_autograd_function():
-            results: Arrays = Softdot.apply((xp, op, options, run(primals), tangents), *inputs)
-        return results
+            return attach(xp, op, values, options, results, inputs, tangents)
 
-    results = attach(primals, ()) if wanted else run(primals)
+    results = run_and_attach(primals) if wanted else run(primals)
     if not moving:
         return results
     found = op.rules.tangent(xp, op.saved(primals, results, options, moving), moving, options)
@@ -109,6 +122,6 @@ def differentiate(
     # With both modes at once, the tangents' gradient goes through `results`. The gradient's own
     # tangent needs saved tensors that have tangents, which takes a second call.
     if wanted:
-        return attach(arrays, tangents)
+        return run_and_attach(arrays, tangents)
     pairs = zip(results, tangents, strict=True)
     return tuple(None if y is None else torch._make_dual(y, t, 0) for y, t in pairs)

@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from torch.compiler import is_dynamo_compiling
 
 from softdot._formats import ARRAY_TYPES, FLOATS, Shape
 from softdot._frameworks.base import DType, not_a_float
@@ -10,7 +11,7 @@ from softdot._frameworks.eager import Eager, Exported, Place
 from softdot._record import Array
 
 CODES = {getattr(torch, name): code for name, code in ARRAY_TYPES.items()}
-to_dlpack = torch._C._to_dlpack
+to_dlpack, is_any_autocast_enabled = torch._C._to_dlpack, torch._C._is_any_autocast_enabled
 
 
 def scratch(device: int, size: int) -> Exported:
@@ -34,7 +35,7 @@ class TorchEager(Eager):
         return 0, torch.get_num_threads(), None
 
     def empty(self, beside: Array, shape: Shape, dtype: DType) -> Array:
-        return beside.new_empty(shape, dtype=dtype)
+        return beside.new_empty(size=shape, dtype=dtype)  # by name, it is parsed faster
 
     def empty_like(self, x: Array, dtype: DType) -> Array:
         return torch.empty_like(x) if dtype is None else torch.empty_like(x, dtype=dtype)
@@ -50,6 +51,9 @@ class TorchEager(Eager):
     def autocasts(self, x: Array) -> bool:
         return bool(x.is_cuda) and torch.is_autocast_enabled()
 
+    def is_eager(self) -> bool:
+        return not (is_dynamo_compiling() or is_any_autocast_enabled())
+
     def constant(self, beside: Array, value: Any, dtype: DType) -> Array:
         device = beside.device if isinstance(beside, torch.Tensor) else None
         if isinstance(value, (list, tuple)):
@@ -63,8 +67,8 @@ class TorchEager(Eager):
         return x.to(beside.device) if x.ndim == 0 and x.is_cpu else x
 
     def varies(self, number: float) -> bool:
-        if torch.compiler.is_dynamo_compiling():
-            return not torch.fx.experimental.symbolic_shapes.has_static_value(number)
+        if is_dynamo_compiling():
+            return bool(torch.ops.softdot.empty_unless_symbol(number).shape[0])
         return isinstance(number, (torch.SymFloat, torch.SymInt))
 
     def arange(self, beside: Array, count: int) -> Array:

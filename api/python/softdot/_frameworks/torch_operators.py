@@ -16,6 +16,15 @@ SCHEMA_TYPES = {int: "SymInt", float: "float", bool: "bool"}
 
 library = torch.library.Library("softdot", "DEF")
 
+# Dynamo shows Python code a symbolic number as a plain one. An operator sees the symbol, and can
+# answer through its result's shape. Nothing uses that result, so it leaves the graph.
+library.define("empty_unless_symbol(Scalar number) -> Tensor")
+library.impl(
+    "empty_unless_symbol",
+    lambda number: torch.empty(int(isinstance(number, (torch.SymFloat, torch.SymInt)))),
+    "CompositeImplicitAutograd",
+)
+
 
 def without_axis(x: Array, axis: int | None) -> Array:
     return x if axis is None else Described(x.shape[:axis] + x.shape[axis + 1 :], x.dtype, x.device)

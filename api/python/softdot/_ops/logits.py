@@ -59,10 +59,10 @@ def read_options(
         axis,
         scale,
         0.0 if softcap is None else float(softcap),
-        True if causal else False,  # noqa: SIM210 (bool() takes three times as long)
+        bool(causal),
         window or 0,
         empty_rows != "nan" and choose("empty_rows", empty_rows, {"nan": False, "zero": True}),
-        True if reproducible else False,  # noqa: SIM210
+        bool(reproducible),
         log,
         dtype,
         False,

@@ -5,7 +5,7 @@ from typing import Any, Literal, NamedTuple, TypeVar
 
 from softdot._formats import Shape, choose
 from softdot._frameworks import framework_for
-from softdot._frameworks.base import Framework
+from softdot._frameworks.base import BY_TYPE, Framework, not_a_float
 from softdot._native import SWIZZLED
 from softdot._record import Array, Arrays, Axes, Kind, Named, Op, Rules
 from softdot._tensor import MXTensor
@@ -42,14 +42,16 @@ def scaled_dot(
     bits. "exact" rounds no operand and sums in float32; "fast" allows a relative error of 5e-4
     where that is faster.
     """
-    xp = framework_for(
-        a._parts[0] if isinstance(a, MXTensor) else a,
-        b._parts[0] if isinstance(b, MXTensor) else b,
-        bias,
-        out,
-    )
-    left, a_format, a_k = read_operand(xp, a, "a", b)
-    right, b_format, b_k = read_operand(xp, b, "b", left[0])
+    left, a_format, a_k = parts_of(a)
+    right, b_format, b_k = parts_of(b)
+    xp = framework_for(left[0], right[0], bias, out)
+    if type(left[0]) is not type(right[0]) or type(left[0]) not in BY_TYPE:
+        left = read_operand(xp, left, a_format, "a", right[0])
+        right = read_operand(xp, right, b_format, "b", left[0])
+    if not a_format and left[0].dtype not in xp.floats:
+        raise not_a_float(left[0].dtype, "a")
+    if not b_format and right[0].dtype not in xp.floats:
+        raise not_a_float(right[0].dtype, "b")
     added = None if bias is None else xp.take_floats(bias, "bias", left[0], xp.float32)
     choice = 0 if precision == "exact" else choose("precision", precision, PRECISIONS)
     own = xp.float32 if dtype is None and out is None else xp.result_dtype(dtype, out)
@@ -62,13 +64,17 @@ def scaled_dot(
     return c
 
 
-def read_operand(xp: Framework, x: Any, name: str, beside: Any) -> tuple[Arrays, int, int]:
-    """Its three arrays, its format and its k."""
-    if not isinstance(x, MXTensor):
-        place = beside._parts[0] if isinstance(beside, MXTensor) else beside
-        return (xp.take_floats(x, name, place, xp.float32), None, None), 0, 0
-    xp.own(x._parts[0], name)
-    return x._aligned_parts(), x._code, x._k
+def parts_of(x: Any) -> tuple[Arrays, int, int]:
+    """An operand's three arrays, its format and its k."""
+    if isinstance(x, MXTensor):
+        return x._aligned_parts(), x._code, x._k
+    return (x, None, None), 0, 0
+
+
+def read_operand(xp: Framework, parts: Arrays, format: int, name: str, beside: Array) -> Arrays:
+    if format:
+        return xp.own(parts[0], name), *parts[1:]
+    return xp.take(parts[0], name, beside, xp.float32), None, None
 
 
 def of_vectors(xp: Framework, a: Arrays, b: Arrays, bias: Array, o: Options, out: Array) -> Array:
@@ -127,10 +133,11 @@ def with_floats(arrays: Named, o: Options, side: str, x: Array) -> tuple[Named, 
 def operand_gradient(
     xp: Framework, arrays: Named, dc: Array, o: Options, side: str, kind: Kind
 ) -> Array:
-    batch = (1,) * (dc.ndim - len(kind.shape)) + tuple(kind.shape[:-2])
+    shape, dtype = kind
+    batch = (1,) * (dc.ndim - len(shape)) + tuple(shape[:-2])
     summed = sum(1 << i for i, n in enumerate(reversed(batch)) if n == 1 and dc.shape[-3 - i] != 1)
     other = {n: x for n, x in arrays.items() if n in PARTS[OTHER[side]]}
-    own = o._replace(dtype=kind.dtype, summed=summed)
+    own = o._replace(dtype=dtype, summed=summed)
     return BACKWARD.call(xp, other | {"dc": dc}, own)[f"d{side}"]
 
 
@@ -190,7 +197,7 @@ def backward_gradient(
     side = "a" if "da" in given else "b"
     arrays, own = with_floats(saved, o._replace(summed=0), side, given[f"d{side}"])
     return {
-        name: DOT.call(xp, arrays, own._replace(dtype=kind.dtype))["c"]
+        name: DOT.call(xp, arrays, own._replace(dtype=kind[1]))["c"]
         if name == "dc"
         else operand_gradient(xp, arrays, saved["dc"], own, name, kind)
         for name, kind in wanted.items()

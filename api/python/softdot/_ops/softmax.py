@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection
 from typing import Any, TypeVar
 
 from softdot._frameworks import framework_for
-from softdot._frameworks.base import Framework
+from softdot._frameworks.base import BY_TYPE, Framework
 from softdot._ops.logits import (
     INF,
     EmptyRows,
@@ -22,6 +22,7 @@ from softdot._ops.logits import (
 from softdot._record import Array, Arrays, Kind, Named, Op, Rules
 
 A = TypeVar("A")
+new_tuple = tuple.__new__  # twice as fast as a named tuple's own constructor
 
 
 def softmax(
@@ -104,6 +105,26 @@ def forward(
     dtype: Any,
     out: Array,
 ) -> Array:
+    if axis == -1 and dim is not None:
+        axis, dim = dim, None
+    # A small call takes no time but the host's, so the usual one skips what follows.
+    xp = BY_TYPE.get(type(x))
+    if (
+        xp is not None
+        and xp.is_eager()
+        and dim is softcap is bias is mask is window is sink is dtype is None
+        and type(axis) is int
+        and type(scale) is float
+        and empty_rows == "nan"
+        and x.dtype in xp.floats
+        and -(rank := x.ndim) <= axis < rank
+        and (out is None or (type(out) is type(x) and out.dtype is x.dtype))
+        and not (causal or reproducible)
+    ):
+        plain = axis % rank - rank, scale, 0.0, False, 0, False, False, log, None, False
+        given = None if out is None else (out, None)
+        return xp.call(SOFTMAX, (x, None, None, None, None), new_tuple(Options, plain), given)[0]
+
     xp = framework_for(x, bias, mask, scale, sink, out)
     x = xp.take_floats(x, "x", None, xp.float64)
     bias = None if bias is None else read_bias(xp, bias, x)
