@@ -53,7 +53,8 @@ def test_slices(kind, rng, dtype, axis, log):
 
 
 def test_jax_needs_float64():
-    with jax.enable_x64(False), pytest.raises(TypeError, match="jax_enable_x64"):
+    jax.config.update("jax_enable_x64", False)
+    with pytest.raises(TypeError, match="jax_enable_x64"):
         sharded.stats(jax.device_put(np.ones(3, np.float32), jax.devices("cpu")[0]))
 
 
@@ -71,6 +72,28 @@ def test_torch_operators(rng):
 
 # Where the rows are cut, the axis, and log.
 CASES = [([1000, 1031], -1, False), ([0, 77], 1, True), ([2, 5], 0, False)]
+
+
+def check_options_over_ranks(rank, device):
+    """Against the same call on whole lines."""
+    values = torch.linspace(-9, 9, 2 * 11, device=device).reshape(2, 11)
+    x, scale, sink = (
+        t.clone().requires_grad_() for t in (values, 1 + values[:, -1:] ** 2 / 99, values[:, 7:8])
+    )
+    own, options = (
+        slice(*[0, 4, 4, 11][rank : rank + 2]),
+        {"scale": scale, "sink": sink, "softcap": 5},
+    )
+    whole = softdot.softmax(x, **options)
+    exact = torch.autograd.grad(whole, (x, scale, sink), values.cos())
+    y = softdot.distributed.softmax(x[:, own], **options)
+    found = torch.autograd.grad(y, (x, scale, sink), values.cos()[:, own], create_graph=True)
+    torch.testing.assert_close(y, whole[:, own], rtol=1e-5, atol=0)
+    torch.testing.assert_close(
+        (found[0][:, own], *found[1:]), (exact[0][:, own], *exact[1:]), rtol=0, atol=1e-6
+    )
+    with pytest.raises(RuntimeError, match="no second derivative"):
+        (found[1].sum() + scale.sum()).backward()
 
 
 def rank_main(rank, folder, device):
@@ -98,6 +121,7 @@ def rank_main(rank, folder, device):
         )
         y.backward(dy)
         results |= {f"y{case}": y.detach(), f"dx{case}": x.grad, f"dbias{case}": bias.grad}
+    check_options_over_ranks(rank, device)
     pair = dist.new_group([0, 1])
     if rank == 2:
         with pytest.raises(ValueError, match="not in the group"):
