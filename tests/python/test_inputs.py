@@ -68,7 +68,7 @@ def test_vectors(kind, x):
 @pytest.mark.parametrize("given", [np.float16, BF16, np.float32, np.float64])
 @pytest.mark.parametrize(
     ("name", "dtype"),
-    [("float64", np.float64), ("FP32", np.float32), ("bf16", BF16), ("half", np.float16)],
+    [(np.float64, np.float64), ("FP32", np.float32), ("bf16", BF16), ("half", np.float16)],
 )
 def test_any_float_dtype(kind, x, given, name, dtype):
     x = x.astype(given)

@@ -26,8 +26,15 @@ def test_a_learnable_temperature(device):
     softdot.softmax(torch.arange(3.0, device=device), scale=s)[0].backward()
     assert s.grad.item() == pytest.approx(-0.2460, abs=5e-5)
     x = Jax(device).to(np.arange(3, dtype=np.float32))
-    ds = jax.grad(lambda s: softdot.softmax(x, scale=s)[0])(0.5)
-    assert float(ds) == pytest.approx(-0.2460, abs=5e-5)
+    for wide in False, True:
+        jax.config.update("jax_enable_x64", wide)
+        ds = jax.grad(lambda s: softdot.softmax(x, scale=s)[0])(0.5)
+        assert float(ds) == pytest.approx(-0.2460, abs=5e-5)
+
+
+def test_a_soft_cap_is_a_number():
+    with pytest.raises(TypeError, match="softcap is a Parameter, but must be a number"):
+        softdot.softmax(torch.ones(3), softcap=torch.nn.Parameter(torch.tensor(2.0)))
 
 
 def test_checkpointing(device):

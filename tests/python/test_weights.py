@@ -66,6 +66,18 @@ def test_rows_of_different_tensor_scales_are_not_mixed(x):
             q[index]
 
 
+def test_numpy_weights_under_a_traced_index(x):
+    q = softdot.quantize(x[0], "nvfp4")
+    rows = jax.jit(lambda ids: q[ids].dequantize())(np.array([5, 1]))
+    np.testing.assert_array_equal(rows, q.dequantize()[[5, 1]])
+
+
+def test_a_tensor_scale_may_stay_out_of_a_map(x):
+    q = softdot.quantize(Jax("cpu").to(x), "nvfp4")
+    axes = jax.tree.map(lambda part: 0 if part.ndim else None, q)
+    np.testing.assert_array_equal(jax.vmap(softdot.MXTensor.dequantize, (axes,))(q), q.dequantize())
+
+
 def test_a_slice_shares_memory(x):
     q = softdot.quantize(x, "mxfp4")
     assert np.shares_memory(q[1, 3:].data, q.data) and np.shares_memory(q[1].scales, q.scales)

@@ -2,7 +2,6 @@
 
 import math
 import operator
-from collections.abc import Iterable
 from typing import Any, Generic, TypeVar
 
 from softdot import _formats, _indexing
@@ -11,7 +10,7 @@ from softdot._frameworks import framework_for, framework_of
 from softdot._frameworks.base import Framework
 from softdot._native import SWIZZLED
 from softdot._ops.conversion import DEQUANTIZE, Options
-from softdot._record import Array, Arrays, Named, named, ordered
+from softdot._record import Array, Arrays
 
 ArrayT = TypeVar("ArrayT")
 PARTS = "data", "scales", "tensor_scale"
@@ -154,6 +153,11 @@ class MXTensor(Generic[ArrayT]):
         q._owns_tensor_scale = owns_tensor_scale
         return q
 
+    @property
+    def _form(self) -> tuple[str, str, int, int]:
+        """What `_from_parts` needs beside the arrays."""
+        return self._format, self._layout, self._code, self._k
+
     def _aligned_parts(self) -> Arrays:
         """vmap puts its axes in front of a single tensor scale, where they must meet the data's."""
         data, scales, own = self._parts
@@ -237,30 +241,25 @@ class MXTensor(Generic[ArrayT]):
         """The same tensor on a device: a name such as "cuda:0", or its framework's own object."""
         xp = framework_for(*self._parts)
         parts = [None if x is None else xp.move(x, device, non_blocking) for x in self._parts]
-        return self._from_parts(tuple(parts), self._format, self._layout, self._code, self._k)
+        return self._from_parts(tuple(parts), *self._form)
 
     def __getitem__(self, index: Any) -> "MXTensor[ArrayT]":
         """As for an array: slices share its memory, and an array of indices gathers."""
-        xp = framework_for(*self._parts)
-        parts, code = _indexing.pick(xp, self._aligned_parts(), self._code, self._k, index)
+        xp = framework_for(*self._parts, *(index if isinstance(index, tuple) else (index,)))
+        own = tuple(
+            x if x is None else xp.take(x, "data", None, None) for x in self._aligned_parts()
+        )
+        parts, code = _indexing.pick(xp, own, self._code, self._k, index)
         return self._from_parts(parts, self._format, self._layout, code, self._k)
+
+    def __len__(self) -> int:
+        return self.shape[0]
 
     def __iter__(self) -> Any:
         # JAX clamps an index that is out of range, so indexing alone would never end.
-        return (self[i] for i in range(self.shape[0]))
+        return (self[i] for i in range(len(self)))
 
-    # ---- As a pytree, and in a pickle ----
-
-    def _flatten(self) -> tuple[Named, tuple[Any, ...]]:
-        parts = named(PARTS, self._parts)
-        return parts, (self._format, self._layout, self._code, self._k, *parts)
-
-    @staticmethod
-    def _unflatten(form: tuple[Any, ...], parts: Iterable[Array]) -> "MXTensor[Any]":
-        format, layout, code, k, *names = form
-        return MXTensor._from_parts(
-            ordered(PARTS, named(names, list(parts))), format, layout, code, k
-        )
+    # ---- In a pickle ----
 
     def __getstate__(self) -> dict[str, Any]:
         """The constructor's arguments, so that a pickle depends on nothing private."""

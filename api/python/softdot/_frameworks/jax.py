@@ -29,7 +29,7 @@ from softdot._record import (
     named,
     ordered,
 )
-from softdot._tensor import MXTensor
+from softdot._tensor import PARTS, MXTensor
 
 TARGET = "softdot"
 Names = tuple[str, ...]
@@ -41,6 +41,11 @@ primitive.multiple_results = True
 
 def results_of(op: Op, inputs: Named, options: Options) -> Named:
     return named(op.outputs, op.results(framework, ordered(op.inputs, inputs), options))
+
+
+def as_array(x: Array) -> Array:
+    """A tracer with a weak type may hold a Python number, which would reach the rules as that."""
+    return jax.lax.convert_element_type(x, x.dtype) if getattr(x, "weak_type", False) else x
 
 
 class Jax(NumPyTypes, Framework):
@@ -56,7 +61,7 @@ class Jax(NumPyTypes, Framework):
         shapes = [None if x is None else (x.shape, self.code(x.dtype)) for x in arrays + results]
         _native.plan(op.binding, options, shapes, 0, 0, None)
         inputs = named(op.inputs, arrays)
-        operands = jax_sharding.vary_alike(list(inputs.values()))
+        operands = jax_sharding.vary_alike(list(map(as_array, inputs.values())))
         values = iter(primitive.bind(*operands, op=op, inputs=tuple(inputs), options=options))
         return tuple(None if y is None else next(values) for y in results)
 
@@ -204,11 +209,13 @@ def register() -> None:
     batching.primitive_batchers[primitive] = mapped
     ad.primitive_jvps[primitive] = with_tangents
 
-    def flatten(q: MXTensor[Array]) -> tuple[list[tuple[Any, Array]], Any]:
-        parts, form = q._flatten()
-        return [(jax.tree_util.GetAttrKey(name), x) for name, x in parts.items()], form
-
-    jax.tree_util.register_pytree_with_keys(MXTensor, flatten, MXTensor._unflatten)
+    # To JAX, a part that is None is an empty subtree.
+    keys = list(map(jax.tree_util.GetAttrKey, PARTS))
+    jax.tree_util.register_pytree_with_keys(
+        MXTensor,
+        lambda q: (list(zip(keys, q._parts, strict=True)), q._form),
+        lambda form, parts: MXTensor._from_parts(tuple(parts), *form),
+    )
     framework.register()
 
 

@@ -1,6 +1,9 @@
 """PyTorch tensors. A call goes through its custom operator whenever PyTorch has to see it, and
 otherwise straight to the library, which costs a fraction of the host time."""
 
+from collections.abc import Iterable
+from typing import Any
+
 import torch
 from torch._C import (
     _are_functorch_transforms_active,
@@ -19,8 +22,8 @@ from softdot._frameworks import torch_operators
 from softdot._frameworks.torch_autograd import attach, tangents_of, tracked
 from softdot._frameworks.torch_eager import TorchEager, scratch, to_dlpack
 from softdot._native import meet_torch, run_tensors
-from softdot._record import OPS, Array, Arrays, Op, Options
-from softdot._tensor import MXTensor
+from softdot._record import OPS, Array, Arrays, Op, Options, named, ordered
+from softdot._tensor import PARTS, MXTensor
 
 PLAIN = (torch.Tensor, torch.nn.Parameter)
 
@@ -76,9 +79,18 @@ class Torch(TorchEager):
         return tuple(map(deliver, results, out)) if out else results
 
 
-def flatten_with_keys(q: MXTensor[Array]) -> tuple[list[tuple[object, Array]], object]:
-    parts, form = q._flatten()
-    return [(pytree.GetAttrKey(name), x) for name, x in parts.items()], form
+def flatten(q: MXTensor[Array]) -> tuple[list[Array], tuple[object, ...]]:
+    """To PyTorch None is a leaf, so a part that is absent is left out."""
+    parts = named(PARTS, q._parts)
+    return list(parts.values()), (*q._form, *parts)
+
+
+def flatten_with_keys(q: MXTensor[Array]) -> tuple[list[tuple[Any, Array]], tuple[object, ...]]:
+    return [(pytree.GetAttrKey(n), x) for n, x in named(PARTS, q._parts).items()], flatten(q)[1]
+
+
+def unflatten(leaves: Iterable[Array], context: Any) -> MXTensor[Array]:
+    return MXTensor._from_parts(ordered(PARTS, named(context[4:], list(leaves))), *context[:4])
 
 
 framework = Torch()
@@ -93,13 +105,13 @@ meet_torch(
 OPERATORS = {op.name: torch_operators.define(framework, op) for op in OPS}
 pytree.register_pytree_node(
     MXTensor,
-    lambda q: (list(q._flatten()[0].values()), q._flatten()[1]),
-    lambda parts, form: MXTensor._unflatten(form, parts),
+    flatten,
+    unflatten,
     serialized_type_name="softdot.MXTensor",
     to_dumpable_context=list,
     from_dumpable_context=tuple,
-    flatten_with_keys_fn=flatten_with_keys,  # type: ignore[arg-type]
+    flatten_with_keys_fn=flatten_with_keys,
 )
-register_pytree_flatten_spec(MXTensor, lambda q, spec: list(q._flatten()[0].values()))
+register_pytree_flatten_spec(MXTensor, lambda q, spec: flatten(q)[0])
 torch.serialization.add_safe_globals([MXTensor])
 framework.register(*PLAIN)

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch.compiler import is_dynamo_compiling
 
@@ -45,8 +46,10 @@ class TorchEager(Eager):
             raise not_a_float(dtype)
         return CODES[dtype]
 
-    def own_dtype(self, given: object) -> DType:
-        return getattr(torch, given, None) if isinstance(given, str) else given
+    def own_dtype(self, given: Any) -> DType:
+        if isinstance(given, torch.dtype):
+            return given
+        return getattr(torch, given if isinstance(given, str) else np.dtype(given).name, None)
 
     def autocasts(self, x: Array) -> bool:
         return bool(x.is_cuda) and torch.is_autocast_enabled()

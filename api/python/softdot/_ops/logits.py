@@ -55,6 +55,8 @@ def read_options(
         window = window if isinstance(window, int) else operator.index(window)
         if window < 1:
             raise ValueError(f"window is {window}, but must be at least 1, or None for no window")
+    if softcap is not None and not isinstance(softcap, (float, int, numbers.Real, np.ndarray)):
+        raise TypeError(f"softcap is a {type(softcap).__name__}, but must be a number")
     return Options(
         axis,
         scale,
