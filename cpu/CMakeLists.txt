@@ -17,7 +17,7 @@ function(softdot_add_level level)
     softdot_add_objects(softdot_cpu_${level}
         quantize/convert_simd.c
         scaled_dot/multiply_simd.c scaled_dot/pack_simd.c scaled_dot/stream_simd.c
-        softmax/logits_simd.c softmax/partials_simd.c softmax/reproducible_simd.c
+        softmax/f64_simd.c softmax/logits_simd.c softmax/partials_simd.c softmax/reproducible_simd.c
         softmax/columns/panel_simd.c softmax/columns/sum_simd.c
         softmax/rows/gradient_simd.c softmax/rows/long_simd.c softmax/rows/short_simd.c)
     string(TOUPPER ${level} name)
@@ -34,6 +34,7 @@ softdot_add_level(portable)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64" AND CMAKE_C_COMPILER_ID MATCHES "GNU|Clang")
     softdot_add_level(avx2 -mavx2 -mfma -mf16c
                       "$<$<C_COMPILER_ID:GNU>:-mno-avx256-split-unaligned-load;-mno-avx256-split-unaligned-store>")
+    target_sources(softdot_cpu_avx2 PRIVATE scaled_dot/integers_avx2.c)
     softdot_add_level(avx512 -mfma -mf16c -mavx512f -mavx512bw -mavx512dq -mavx512vl
                       -mprefer-vector-width=512)
     target_compile_definitions(softdot_cpu PRIVATE SD_HAVE_X86_LEVELS)

@@ -41,7 +41,8 @@ typedef struct sd_cpu_plan {
         struct { /* scaled dot */
             int64_t tile_rows, tile_columns;
             int64_t packed_columns; /* rows of B that are packed at a time */
-            bool swapped;           /* B and A change places, and C is written transposed */
+            const sd_microkernel *microkernel;
+            bool swapped; /* B and A change places, and C is written transposed */
         };
     };
 } sd_cpu_plan;

@@ -22,11 +22,13 @@ static bool has_avx512(void) {
 
 void sd_cpu_select_kernels(sd_isa cap, sd_cpu_kernels *kernels) {
     sd_fill_scale_tables();
+    *kernels = (sd_cpu_kernels){.level = NULL};
     INSTALL(portable);
 #ifdef SD_HAVE_X86_LEVELS
     if (cap < SD_ISA_AVX2 || !has_avx2())
         return;
     INSTALL(avx2);
+    sd_install_integers_avx2(kernels);
     if (cap >= SD_ISA_AVX512 && has_avx512())
         INSTALL(avx512);
 #elif defined(SD_HAVE_NEON_LEVEL)

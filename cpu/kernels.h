@@ -97,6 +97,19 @@ static inline sd_kept sd_kept_of(const sd_panel *panel, const sd_kept *kept, int
     return kept ? kept[row] : (sd_kept){0, (int32_t)panel->width};
 }
 
+#define SD_BUNDLE_LINES 512 /* the most */
+
+/* Neighbouring f64 lines, and a number or two for each. Those past the last line are finite. */
+typedef struct sd_bundle {
+    char *data[SD_SOFTMAX_VIEWS];
+    int64_t step[SD_SOFTMAX_VIEWS], line_stride[SD_SOFTMAX_VIEWS];
+    int64_t lines, length;
+    bool along;   /* a vector lies along a line, not across several */
+    double scale; /* of a distance from the maximum, or of a gradient */
+    double max[SD_BUNDLE_LINES];
+    double last[SD_BUNDLE_LINES]; /* the sum; for writing forward, the factor or the offset */
+} sd_bundle;
+
 /* ---- Scaled dot ---- */
 
 #define SD_DOT_DEPTH INT64_C(256) /* the K extent of packed operands */
@@ -124,6 +137,20 @@ static inline bool sd_rows_are_adjacent(const sd_matrix *m) {
     return m->row_stride == sd_unit_bytes(m->type) && m->unit_stride != sd_unit_bytes(m->type) &&
            !sd_is_other_storage(m->type);
 }
+
+/* A register tile of C, and the packing that feeds it. A strip is `rows` packed rows of the left
+ * operand, and a panel `columns` rows of the right, both up to SD_DOT_DEPTH deep. */
+typedef struct sd_microkernel {
+    int64_t rows, columns;
+    int64_t row_bytes, column_bytes; /* of one packed row on the left, and on the right */
+    /* Each returns false if it met a value beyond this kernel's range. The sums that use such a
+     * value come out NaN. */
+    bool (*pack_left)(const sd_patch *patch, softdot_dtype right_type, void *strips);
+    bool (*pack_right)(const sd_patch *patch, void *panels);
+    /* c (+)= a strip times a panel. With `half`, only the first half of the columns. */
+    void (*multiply)(const void *strip, const void *panel, int64_t depth, float *c, int64_t c_pitch,
+                     bool add, bool half);
+} sd_microkernel;
 
 typedef struct sd_cpu_kernels {
     const char *level;
@@ -182,18 +209,17 @@ typedef struct sd_cpu_kernels {
      * NULL if the lines have nothing but their sums. */
     void (*finish)(const sd_softmax_math *math, int64_t count, sd_partials whole, const float *max,
                    const sd_norm *norm, float *factor, float *offset);
+    /* Finds f64 lines' maxima and sums. A softmax leaves its exps in the output meanwhile. */
+    void (*bundle_sum)(sd_finish finish, sd_bundle *bundle);
+    void (*bundle_write)(sd_finish finish, sd_bundle *bundle);
+
     /* Orders streamed output before the thread's later stores. */
     void (*fence)(void);
 
     /* Decodes to out[row * pitch + k], up to the end of the last block. */
     void (*decode_rows)(const sd_patch *patch, float *out, int64_t pitch);
-    /* Decodes to panels of [SD_DOT_DEPTH][dot_columns]. Rows past the patch are zero. */
-    void (*decode_panels)(const sd_patch *patch, float *out);
-    /* c[dot_rows][dot_columns] (+)= a[dot_rows][SD_DOT_PITCH] times one panel. With `half`,
-     * only the first half of the columns. */
-    int64_t dot_rows, dot_columns;
-    void (*dot_tile)(const float *a, const float *panel, int64_t depth, float *c, int64_t c_pitch,
-                     bool add, bool half);
+    /* The first takes any operands. The second has no rows if the level lacks it. */
+    sd_microkernel floats, integers;
     /* Puts a decoded row of A in the order in which stream_along decodes this type of B. */
     void (*stream_order)(softdot_dtype b_type, float *a, int64_t depth);
     /* Gives such a row B's tensor scale. False if that is not the same as giving it to B, because
@@ -225,7 +251,7 @@ void sd_cpu_select_kernels(sd_isa cap, sd_cpu_kernels *kernels);
 // clang-format off
 #define SD_KERNEL_FILES(X, level) \
     X(long_rows, level) X(short_rows, level) X(gradient, level) X(columns, level) X(panel, level) \
-    X(partials, level) X(logits, level) X(reproducible, level) \
+    X(partials, level) X(logits, level) X(reproducible, level) X(f64, level) \
     X(pack, level) X(multiply, level) X(stream, level) X(convert, level)
 // clang-format on
 #define SD_DECLARE_INSTALL(file, level) void sd_install_##file##_##level(sd_cpu_kernels *kernels);
@@ -234,5 +260,6 @@ SD_KERNEL_FILES(SD_DECLARE_INSTALL, portable)
 SD_KERNEL_FILES(SD_DECLARE_INSTALL, neon)
 SD_KERNEL_FILES(SD_DECLARE_INSTALL, avx2)
 SD_KERNEL_FILES(SD_DECLARE_INSTALL, avx512)
+SD_DECLARE_INSTALL(integers, avx2)
 
 #endif

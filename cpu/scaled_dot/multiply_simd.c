@@ -31,7 +31,7 @@ SD_INLINE void tile_of(int width, const float *a, const float *panel, int64_t de
         }
 }
 
-static void dot_tile(const float *a, const float *panel, int64_t depth, float *c, int64_t c_pitch,
+static void multiply(const void *a, const void *panel, int64_t depth, float *c, int64_t c_pitch,
                      bool add, bool half) {
     if (half)
         tile_of(1, a, panel, depth, c, c_pitch, add);
@@ -40,7 +40,7 @@ static void dot_tile(const float *a, const float *panel, int64_t depth, float *c
 }
 
 void SD_AT_LEVEL(sd_install_multiply)(sd_cpu_kernels *kernels) {
-    kernels->dot_rows = DOT_ROWS;
-    kernels->dot_columns = 2 * VL;
-    kernels->dot_tile = dot_tile;
+    kernels->floats.rows = DOT_ROWS;
+    kernels->floats.columns = 2 * VL;
+    kernels->floats.multiply = multiply;
 }

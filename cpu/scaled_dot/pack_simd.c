@@ -97,7 +97,14 @@ static float *in_panels(float *panels, int64_t row, int64_t k) {
     return panels + (row / PANEL_WIDTH * SD_DOT_DEPTH + k) * PANEL_WIDTH + row % PANEL_WIDTH;
 }
 
-static void decode_panels(const sd_patch *w, float *out) {
+static bool pack_left(const sd_patch *w, softdot_dtype right_type, void *strips) {
+    (void)right_type;
+    decode_rows(w, strips, SD_DOT_PITCH);
+    return true;
+}
+
+/* To panels of [SD_DOT_DEPTH][PANEL_WIDTH]. Rows past the patch are zero. */
+static bool pack_right(const sd_patch *w, void *out) {
     const sd_patch part = across_part(w);
     for (int64_t k = 0; k < part.depth; k += BLOCK)
         for (int64_t r = 0; r < part.rows; r += VL)
@@ -116,9 +123,13 @@ static void decode_panels(const sd_patch *w, float *out) {
         for (int64_t k = 0; k < depth; k += VL)
             transpose(turned + k, SD_DOT_PITCH, to + k * PANEL_WIDTH, PANEL_WIDTH);
     }
+    return true;
 }
 
 void SD_AT_LEVEL(sd_install_pack)(sd_cpu_kernels *kernels) {
     kernels->decode_rows = decode_rows;
-    kernels->decode_panels = decode_panels;
+    kernels->floats.row_bytes = SD_DOT_PITCH * sizeof(float);
+    kernels->floats.column_bytes = SD_DOT_DEPTH * sizeof(float);
+    kernels->floats.pack_left = pack_left;
+    kernels->floats.pack_right = pack_right;
 }

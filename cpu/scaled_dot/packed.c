@@ -2,7 +2,8 @@
  * right one come from L2. */
 #include "cpu/scaled_dot/tile.h"
 
-#define FEW_ROWS INT64_C(64) /* of A, up to which transposing B into panels would show */
+#define FEW_ROWS INT64_C(64)  /* of A, up to which transposing B into panels would show */
+#define FEWEST_INTEGER_ROWS 3 /* with fewer, streaming floats is faster than packing integers */
 
 _Static_assert(SD_LARGEST_TILE *SD_DOT_DEPTH / SOFTDOT_NVFP4_BLOCK <= SD_PATCH_SCALES,
                "a patch must fit");
@@ -12,17 +13,18 @@ static bool keeps_strips(const sd_matrix *left, const sd_cpu_plan *plan) {
     return plan->packed_columns < plan->tile_columns || sd_rows_are_adjacent(left);
 }
 
-static void decode_strips(const sd_cpu_kernels *kernels, sd_patch w, float *strips) {
-    const int64_t spare_rows = sd_round_up(w.rows, kernels->dot_rows) - w.rows;
-    kernels->decode_rows(&w, strips, SD_DOT_PITCH);
+static bool pack_strips(const sd_microkernel *micro, sd_patch w, softdot_dtype right_type,
+                        char *strips) {
+    const int64_t spare_rows = sd_round_up(w.rows, micro->rows) - w.rows;
     if (spare_rows)
-        memset(strips + w.rows * SD_DOT_PITCH, 0,
-               (size_t)(spare_rows * SD_DOT_PITCH) * sizeof(float));
+        memset(strips + w.rows * micro->row_bytes, 0, (size_t)(spare_rows * micro->row_bytes));
+    return micro->pack_left(&w, right_type, strips);
 }
 
-static void multiply_slice(const sd_cpu_job *job, const sd_dot_tile *t, int64_t k, float *panels,
-                           float *strips) {
-    const sd_cpu_kernels *kernels = job->kernels;
+/* Returns whether all values were in the microkernel's range. */
+static bool multiply_slice(const sd_cpu_job *job, const sd_dot_tile *t, int64_t k, char *panels,
+                           char *strips) {
+    const sd_microkernel *micro = job->plan->microkernel;
     const int64_t depth = sd_min(SD_DOT_DEPTH, job->problem->dot.k - k);
     const bool kept = keeps_strips(&t->left, job->plan);
     sd_patch_copy staging[2];
@@ -30,34 +32,66 @@ static void multiply_slice(const sd_cpu_job *job, const sd_dot_tile *t, int64_t 
     sd_open_patch(&left, &t->left, t->row, t->rows, k, depth, &staging[0]);
     sd_patch right;
     sd_open_patch(&right, &t->right, t->column, t->columns, k, depth, &staging[1]);
-    if (kept)
-        decode_strips(kernels, left, strips);
+    bool in_range = !kept || pack_strips(micro, left, t->right.type, strips);
     for (int64_t first = 0; first < t->columns; first += job->plan->packed_columns) {
         const int64_t columns = sd_min(job->plan->packed_columns, t->columns - first);
         const sd_patch group = sd_subpatch(&right, first, columns, 0, depth);
-        kernels->decode_panels(&group, panels);
-        for (int64_t i = 0; i < t->rows; i += kernels->dot_rows) {
-            const int64_t rows = sd_min(kernels->dot_rows, t->rows - i);
+        in_range &= micro->pack_right(&group, panels);
+        for (int64_t i = 0; i < t->rows; i += micro->rows) {
+            const int64_t rows = sd_min(micro->rows, t->rows - i);
             if (!kept)
-                decode_strips(kernels, sd_subpatch(&left, i, rows, 0, depth), strips);
-            for (int64_t j = 0; j < columns; j += kernels->dot_columns)
-                kernels->dot_tile(strips + (kept ? i * SD_DOT_PITCH : 0), panels + j * SD_DOT_DEPTH,
-                                  depth, t->sums + i * t->pitch + first + j, t->pitch, k > 0,
-                                  columns - j <= kernels->lanes);
+                in_range &= pack_strips(micro, sd_subpatch(&left, i, rows, 0, depth), t->right.type,
+                                        strips);
+            for (int64_t j = 0; j < columns; j += micro->columns)
+                micro->multiply(strips + (kept ? i * micro->row_bytes : 0),
+                                panels + j * micro->column_bytes, depth,
+                                t->sums + i * t->pitch + first + j, t->pitch, k > 0,
+                                2 * (columns - j) <= micro->columns);
         }
     }
+    return in_range;
+}
+
+static float sum_as_floats(const sd_cpu_job *job, const sd_dot_tile *t, int64_t i, int64_t j) {
+    float sum = 0;
+    for (int64_t k = 0; k < job->problem->dot.k; k += SD_DOT_DEPTH) {
+        const int64_t depth = sd_min(SD_DOT_DEPTH, job->problem->dot.k - k);
+        float values[2][SD_DOT_DEPTH], part = 0;
+        for (int side = 0; side < 2; side++) {
+            sd_patch_copy staging;
+            sd_patch w;
+            sd_open_patch(&w, side ? &t->right : &t->left, side ? t->column + j : t->row + i, 1, k,
+                          depth, &staging);
+            job->kernels->decode_rows(&w, values[side], SD_DOT_DEPTH);
+        }
+        for (int64_t e = 0; e < depth; e++)
+            part += values[0][e] * values[1][e];
+        sum += part;
+    }
+    return sum;
+}
+
+/* Only the sums that met a value out of range change, so none depends on its tile. */
+static void mend_sums(const sd_cpu_job *job, const sd_dot_tile *t) {
+    for (int64_t i = 0; i < t->rows; i++)
+        for (int64_t j = 0; j < t->columns; j++)
+            if (isnan(t->sums[i * t->pitch + j]))
+                t->sums[i * t->pitch + j] = sum_as_floats(job, t, i, j);
 }
 
 static void packed_task(const void *argument, int thread, int64_t begin, int64_t end) {
     const sd_cpu_job *job = argument;
     for (int64_t index = begin; index < end; index++) {
         const sd_dot_tile t = sd_dot_tile_at(job, thread, index);
-        float *panels = t.rest;
-        float *strips = panels + job->plan->packed_columns * SD_DOT_DEPTH;
+        char *panels = t.rest;
+        char *strips = panels + job->plan->packed_columns * job->plan->microkernel->column_bytes;
         if (job->problem->dot.k == 0)
             sd_clear_tile(&t);
+        bool in_range = true;
         for (int64_t k = 0; k < job->problem->dot.k; k += SD_DOT_DEPTH)
-            multiply_slice(job, &t, k, panels, strips);
+            in_range &= multiply_slice(job, &t, k, panels, strips);
+        if (!in_range)
+            mend_sums(job, &t);
         sd_write_tile(job, &t);
     }
 }
@@ -69,16 +103,15 @@ static void run_packed(const sd_cpu_job *job) {
 
 /* Tries grids from the coarsest that the scratch allows, and keeps the one on which the busiest
  * thread has least to do. Packing a row costs about as much as multiplying it by 16 others. */
-static void choose_tiles(const sd_cpu_kernels *kernels, const sd_dot_problem *p, int64_t largest,
-                         sd_cpu_plan *plan) {
+static void choose_tiles(const sd_dot_problem *p, int64_t largest, sd_cpu_plan *plan) {
     const int64_t rows = sd_left_rows(p, plan), columns = sd_right_rows(p, plan);
     int64_t down = sd_ceil_div(rows, largest), across = sd_ceil_div(columns, largest);
     sd_cpu_plan trial = *plan;
     double best = 0;
     for (int attempt = 0; attempt < 8 + plan->threads; attempt++) {
-        trial.tile_rows = sd_even_size(rows, down, kernels->dot_rows);
+        trial.tile_rows = sd_even_size(rows, down, plan->microkernel->rows);
         trial.tile_columns =
-            sd_even_size(columns, across, sd_max(kernels->dot_columns, SD_WIDEST_VECTOR));
+            sd_even_size(columns, across, sd_max(plan->microkernel->columns, SD_WIDEST_VECTOR));
         const int64_t work =
             trial.tile_rows * trial.tile_columns + 16 * (trial.tile_rows + trial.tile_columns);
         const double cost =
@@ -91,14 +124,30 @@ static void choose_tiles(const sd_cpu_kernels *kernels, const sd_dot_problem *p,
     }
 }
 
+static bool has_integer_sums(const sd_matrix *left, const sd_matrix *right) {
+    const softdot_dtype element = sd_element_type(left->type);
+    return (right->type == SOFTDOT_E2M1 || right->type == SOFTDOT_E2M1_GGUF) &&
+           (element == SOFTDOT_INT8 || element == SOFTDOT_E2M3 || element == SOFTDOT_E2M1) &&
+           left->type != SOFTDOT_NVFP4 && left->unit_stride == 1 && right->unit_stride == 1;
+}
+
+bool sd_suits_integers(const sd_cpu *cpu, const sd_dot_problem *p) {
+    return cpu->kernels.integers.rows && p->k > 0 && sd_min(p->m, p->n) >= FEWEST_INTEGER_ROWS &&
+           (has_integer_sums(&p->a, &p->b) || has_integer_sums(&p->b, &p->a));
+}
+
 void sd_plan_packed(const sd_cpu *cpu, const sd_dot_problem *p, sd_cpu_plan *plan) {
-    const sd_cpu_kernels *kernels = &cpu->kernels;
-    const int64_t in_l2 = cpu->topology->l2_bytes / 2 / (SD_DOT_DEPTH * (int64_t)sizeof(float));
+    const bool integers = sd_suits_integers(cpu, p);
+    const sd_microkernel *micro = integers ? &cpu->kernels.integers : &cpu->kernels.floats;
+    const int64_t in_l2 = cpu->topology->l2_bytes / 2 / micro->column_bytes;
     /* As the left operand B needs no transposition, which costs as much as about 6 rows of A. But
      * A is then padded to whole vectors. */
-    plan->swapped = p->m <= FEW_ROWS && p->n > 4 * FEW_ROWS && !sd_rows_are_adjacent(&p->b) &&
-                    sd_round_up(p->m, kernels->lanes) < sd_round_up(p->m, kernels->dot_rows) + 6;
-    plan->kernel = plan->swapped ? "dot_packed_swapped" : "dot_packed";
+    plan->swapped =
+        integers ? !has_integer_sums(&p->a, &p->b)
+                 : p->m <= FEW_ROWS && p->n > 4 * FEW_ROWS && !sd_rows_are_adjacent(&p->b) &&
+                       sd_round_up(p->m, cpu->kernels.lanes) < sd_round_up(p->m, micro->rows) + 6;
+    plan->kernel = integers ? "dot_integers" : plan->swapped ? "dot_packed_swapped" : "dot_packed";
+    plan->microkernel = micro;
     plan->run = run_packed;
     /* Smaller tiles let more threads share the workspace. */
     int64_t largest = SD_LARGEST_TILE;
@@ -106,12 +155,10 @@ void sd_plan_packed(const sd_cpu *cpu, const sd_dot_problem *p, sd_cpu_plan *pla
            plan->threads * largest * (largest + 2 * SD_DOT_PITCH) * (int64_t)sizeof(float) >
                SD_DOT_WORKSPACE)
         largest /= 2;
-    choose_tiles(kernels, p, largest, plan);
-    plan->packed_columns =
-        sd_even_size(plan->tile_columns, sd_ceil_div(plan->tile_columns, sd_max(in_l2, 64)),
-                     kernels->dot_columns);
+    choose_tiles(p, largest, plan);
+    plan->packed_columns = sd_even_size(
+        plan->tile_columns, sd_ceil_div(plan->tile_columns, sd_max(in_l2, 64)), micro->columns);
     const bool kept = keeps_strips(plan->swapped ? &p->b : &p->a, plan);
-    plan->thread_bytes = (plan->packed_columns * SD_DOT_DEPTH +
-                          (kept ? plan->tile_rows : kernels->dot_rows) * SD_DOT_PITCH) *
-                         (int64_t)sizeof(float);
+    plan->thread_bytes = plan->packed_columns * micro->column_bytes +
+                         (kept ? plan->tile_rows : micro->rows) * micro->row_bytes;
 }

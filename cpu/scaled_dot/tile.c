@@ -73,7 +73,7 @@ void sd_cpu_plan_dot(const sd_cpu *cpu, const sd_dot_problem *p, sd_cpu_plan *pl
     const double work =
         (double)p->batch.count * (double)(p->m + 4) * (double)(p->n + 4) * (double)(p->k + 8);
     plan->threads = sd_threads_for(cpu, work, GRAIN);
-    if (!sd_plan_stream(p, plan))
+    if (sd_suits_integers(cpu, p) || !sd_plan_stream(p, plan))
         sd_plan_packed(cpu, p, plan);
     plan->thread_bytes += plan->tile_rows * sums_pitch(plan) * (int64_t)sizeof(float);
     plan->threads = (int)sd_min(sd_min(plan->threads, sd_dot_tile_count(p, plan)),

@@ -45,4 +45,7 @@ void sd_write_tile(const sd_cpu_job *job, const sd_dot_tile *t);
 bool sd_plan_stream(const sd_dot_problem *p, sd_cpu_plan *plan);
 void sd_plan_packed(const sd_cpu *cpu, const sd_dot_problem *p, sd_cpu_plan *plan);
 
+/* Whether sd_plan_packed will multiply integers. */
+bool sd_suits_integers(const sd_cpu *cpu, const sd_dot_problem *p);
+
 #endif

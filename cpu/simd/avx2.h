@@ -22,6 +22,7 @@ typedef __m256i vi;
 #define vf_max _mm256_max_ps
 #define vf_min _mm256_min_ps
 #define vf_fma _mm256_fmadd_ps
+#define vd_fma _mm256_fmadd_pd
 #define vf_fms _mm256_fmsub_ps
 #define vf_bits _mm256_castps_si256
 #define vf_fence _mm_sfence

@@ -22,6 +22,7 @@ typedef __m512i vi;
 #define vf_max _mm512_max_ps
 #define vf_min _mm512_min_ps
 #define vf_fma _mm512_fmadd_ps
+#define vd_fma _mm512_fmadd_pd
 #define vf_fms _mm512_fmsub_ps
 #define vf_sum _mm512_reduce_add_ps
 #define vf_largest _mm512_reduce_max_ps

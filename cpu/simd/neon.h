@@ -37,6 +37,8 @@ SD_INLINE vi vi_shl(vi a, int count) {
 SD_INLINE vi vi_shr(vi a, int count) {
     return vi_shl(a, -count);
 }
+#define vd_fma(a, b, c) vfmaq_f64(c, a, b)
+
 SD_INLINE vf vf_fma(vf a, vf b, vf c) {
     return vfmaq_f32(c, a, b);
 }

@@ -112,6 +112,9 @@ SD_INLINE vf vf_fma(vf a, vf b, vf c) {
 #endif
 }
 
+/* For vectors of doubles, in which nothing depends on fusing. */
+#define vd_fma(a, b, c) ((a) * (b) + (c))
+
 SD_INLINE vf vf_fms(vf a, vf b, vf c) {
     return vf_fma(a, b, -c);
 }

@@ -24,7 +24,7 @@ void sd_cpu_plan_softmax(const sd_cpu *cpu, const sd_problem *problem, sd_cpu_pl
     plan->stream = !in_place && bytes > cpu->topology->cache_bytes;
 
     if (sd_softmax_needs_f64(p, o))
-        sd_cpu_plan_f64(plan);
+        sd_cpu_plan_f64(problem, plan);
     else if (sd_softmax_adjacent(p, p->step) && suits_rows(p, cpu->kernels.lanes))
         sd_cpu_plan_rows(cpu, problem, plan);
     else

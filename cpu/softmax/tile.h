@@ -136,7 +136,7 @@ void sd_tile_close(sd_tile *t, sd_partials whole, bool leads);
 void sd_tile_finish(sd_tile *t, const float *max, sd_partials whole);
 
 /* Each of these completes a plan that has its threads. */
-void sd_cpu_plan_f64(sd_cpu_plan *plan);
+void sd_cpu_plan_f64(const sd_problem *problem, sd_cpu_plan *plan);
 void sd_cpu_plan_rows(const sd_cpu *cpu, const sd_problem *problem, sd_cpu_plan *plan);
 void sd_cpu_plan_columns(const sd_cpu *cpu, const sd_problem *problem, sd_cpu_plan *plan);
 /* split.c. Shares out the tiles of a plan whose lines are cut into panels. */

@@ -63,6 +63,13 @@ static uint64_t run_everything(const softdot_context *ctx) {
         CHECK_OK(softdot_scaled_dot(ctx, &a, &b[i % 2], &c, NULL, NULL));
         sum = checksum(sum, out, sizeof(float) * (size_t)(m * n));
     }
+    /* Those bytes as integer formats, with one scale that is too large for integer sums. */
+    const softdot_operand left = softdot_operand_matrix(bytes, bytes + n * k, SOFTDOT_INT8, 50, k),
+                          right = softdot_operand_matrix(bytes, bytes + n * k, SOFTDOT_E2M1, n, k);
+    bytes[n * k + 40] = 200;
+    const softdot_tensor c = softdot_matrix(out, SOFTDOT_F32, 50, n);
+    CHECK_OK(softdot_scaled_dot(ctx, &left, &right, &c, NULL, NULL));
+    sum = checksum(sum, out, sizeof(float) * (size_t)(50 * n));
     free(bytes);
     free(out);
     return sum;

@@ -40,6 +40,7 @@ void check_reached(const char *prefix) {
                                               "softmax_columns_split",
                                               "softmax_columns_twice",
                                               "softmax_f64",
+                                              "softmax_f64_scalar",
                                               "quantize",
                                               "dequantize",
                                               "dot_stream",
@@ -50,6 +51,7 @@ void check_reached(const char *prefix) {
     bool exists = false;
     for (int i = 0; !golden && i < COUNT(cpu_kernels); i++)
         exists |= check_kernel(cpu_kernels[i], prefix, true);
+    exists |= !golden && check_kernel("dot_integers", prefix, strncmp(target_level, "avx", 3) == 0);
     for (const sd_cuda_variant *v = sd_cuda_variants; golden && v->name; v++)
         exists |= !v->options && check_kernel(v->name, prefix, can_run(v));
     CHECK(exists, "no kernel's name starts with %s", prefix);

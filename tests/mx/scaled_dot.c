@@ -70,6 +70,7 @@ static void tile_edges_and_long_sums(void) {
     check_random(random_operand(SOFTDOT_E5M2, SHAPE(1300, 100), TRANSPOSED),
                  random_operand(SOFTDOT_E2M3, SHAPE(1700, 100), TRANSPOSED), SOFTDOT_BF16, SHIFTED);
     check_dense(SOFTDOT_F32, SOFTDOT_E2M1, 32, 900, 300);
+    check_dense(SOFTDOT_INT8, SOFTDOT_E2M1, 801, 1601, 600);
     check_random(random_operand(SOFTDOT_F16, SHAPE(2, 100), DENSE),
                  random_operand(SOFTDOT_E3M2, SHAPE(1100, 100), TRANSPOSED), SOFTDOT_F32, DENSE);
     if (!golden)
@@ -176,6 +177,35 @@ static void extreme_scales(void) {
     }
 }
 
+/* The pairs whose block sums are integers. Some rounds make every sum as large as it can be, and
+ * others give both operands scales whose product leaves f32's range. */
+static void integer_sums(void) {
+    const softdot_dtype lefts[] = {SOFTDOT_INT8,          SOFTDOT_E2M1,          SOFTDOT_E2M3,
+                                   SOFTDOT_E2M1_UNPACKED, SOFTDOT_E2M3_UNPACKED, SOFTDOT_E2M1_GGUF};
+    const int scales[][2] = {{0, 150}, {1, 182}, {182, 60}, {183, 60}, {240, 3}, {255, 127}};
+    for (int round = 0; round < 96; round++) {
+        const softdot_dtype left = lefts[round % 2 ? 0 : round / 2 % COUNT(lefts)],
+                            right = round % 3 ? SOFTDOT_E2M1 : SOFTDOT_E2M1_GGUF;
+        const bool whole = left == SOFTDOT_E2M1_GGUF || right == SOFTDOT_E2M1_GGUF;
+        const int64_t k = whole ? 32 * (1 + random_below(20)) : 1 + random_below(600);
+        operand a = random_operand(left, SHAPE(3 + random_below(20), k), PADDED);
+        operand b = random_stored(right, SHAPE(3 + random_below(60), k), SHIFTED);
+        for (int64_t i = 0; round % 8 == 1 && i < a.elements.count; i++)
+            set_code(&a.elements, i, i / k % 2 ? 0x80 : 0x7F);
+        for (int64_t i = 0; round % 8 == 1 && i < b.elements.count; i++)
+            set_code(&b.elements, i, i / k % 2 ? 0xF : 0x7);
+        const int *pair = scales[round / 4 % COUNT(scales)];
+        for (int64_t i = 0; round % 4 >= 2 && i < block_count(&a); i++)
+            set_scale(&a, i, i < SOFTDOT_MX_SCALES(k) ? pair[round % 2] : 110);
+        for (int64_t i = 0; round % 4 >= 2 && i < block_count(&b); i++)
+            set_scale(&b, i, i < SOFTDOT_MX_SCALES(k) ? pair[!(round % 2)] : 110);
+        const bool swapped = round % 5 == 0;
+        product p = make_product(swapped ? b : a, swapped ? a : b, SOFTDOT_F32, DENSE);
+        check_product(&p);
+        free_product(&p);
+    }
+}
+
 static void wide_floats_are_not_rounded(void) {
     for (int variant = 0; variant < 18; variant++) {
         const softdot_dtype a_type = operand_types[MX_TYPES + variant % 3],
@@ -255,6 +285,7 @@ const test_case scaled_dot_cases[] = {
     CASE(tile_edges_and_long_sums),
     CASE(batches_broadcast),
     CASE(extreme_scales),
+    CASE(integer_sums),
     CASE(wide_floats_are_not_rounded),
     CASE(wide_floats_overflow_only_with_their_product),
     CASE(wide_floats_meet_infinite_weights),
