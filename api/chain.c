@@ -29,7 +29,7 @@ void sd_chain_free_buffers(sd_chain *chain) {
 softdot_status sd_chain_run(sd_chain *chain, const sd_problem *problem) {
     sd_execution *e = chain->execution;
     const sd_backend *backend = e->device->backend;
-    sd_plan plan = {NULL};
+    sd_plan plan = {.kernel = NULL};
     SD_TRY(backend->plan(e->device, problem, e->exec.stream, &plan));
     if (chain->planning)
         chain->step_bytes = sd_max(chain->step_bytes, (int64_t)plan.workspace_bytes);

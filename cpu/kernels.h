@@ -235,10 +235,11 @@ typedef struct sd_cpu_kernels {
     /* Writes floats as F32, F16 or BF16, `stride` bytes apart. */
     void (*store)(softdot_dtype dtype, char *to, int64_t stride, const float *from, int64_t count,
                   bool stream);
-    /* Quantises the problem's plain elements at `from` into a patch of one row. */
-    void (*quantize)(const sd_convert_problem *p, const char *from, const sd_patch *to);
-    /* The bits of the largest finite magnitude of `count` such elements. */
-    uint32_t (*finite_amax)(const sd_convert_problem *p, const char *from, int64_t count);
+    /* Quantises the start of `from`, the problem's plain elements or their floats, into a patch of
+     * one row. */
+    void (*quantize)(const sd_convert_problem *p, const sd_matrix *from, const sd_patch *to);
+    /* The bits of the largest finite magnitude among the first `count` of some such rows. */
+    uint32_t (*finite_amax)(const sd_matrix *plain, int64_t rows, int64_t count);
 } sd_cpu_kernels;
 
 /* The pitch of packed A: one line more than its depth spreads the rows over the L1 sets. */

@@ -179,27 +179,27 @@ static void quantize_batch(const batch *in, const sd_matrix *row) {
 }
 
 /* Up to BATCH plain elements as floats, padded with zeros to VL whole blocks. */
-static const float *load_batch(const sd_convert_problem *p, const char *from, int64_t count,
+static const float *load_batch(const sd_matrix *plain, const char *from, int64_t count,
                                float *copy) {
-    if (p->plain_type == SOFTDOT_F32 && p->plain_stride == sizeof(float) &&
+    if (plain->type == SOFTDOT_F32 && plain->unit_stride == sizeof(float) &&
         count % (VL * BLOCK) == 0)
         return (const float *)from;
-    SD_WITH_FLOAT_TYPE(p->plain_type, load_run, copy, from, p->plain_stride, count, 0);
+    SD_WITH_FLOAT_TYPE(plain->type, load_run, copy, from, plain->unit_stride, count, 0);
     for (int64_t i = sd_round_up(count, VL); i % (VL * BLOCK); i += VL)
         vf_store(copy + i, vf_set(0));
     return copy;
 }
 
-static void quantize(const sd_convert_problem *p, const char *from, const sd_patch *to) {
+static void quantize(const sd_convert_problem *p, const sd_matrix *from, const sd_patch *to) {
     _Alignas(SD_CACHE_LINE) float copy[BATCH];
     for (int64_t k = 0; k < to->depth; k += BATCH) {
-        const char *first = from + k * p->plain_stride;
+        const char *first = from->data + k * from->unit_stride;
         const int64_t count = sd_min(BATCH, to->depth - k);
-        const batch in = {load_batch(p, first, count, copy),
+        const batch in = {load_batch(from, first, count, copy),
                           to->k + k,
                           count,
-                          first + 2 * BATCH * p->plain_stride,
-                          BLOCK * p->plain_stride,
+                          first + 2 * BATCH * from->unit_stride,
+                          BLOCK * from->unit_stride,
                           p->plain_type,
                           p->rceil,
                           to->tensor_scale};
@@ -208,19 +208,21 @@ static void quantize(const sd_convert_problem *p, const char *from, const sd_pat
 }
 
 /* Adding 1 to the exponent wraps NaN and infinity around, to below every finite magnitude. */
-static uint32_t finite_amax(const sd_convert_problem *p, const char *from, int64_t count) {
+static uint32_t finite_amax(const sd_matrix *plain, int64_t rows, int64_t count) {
     const uint32_t one = 1U << 23;
     _Alignas(SD_CACHE_LINE) float copy[BATCH];
     vi largest = vi_set(one);
-    for (int64_t k = 0; k < count; k += BATCH) {
-        const int64_t own = sd_min(BATCH, count - k);
-        const float *values = load_batch(p, from + k * p->plain_stride, own, copy);
-        for (int64_t i = 0; i < own; i += BLOCK)
-            EACH (j, BLOCK / VL)
-                largest = vi_max(largest,
-                                 vi_and(vi_add(vf_bits(vf_load(values + i + j * VL)), vi_set(one)),
+    for (int64_t r = 0; r < rows; r++)
+        for (int64_t k = 0; k < count; k += BATCH) {
+            const int64_t own = sd_min(BATCH, count - k);
+            const float *values = load_batch(
+                plain, plain->data + r * plain->row_stride + k * plain->unit_stride, own, copy);
+            for (int64_t i = 0; i < own; i += BLOCK)
+                EACH (j, BLOCK / VL)
+                    largest = vi_max(
+                        largest, vi_and(vi_add(vf_bits(vf_load(values + i + j * VL)), vi_set(one)),
                                         vi_set(~SD_F32_SIGN)));
-    }
+        }
     return sd_bits(vf_largest(vi_float(vi_add(largest, vi_set(-one)))));
 }
 

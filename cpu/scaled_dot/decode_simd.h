@@ -151,16 +151,61 @@ SD_INLINE void prefetch_across(softdot_dtype dtype, const sd_matrix *m, int64_t 
         sd_prefetch(block + u * m->unit_stride);
 }
 
+/* Copies 1 to 128 bytes, in two moves that may overlap. */
+SD_INLINE void copy_few(void *to, const void *from, int64_t bytes) {
+    EACH (i, 7) {
+        const int64_t size = 64 >> i;
+        if (bytes < size)
+            continue;
+        memcpy(to, from, (size_t)size);
+        memcpy((char *)to + bytes - size, (const char *)from + bytes - size, (size_t)size);
+        return;
+    }
+}
+
+/* A block of VL adjacent rows, as decode_across_rows reads it, and their scales. */
+typedef struct across_block {
+    const char *data;
+    int64_t stride;
+    vf scale;
+} across_block;
+
+/* The block at `k` of a patch's rows from `r` on. At the patch's edges it is gathered in `spare`,
+ * of BLOCK vectors, and padded with zeros. */
+SD_INLINE across_block open_across(softdot_dtype dtype, const sd_patch *w, int64_t r, int64_t k,
+                                   float *spare) {
+    const sd_matrix *m = w->matrix;
+    const int64_t rows = sd_min(VL, w->rows - r), count = sd_min(BLOCK, w->depth - k);
+    const char *from = block_at(dtype, m, w->row + r, w->k + k);
+    const vf scale = scales_across(dtype, m, w->row + r, rows, w->k + k);
+    prefetch_across(dtype, m, w->row, r, w->k + k + BLOCK);
+    if (rows == VL && count == BLOCK)
+        return (across_block){from, m->unit_stride, scale};
+    const int64_t bytes = sd_unit_bytes(dtype), units = sd_units(dtype, count), pitch = VL * bytes;
+    uint8_t *to = (uint8_t *)spare;
+    for (int64_t u = 0; u < sd_units(dtype, BLOCK); u++)
+        memset(to + u * pitch, 0, (size_t)pitch);
+    for (int64_t u = 0; u < units; u++)
+        copy_few(to + u * pitch, from + u * m->unit_stride, rows * bytes);
+    const int64_t last_bits = count * sd_dtype_bits(dtype) % 8;
+    for (int64_t i = 0; last_bits && i < VL; i++)
+        to[(units - 1) * pitch + i] &= (uint8_t)((1U << last_bits) - 1);
+    return (across_block){(const char *)spare, pitch, scale};
+}
+
 /* A block that is strided or has only `count` elements, gathered in `spare` and padded with zeros.
  */
-static inline const char *gather_block(softdot_dtype dtype, const sd_matrix *m, int64_t row,
-                                       int64_t k, int64_t count, float *spare) {
+SD_INLINE const char *gather_block(softdot_dtype dtype, const sd_matrix *m, int64_t row, int64_t k,
+                                   int64_t count, float *spare) {
     const char *from = block_at(dtype, m, row, k);
     const int64_t bytes = sd_unit_bytes(dtype), units = sd_units(dtype, count);
     uint8_t *to = memset(spare, 0, (size_t)(sd_units(dtype, BLOCK) * bytes));
-    for (int64_t u = 0; u < units; u++)
-        for (int64_t byte = 0; byte < bytes; byte++)
-            to[u * bytes + byte] = (uint8_t)from[u * m->unit_stride + byte];
+    const int64_t stride = m->unit_stride;
+    if (stride == bytes)
+        copy_few(to, from, units * bytes);
+    else
+        for (int64_t u = 0; u < units; u++)
+            memcpy(to + u * bytes, from + u * stride, (size_t)bytes);
     const int64_t last_bits = count * sd_dtype_bits(dtype) % 8;
     if (last_bits)
         to[units - 1] &= (uint8_t)((1U << last_bits) - 1);

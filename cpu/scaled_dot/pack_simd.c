@@ -55,42 +55,44 @@ static void read_along_k(sd_patch w, float *out, int64_t pitch) {
 /* The block at `k` of VL adjacent rows from `r` on, to out[k * pitch + row]. */
 SD_INLINE void across_rows_as(softdot_dtype dtype, const sd_patch *w, int64_t r, int64_t k,
                               float *out, int64_t pitch) {
-    const sd_matrix *m = w->matrix;
-    const vf scale = scales_across(dtype, m, w->row + r, VL, w->k + k);
-    const char *block = block_at(dtype, m, w->row + r, w->k + k);
-    const int64_t stride = m->unit_stride;
-    prefetch_across(dtype, m, w->row, r, w->k + k + BLOCK);
-    for (int64_t first = 0; first < BLOCK; first += 4, block += sd_units(dtype, 4) * stride)
+    float spare[BLOCK * VL];
+    const across_block in = open_across(dtype, w, r, k, spare);
+    const char *block = in.data;
+    for (int64_t first = 0; first < BLOCK; first += 4, block += sd_units(dtype, 4) * in.stride)
         EACH (i, 4)
             vf_store(out + (first + i) * pitch,
-                     vf_mul(decode_across_rows(dtype, block, stride, i), scale));
+                     vf_mul(decode_across_rows(dtype, block, in.stride, i), in.scale));
 }
 
 static void read_across_rows(const sd_patch *w, int64_t r, int64_t k, float *out, int64_t pitch) {
     SD_WITH_OPERAND_TYPE(w->matrix->type, across_rows_as, w, r, k, out, pitch);
 }
 
-/* The part of a patch, from its first element, that is read across rows. */
-static sd_patch across_part(const sd_patch *w) {
-    const bool adjacent = sd_rows_are_adjacent(w->matrix) && w->rows >= VL;
-    return sd_subpatch(w, 0, adjacent ? w->rows / VL * VL : 0, 0,
-                       adjacent ? w->depth / BLOCK * BLOCK : 0);
+/* One or two rows are gathered faster alone. */
+static bool reads_across(const sd_patch *w) {
+    return sd_rows_are_adjacent(w->matrix) && w->rows > 2;
 }
 
 static void decode_rows(const sd_patch *w, float *out, int64_t pitch) {
-    const sd_patch part = across_part(w);
-    for (int64_t k = 0; k < part.depth; k += BLOCK)
-        for (int64_t r = 0; r < part.rows; r += VL) {
+    if (!reads_across(w)) {
+        read_along_k(*w, out, pitch);
+        return;
+    }
+    for (int64_t k = 0; k < w->depth; k += BLOCK)
+        for (int64_t r = 0; r < w->rows; r += VL) {
             _Alignas(SD_CACHE_LINE) float turned[BLOCK * VL];
             read_across_rows(w, r, k, turned, VL);
-            EACH (j, BLOCK_VECTORS)
-                transpose(turned + j * VL * VL, VL, out + r * pitch + k + j * VL, pitch);
+            EACH (j, BLOCK_VECTORS) {
+                vf v[VL];
+                EACH (i, VL)
+                    v[i] = vf_load(turned + (j * VL + i) * VL);
+                vf_transpose(v);
+                EACH (i, VL) {
+                    if (r + i < w->rows)
+                        vf_store(out + (r + i) * pitch + k + j * VL, v[i]);
+                }
+            }
         }
-    if (part.rows && part.depth < w->depth)
-        read_along_k(sd_subpatch(w, 0, part.rows, part.depth, w->depth - part.depth),
-                     out + part.depth, pitch);
-    read_along_k(sd_subpatch(w, part.rows, w->rows - part.rows, 0, w->depth),
-                 out + part.rows * pitch, pitch);
 }
 
 static float *in_panels(float *panels, int64_t row, int64_t k) {
@@ -103,25 +105,22 @@ static bool pack_left(const sd_patch *w, softdot_dtype right_type, void *strips)
     return true;
 }
 
-/* To panels of [SD_DOT_DEPTH][PANEL_WIDTH]. Rows past the patch are zero. */
+/* To panels of [SD_DOT_DEPTH][PANEL_WIDTH], in whole vectors of rows. The sums of rows past the
+ * patch are never used. */
 static bool pack_right(const sd_patch *w, void *out) {
-    const sd_patch part = across_part(w);
-    for (int64_t k = 0; k < part.depth; k += BLOCK)
-        for (int64_t r = 0; r < part.rows; r += VL)
+    const bool across = reads_across(w);
+    for (int64_t k = 0; across && k < w->depth; k += BLOCK)
+        for (int64_t r = 0; r < w->rows; r += VL)
             read_across_rows(w, r, k, in_panels(out, r, k), PANEL_WIDTH);
-    for (int64_t r = 0; r < sd_round_up(w->rows, PANEL_WIDTH); r += VL) {
+    for (int64_t r = 0; !across && r < w->rows; r += VL) {
         _Alignas(SD_CACHE_LINE) float turned[VL * SD_DOT_PITCH];
-        const int64_t first = r < part.rows ? part.depth : 0;
-        const int64_t rows = sd_max(sd_min(VL, w->rows - r), 0), depth = w->depth - first;
-        if (depth == 0)
-            continue;
-        read_along_k(sd_subpatch(w, r, rows, first, depth), turned, SD_DOT_PITCH);
-        if (rows < VL)
-            memset(turned + rows * SD_DOT_PITCH, 0,
-                   (size_t)(VL - rows) * SD_DOT_PITCH * sizeof(float));
-        float *to = in_panels(out, r, first);
-        for (int64_t k = 0; k < depth; k += VL)
-            transpose(turned + k, SD_DOT_PITCH, to + k * PANEL_WIDTH, PANEL_WIDTH);
+        const int64_t rows = sd_min(VL, w->rows - r);
+        read_along_k(sd_subpatch(w, r, rows, 0, w->depth), turned, SD_DOT_PITCH);
+        for (int64_t i = rows; i < VL; i++)
+            for (int64_t k = 0; k < w->depth; k += VL)
+                vf_store(turned + i * SD_DOT_PITCH + k, vf_set(0));
+        for (int64_t k = 0; k < w->depth; k += VL)
+            transpose(turned + k, SD_DOT_PITCH, in_panels(out, r, k), PANEL_WIDTH);
     }
     return true;
 }

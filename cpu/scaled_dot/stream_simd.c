@@ -123,40 +123,23 @@ SD_INLINE void along_as(softdot_dtype dtype, int64_t a_rows, const sd_patch *w, 
 
 /* ---- B is contiguous across its rows ---- */
 
-/* A patch of fewer than VL rows or BLOCK elements, gathered in `spare` and padded with zeros. */
-static const char *gather_patch(const sd_patch *w, int64_t r, int64_t k, float *spare) {
-    const sd_matrix *m = w->matrix;
-    const int64_t bytes = sd_unit_bytes(m->type), units = sd_units(m->type, BLOCK);
-    char *to = memset(spare, 0, (size_t)(units * VL * bytes));
-    for (int64_t i = 0; i < sd_min(VL, w->rows - r); i++) {
-        float row[BLOCK];
-        const char *from =
-            gather_block(m->type, m, w->row + r + i, w->k + k, sd_min(BLOCK, w->depth - k), row);
-        for (int64_t byte = 0; byte < units * bytes; byte++)
-            to[(byte / bytes * VL + i) * bytes + byte % bytes] = from[byte];
-    }
-    return to;
-}
-
 SD_INLINE void across_as(softdot_dtype dtype, int64_t a_rows, const sd_patch *given, const float *a,
                          int64_t a_pitch, float *c, int64_t c_pitch) {
-    const sd_patch w = *given;
-    const sd_matrix m = *w.matrix;
+    const sd_matrix m = *given->matrix;
+    sd_patch w = *given;
+    w.matrix = &m;
     for (int64_t k = 0; k < w.depth; k += BLOCK)
         for (int64_t r = 0; r < w.rows; r += VL) {
             float spare[BLOCK * VL];
-            const bool whole = r + VL <= w.rows && k + BLOCK <= w.depth;
-            const char *block =
-                whole ? block_at(dtype, &m, w.row + r, w.k + k) : gather_patch(given, r, k, spare);
-            const int64_t stride = whole ? m.unit_stride : VL * sd_unit_bytes(dtype);
-            const vf scale = scales_across(dtype, &m, w.row + r, sd_min(VL, w.rows - r), w.k + k);
-            prefetch_across(dtype, &m, w.row, r, w.k + k + BLOCK);
+            const across_block in = open_across(dtype, &w, r, k, spare);
+            const char *block = in.data;
+            const int64_t stride = in.stride;
             vf sum[SD_STREAM_ROWS][2];
             EACH (i, a_rows)
                 sum[i][0] = sum[i][1] = vf_set(0);
             for (int64_t first = 0; first < BLOCK; first += 4, block += sd_units(dtype, 4) * stride)
                 EACH (j, 4) {
-                    const vf b = vf_mul(decode_across_rows(dtype, block, stride, j), scale);
+                    const vf b = vf_mul(decode_across_rows(dtype, block, stride, j), in.scale);
                     EACH (i, a_rows)
                         sum[i][j % 2] =
                             vf_fma(vf_set(a[i * a_pitch + k + first + j]), b, sum[i][j % 2]);
