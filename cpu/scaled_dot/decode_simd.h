@@ -166,7 +166,7 @@ SD_INLINE void copy_few(void *to, const void *from, int64_t bytes) {
 /* A block of VL adjacent rows, as decode_across_rows reads it, and their scales. */
 typedef struct across_block {
     const char *data;
-    int64_t stride;
+    int64_t stride, count; /* along K; the count is a multiple of 4 */
     vf scale;
 } across_block;
 
@@ -179,18 +179,22 @@ SD_INLINE across_block open_across(softdot_dtype dtype, const sd_patch *w, int64
     const char *from = block_at(dtype, m, w->row + r, w->k + k);
     const vf scale = scales_across(dtype, m, w->row + r, rows, w->k + k);
     prefetch_across(dtype, m, w->row, r, w->k + k + BLOCK);
-    if (rows == VL && count == BLOCK)
-        return (across_block){from, m->unit_stride, scale};
+    const int64_t padded = sd_round_up(count, 4);
+    if (rows == VL && count == padded)
+        return (across_block){from, m->unit_stride, count, scale};
     const int64_t bytes = sd_unit_bytes(dtype), units = sd_units(dtype, count), pitch = VL * bytes;
     uint8_t *to = (uint8_t *)spare;
-    for (int64_t u = 0; u < sd_units(dtype, BLOCK); u++)
+    for (int64_t u = 0; u < sd_units(dtype, padded); u++)
         memset(to + u * pitch, 0, (size_t)pitch);
     for (int64_t u = 0; u < units; u++)
-        copy_few(to + u * pitch, from + u * m->unit_stride, rows * bytes);
+        if (rows == VL)
+            memcpy(to + u * pitch, from + u * m->unit_stride, (size_t)pitch);
+        else
+            copy_few(to + u * pitch, from + u * m->unit_stride, rows * bytes);
     const int64_t last_bits = count * sd_dtype_bits(dtype) % 8;
     for (int64_t i = 0; last_bits && i < VL; i++)
         to[(units - 1) * pitch + i] &= (uint8_t)((1U << last_bits) - 1);
-    return (across_block){(const char *)spare, pitch, scale};
+    return (across_block){(const char *)spare, pitch, padded, scale};
 }
 
 /* A block that is strided or has only `count` elements, gathered in `spare` and padded with zeros.

@@ -4,6 +4,7 @@
 
 #define PANEL_WIDTH (2 * VL)
 #define ROWS_AHEAD 16
+#define GATHERED INT64_C(16) /* rows */
 
 SD_INLINE void store_block(softdot_dtype dtype, scaled_block block, float tensor_scale,
                            float *out) {
@@ -19,7 +20,7 @@ SD_INLINE void along_k_as(softdot_dtype dtype, const sd_patch *given, float *out
     const sd_matrix m = *w.matrix;
     const int64_t block_bytes = block_bytes_of(dtype), step = scale_step(&m);
     const int64_t in_place = m.unit_stride == sd_unit_bytes(dtype) ? w.depth / BLOCK * BLOCK : 0;
-    for (int64_t r = 0; r < w.rows; r++, out += pitch) {
+    for (int64_t r = 0; in_place && r < w.rows; r++) {
         const char *block = block_at(dtype, &m, w.row + r, w.k);
         const uint8_t *scale = scale_at(dtype, &m, w.row + r, w.k);
         if (w.rows > 1 && w.depth <= SD_DOT_DEPTH) {
@@ -27,21 +28,29 @@ SD_INLINE void along_k_as(softdot_dtype dtype, const sd_patch *given, float *out
                            in_place / BLOCK * block_bytes + SD_CACHE_LINE - 1);
             sd_prefetch(scale_at(dtype, &m, w.row + r + ROWS_AHEAD, w.k));
         }
-        int64_t k = 0;
-        for (; k < in_place;
+        for (int64_t k = 0; k < in_place;
              k += BLOCK, block += block_bytes, scale += sd_scale_count(dtype, BLOCK) * step)
-            store_block(dtype, with_scales(dtype, block, scale, step), w.tensor_scale, out + k);
-        for (; k < w.depth; k += BLOCK) {
-            float spare[BLOCK];
-            store_block(
-                dtype,
-                gather_scaled(dtype, &m, w.row + r, w.k + k, sd_min(BLOCK, w.depth - k), spare),
-                w.tensor_scale, out + k);
-        }
-        /* An infinite tensor scale turns the padding into NaN. */
-        if (dtype == SOFTDOT_NVFP4 && k > w.depth)
-            memset(out + w.depth, 0, (size_t)(k - w.depth) * sizeof(float));
+            store_block(dtype, with_scales(dtype, block, scale, step), w.tensor_scale,
+                        out + r * pitch + k);
     }
+    /* Several rows are gathered before any is decoded: a load would wait for stores just before it.
+     */
+    for (int64_t first = 0; in_place < w.depth && first < w.rows; first += GATHERED)
+        for (int64_t k = in_place; k < w.depth; k += BLOCK) {
+            const int64_t rows = sd_min(GATHERED, w.rows - first),
+                          count = sd_min(BLOCK, w.depth - k);
+            float spare[GATHERED][BLOCK];
+            scaled_block blocks[GATHERED];
+            for (int64_t r = 0; r < rows; r++)
+                blocks[r] = gather_scaled(dtype, &m, w.row + first + r, w.k + k, count, spare[r]);
+            for (int64_t r = 0; r < rows; r++) {
+                float *to = out + (first + r) * pitch + k;
+                store_block(dtype, blocks[r], w.tensor_scale, to);
+                /* An infinite tensor scale turns the padding into NaN. */
+                if (dtype == SOFTDOT_NVFP4 && !isfinite(w.tensor_scale))
+                    memset(to + count, 0, (size_t)(BLOCK - count) * sizeof(float));
+            }
+        }
 }
 
 static void read_along_k(sd_patch w, float *out, int64_t pitch) {
@@ -52,13 +61,13 @@ static void read_along_k(sd_patch w, float *out, int64_t pitch) {
         SD_WITH_OPERAND_TYPE(dtype, along_k_as, &w, out, pitch);
 }
 
-/* The block at `k` of VL adjacent rows from `r` on, to out[k * pitch + row]. */
+/* The block at `k` of VL adjacent rows from `r` on, to out[k * pitch + row], in fours along K. */
 SD_INLINE void across_rows_as(softdot_dtype dtype, const sd_patch *w, int64_t r, int64_t k,
                               float *out, int64_t pitch) {
     float spare[BLOCK * VL];
     const across_block in = open_across(dtype, w, r, k, spare);
     const char *block = in.data;
-    for (int64_t first = 0; first < BLOCK; first += 4, block += sd_units(dtype, 4) * in.stride)
+    for (int64_t first = 0; first < in.count; first += 4, block += sd_units(dtype, 4) * in.stride)
         EACH (i, 4)
             vf_store(out + (first + i) * pitch,
                      vf_mul(decode_across_rows(dtype, block, in.stride, i), in.scale));
@@ -82,6 +91,8 @@ static void decode_rows(const sd_patch *w, float *out, int64_t pitch) {
         for (int64_t r = 0; r < w->rows; r += VL) {
             _Alignas(SD_CACHE_LINE) float turned[BLOCK * VL];
             read_across_rows(w, r, k, turned, VL);
+            for (int64_t i = sd_round_up(w->depth - k, 4); i < BLOCK; i++)
+                vf_store(turned + i * VL, vf_set(0));
             EACH (j, BLOCK_VECTORS) {
                 vf v[VL];
                 EACH (i, VL)

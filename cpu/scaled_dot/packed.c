@@ -3,7 +3,7 @@
 #include "cpu/scaled_dot/tile.h"
 
 #define FEW_ROWS INT64_C(64)  /* of A, up to which transposing B into panels would show */
-#define FEWEST_INTEGER_ROWS 3 /* with fewer, streaming floats is faster than packing integers */
+#define FEWEST_INTEGER_ROWS 5 /* with fewer, streaming floats is faster than packing integers */
 
 _Static_assert(SD_LARGEST_TILE *SD_DOT_DEPTH / SOFTDOT_NVFP4_BLOCK <= SD_PATCH_SCALES,
                "a patch must fit");

@@ -6,6 +6,7 @@
 #define DEPTH INT64_C(16384) /* of the decoded rows */
 #define L1_FLOATS 5120       /* of them, that stay in L1 */
 #define GROUP INT64_C(16)    /* rows of the right operand that stay there for a second pass */
+#define SHORT_DEPTH 192
 #define WIDEST_TILE 1024
 #define BUFFERED_DEPTH INT64_C(1024)
 
@@ -121,14 +122,18 @@ static void run(const sd_cpu_job *job) {
                 job);
 }
 
-static bool can_stream(int64_t left_rows, const sd_matrix *right) {
-    return left_rows <= MOST_ROWS &&
-           (right->unit_stride == sd_unit_bytes(right->type) || sd_rows_are_adjacent(right));
+/* Along a short K, adding up each sum's lanes would take longer than packing. */
+static bool can_stream(int64_t left_rows, const sd_matrix *right, int64_t k) {
+    return sd_rows_are_adjacent(right) ? left_rows <= MOST_ROWS
+                                       : right->unit_stride == sd_unit_bytes(right->type) &&
+                                             left_rows <= (k > SHORT_DEPTH        ? MOST_ROWS
+                                                           : k > SOFTDOT_MX_BLOCK ? 2
+                                                                                  : 1);
 }
 
 bool sd_plan_stream(const sd_dot_problem *p, sd_cpu_plan *plan) {
-    plan->swapped = p->n < p->m && can_stream(p->n, &p->a);
-    if (!plan->swapped && !can_stream(p->m, &p->b))
+    plan->swapped = p->n < p->m && can_stream(p->n, &p->a, p->k);
+    if (!plan->swapped && !can_stream(p->m, &p->b, p->k))
         return false;
     /* Narrow tiles balance the threads. Wide ones repay a decoding that cannot be shared, and give
      * long runs of memory across rows. */

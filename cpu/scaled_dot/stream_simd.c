@@ -137,7 +137,8 @@ SD_INLINE void across_as(softdot_dtype dtype, int64_t a_rows, const sd_patch *gi
             vf sum[SD_STREAM_ROWS][2];
             EACH (i, a_rows)
                 sum[i][0] = sum[i][1] = vf_set(0);
-            for (int64_t first = 0; first < BLOCK; first += 4, block += sd_units(dtype, 4) * stride)
+            for (int64_t first = 0; first < in.count;
+                 first += 4, block += sd_units(dtype, 4) * stride)
                 EACH (j, 4) {
                     const vf b = vf_mul(decode_across_rows(dtype, block, stride, j), in.scale);
                     EACH (i, a_rows)

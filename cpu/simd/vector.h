@@ -151,7 +151,14 @@ SD_INLINE vf vf_add4(const vf *v) {
 SD_INLINE void store_run(softdot_dtype dtype, char *to, int64_t stride, const float *from,
                          int64_t count, bool stream) {
     if (stride != sd_unit_bytes(dtype)) {
-        for (int64_t i = 0; i < count; i++)
+        int64_t i = 0;
+        for (; dtype != SOFTDOT_F32 && i + VL <= count; i += VL) {
+            uint16_t halves[VL];
+            vf_store_as(dtype, halves, vf_load(from + i), false);
+            EACH (j, VL)
+                memcpy(to + (i + j) * stride, &halves[j], sizeof *halves);
+        }
+        for (; i < count; i++)
             sd_store(dtype, to + i * stride, 0, from[i]);
         return;
     }
@@ -174,6 +181,15 @@ SD_INLINE void load_run(softdot_dtype dtype, float *to, const char *from, int64_
         if (i < count)
             vf_store(to + i, load_until(dtype, from, i, count, fill));
         return;
+    }
+    /* f16 is converted in vectors, many at a time: a load would wait for stores just before it. */
+    while (dtype == SOFTDOT_F16 && i + VL <= count) {
+        uint16_t halves[128];
+        const int64_t run = sd_min(128, (count - i) / VL * VL);
+        for (int64_t j = 0; j < run; j++)
+            memcpy(&halves[j], from + (i + j) * stride, sizeof *halves);
+        for (int64_t j = 0; j < run; j += VL, i += VL)
+            vf_store(to + i, load_at(dtype, halves, j));
     }
     for (; i < count; i++)
         to[i] = sd_load(dtype, from + i * stride, 0);

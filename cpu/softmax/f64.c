@@ -127,7 +127,9 @@ void sd_cpu_plan_f64(const sd_problem *problem, sd_cpu_plan *plan) {
         return;
     const int last = p->lines.rank - 1;
     const int64_t extent = p->lines.extent[last];
-    const bool across_is_nearer = sd_abs(p->lines.stride[last][SD_IN]) < sd_abs(p->step[SD_IN]);
+    const int64_t *apart = p->lines.stride[last];
+    const bool across_is_nearer = sd_abs(apart[SD_IN]) + sd_abs(apart[SD_OUT]) <
+                                  sd_abs(p->step[SD_IN]) + sd_abs(p->step[SD_OUT]);
     plan->softmax.along = extent < 4 || (p->length >= SHORTEST_ROW && !across_is_nearer);
     /* Columns are taken in wide runs of memory, but leave a bundle for each thread. */
     const int64_t share = sd_round_up(sd_ceil_div(p->lines.count, plan->threads), 8);

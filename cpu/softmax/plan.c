@@ -13,7 +13,8 @@ void sd_cpu_plan_softmax(const sd_cpu *cpu, const sd_problem *problem, sd_cpu_pl
     const sd_softmax_problem *p = &problem->softmax;
     const sd_softmax_options *o = sd_options_of(problem);
     const int64_t elements = p->lines.count * p->length;
-    plan->threads = sd_threads_for(cpu, (double)elements, GRAIN);
+    const bool f64 = sd_softmax_needs_f64(p, o);
+    plan->threads = sd_threads_for(cpu, (double)elements, f64 ? GRAIN / 4 : GRAIN);
     plan->softmax.limbs = o->reproducible ? sd_limbs_for(p->length) : 1;
 
     /* An ordinary store reads its line first. That is wasted on an output which will not stay in
@@ -23,7 +24,7 @@ void sd_cpu_plan_softmax(const sd_cpu *cpu, const sd_problem *problem, sd_cpu_pl
                                       sd_softmax_bytes(p, SD_IN) * (1 + sd_is_backward(p)));
     plan->stream = !in_place && bytes > cpu->topology->cache_bytes;
 
-    if (sd_softmax_needs_f64(p, o))
+    if (f64)
         sd_cpu_plan_f64(problem, plan);
     else if (sd_softmax_adjacent(p, p->step) && suits_rows(p, cpu->kernels.lanes))
         sd_cpu_plan_rows(cpu, problem, plan);

@@ -188,8 +188,8 @@ static void integer_sums(void) {
                             right = round % 3 ? SOFTDOT_E2M1 : SOFTDOT_E2M1_GGUF;
         const bool whole = left == SOFTDOT_E2M1_GGUF || right == SOFTDOT_E2M1_GGUF;
         const int64_t k = whole ? 32 * (1 + random_below(20)) : 1 + random_below(600);
-        operand a = random_operand(left, SHAPE(3 + random_below(20), k), PADDED);
-        operand b = random_stored(right, SHAPE(3 + random_below(60), k), SHIFTED);
+        operand a = random_operand(left, SHAPE(5 + random_below(20), k), PADDED);
+        operand b = random_stored(right, SHAPE(5 + random_below(60), k), SHIFTED);
         for (int64_t i = 0; round % 8 == 1 && i < a.elements.count; i++)
             set_code(&a.elements, i, i / k % 2 ? 0x80 : 0x7F);
         for (int64_t i = 0; round % 8 == 1 && i < b.elements.count; i++)
