@@ -125,8 +125,9 @@ static void choose_tiles(walk *w, int64_t buffer_bytes) {
         const int64_t most = sd_max(own ? sd_min(rows, matrices) : rows, 1);
         if (w->tile[axis] > most)
             w->tile[axis] = sd_ceil_div(w->tile[axis], sd_ceil_div(w->tile[axis], most));
-        rows /= w->tile[axis];
-        matrices /= own ? w->tile[axis] : 1;
+        const int64_t taken = sd_max(w->tile[axis], 1);
+        rows /= taken;
+        matrices /= own ? taken : 1;
     }
 }
 
@@ -184,7 +185,8 @@ static void operand_now(const walk *w, sd_view *elements, sd_view *scales, sd_vi
 /* Lays out a buffer of the model's shape, with rows that keep the alignment that fast kernels need.
  * Returns its bytes. */
 static int64_t lay_out(const sd_view *model, softdot_dtype type, char *data, sd_view *view) {
-    *view = (sd_view){.data = data, .dtype = type, .rank = model->rank};
+    *view = (sd_view){.dtype = type, .rank = model->rank};
+    view->data = data;
     int64_t bytes = sd_unit_bytes(type);
     for (int d = model->rank - 1; d >= 0; d--) {
         view->shape[d] = model->shape[d];

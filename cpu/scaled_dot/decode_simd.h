@@ -170,16 +170,22 @@ typedef struct across_block {
     vf scale;
 } across_block;
 
-/* The block at `k` of a patch's rows from `r` on. At the patch's edges it is gathered in `spare`,
- * of BLOCK vectors, and padded with zeros. */
-SD_INLINE across_block open_across(softdot_dtype dtype, const sd_patch *w, int64_t r, int64_t k,
-                                   float *spare) {
+SD_INLINE bool is_whole_across(const sd_patch *w, int64_t r, int64_t k) {
+    return r + VL <= w->rows && k + BLOCK <= w->depth;
+}
+
+/* The block at `k` of a patch's rows from `r` on. `whole` is a constant, which gives such blocks a
+ * loop of their own. One at the patch's edges is gathered in `spare`, of BLOCK vectors, and padded
+ * with zeros. */
+SD_INLINE across_block open_across(softdot_dtype dtype, bool whole, const sd_patch *w, int64_t r,
+                                   int64_t k, float *spare) {
     const sd_matrix *m = w->matrix;
-    const int64_t rows = sd_min(VL, w->rows - r), count = sd_min(BLOCK, w->depth - k);
+    const int64_t rows = whole ? VL : sd_min(VL, w->rows - r),
+                  count = whole ? BLOCK : sd_min(BLOCK, w->depth - k),
+                  padded = sd_round_up(count, 4);
     const char *from = block_at(dtype, m, w->row + r, w->k + k);
     const vf scale = scales_across(dtype, m, w->row + r, rows, w->k + k);
     prefetch_across(dtype, m, w->row, r, w->k + k + BLOCK);
-    const int64_t padded = sd_round_up(count, 4);
     if (rows == VL && count == padded)
         return (across_block){from, m->unit_stride, count, scale};
     const int64_t bytes = sd_unit_bytes(dtype), units = sd_units(dtype, count), pitch = VL * bytes;

@@ -62,10 +62,10 @@ static void read_along_k(sd_patch w, float *out, int64_t pitch) {
 }
 
 /* The block at `k` of VL adjacent rows from `r` on, to out[k * pitch + row], in fours along K. */
-SD_INLINE void across_rows_as(softdot_dtype dtype, const sd_patch *w, int64_t r, int64_t k,
-                              float *out, int64_t pitch) {
+SD_INLINE void across_rows_as(softdot_dtype dtype, bool whole, const sd_patch *w, int64_t r,
+                              int64_t k, float *out, int64_t pitch) {
     float spare[BLOCK * VL];
-    const across_block in = open_across(dtype, w, r, k, spare);
+    const across_block in = open_across(dtype, whole, w, r, k, spare);
     const char *block = in.data;
     for (int64_t first = 0; first < in.count; first += 4, block += sd_units(dtype, 4) * in.stride)
         EACH (i, 4)
@@ -73,8 +73,16 @@ SD_INLINE void across_rows_as(softdot_dtype dtype, const sd_patch *w, int64_t r,
                      vf_mul(decode_across_rows(dtype, block, in.stride, i), in.scale));
 }
 
+__attribute__((noinline)) static void read_across_edge(const sd_patch *w, int64_t r, int64_t k,
+                                                       float *out, int64_t pitch) {
+    SD_WITH_OPERAND_TYPE(w->matrix->type, across_rows_as, false, w, r, k, out, pitch);
+}
+
 static void read_across_rows(const sd_patch *w, int64_t r, int64_t k, float *out, int64_t pitch) {
-    SD_WITH_OPERAND_TYPE(w->matrix->type, across_rows_as, w, r, k, out, pitch);
+    if (is_whole_across(w, r, k))
+        SD_WITH_OPERAND_TYPE(w->matrix->type, across_rows_as, true, w, r, k, out, pitch);
+    else
+        read_across_edge(w, r, k, out, pitch);
 }
 
 /* One or two rows are gathered faster alone. */

@@ -123,33 +123,37 @@ SD_INLINE void along_as(softdot_dtype dtype, int64_t a_rows, const sd_patch *w, 
 
 /* ---- B is contiguous across its rows ---- */
 
+SD_INLINE void multiply_across(softdot_dtype dtype, int64_t a_rows, across_block in, const float *a,
+                               int64_t a_pitch, float *c, int64_t c_pitch) {
+    const char *block = in.data;
+    vf sum[SD_STREAM_ROWS][2];
+    EACH (i, a_rows)
+        sum[i][0] = sum[i][1] = vf_set(0);
+    for (int64_t first = 0; first < in.count; first += 4, block += sd_units(dtype, 4) * in.stride)
+        EACH (j, 4) {
+            const vf b = vf_mul(decode_across_rows(dtype, block, in.stride, j), in.scale);
+            EACH (i, a_rows)
+                sum[i][j % 2] = vf_fma(vf_set(a[i * a_pitch + first + j]), b, sum[i][j % 2]);
+        }
+    EACH (i, a_rows)
+        vf_store(c + i * c_pitch, vf_add(vf_load(c + i * c_pitch), vf_add(sum[i][0], sum[i][1])));
+}
+
 SD_INLINE void across_as(softdot_dtype dtype, int64_t a_rows, const sd_patch *given, const float *a,
                          int64_t a_pitch, float *c, int64_t c_pitch) {
     const sd_matrix m = *given->matrix;
     sd_patch w = *given;
     w.matrix = &m;
-    for (int64_t k = 0; k < w.depth; k += BLOCK)
-        for (int64_t r = 0; r < w.rows; r += VL) {
-            float spare[BLOCK * VL];
-            const across_block in = open_across(dtype, &w, r, k, spare);
-            const char *block = in.data;
-            const int64_t stride = in.stride;
-            vf sum[SD_STREAM_ROWS][2];
-            EACH (i, a_rows)
-                sum[i][0] = sum[i][1] = vf_set(0);
-            for (int64_t first = 0; first < in.count;
-                 first += 4, block += sd_units(dtype, 4) * stride)
-                EACH (j, 4) {
-                    const vf b = vf_mul(decode_across_rows(dtype, block, stride, j), in.scale);
-                    EACH (i, a_rows)
-                        sum[i][j % 2] =
-                            vf_fma(vf_set(a[i * a_pitch + k + first + j]), b, sum[i][j % 2]);
-                }
-            EACH (i, a_rows) {
-                float *to = c + i * c_pitch + r;
-                vf_store(to, vf_add(vf_load(to), vf_add(sum[i][0], sum[i][1])));
-            }
-        }
+    float spare[BLOCK * VL];
+    for (int64_t k = 0; k < w.depth; k += BLOCK) {
+        int64_t r = 0;
+        for (; is_whole_across(&w, r, k); r += VL)
+            multiply_across(dtype, a_rows, open_across(dtype, true, &w, r, k, spare), a + k,
+                            a_pitch, c + r, c_pitch);
+        for (; r < w.rows; r += VL)
+            multiply_across(dtype, a_rows, open_across(dtype, false, &w, r, k, spare), a + k,
+                            a_pitch, c + r, c_pitch);
+    }
 }
 
 /* Each type and row count is a function of its own. Within one large function, the compiler keeps

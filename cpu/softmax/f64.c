@@ -4,7 +4,7 @@
 
 #include "cpu/softmax/tile.h"
 
-#define BUNDLE_ELEMENTS 2048 /* of rows, so that the passes find them in L1 */
+#define BUNDLE_ELEMENTS 512 /* of rows, so that the passes find them in L1 */
 #define SHORTEST_ROW 12 /* below this, gathering across rows is faster than half-empty vectors */
 
 static void run_line(sd_line l) {

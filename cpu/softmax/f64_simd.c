@@ -15,25 +15,35 @@ SD_INLINE vd vd_max(vd a, vd b) {
     return (vd)(((vu)a & greater) | ((vu)b & ~greater));
 }
 
-/* `count` doubles that lie `stride` bytes apart, and then `fill`. */
-SD_INLINE vd load(const void *from, int64_t stride, int64_t count, double fill) {
-    vd v = vd_set(fill);
-    if (count >= DL && stride == sizeof(double))
-        memcpy(&v, from, sizeof v);
-    else
-        EACH (i, DL)
-            v[i] = i < count ? *(const double *)((const char *)from + i * stride) : fill;
-    return v;
+/* Decided while compiling, so that no loop holds both ways. The other way is always right. */
+SD_INLINE bool is_whole(int64_t stride, int64_t count) {
+    return __builtin_constant_p(stride) && __builtin_constant_p(count) &&
+           stride == sizeof(double) && count == DL;
 }
 
+/* `count` doubles that lie `stride` bytes apart, and then `fill`. */
+SD_INLINE vd load(const void *from, int64_t stride, int64_t count, double fill) {
+    vd v;
+    if (is_whole(stride, count)) {
+        memcpy(&v, from, sizeof v);
+        return v;
+    }
+    vd lanes;
+    EACH (i, DL) {
+        v[i] = *(const double *)((const char *)from + sd_min(i, count - 1) * stride);
+        lanes[i] = (double)i;
+    }
+    const vu present = (vu)(lanes < (double)count);
+    return (vd)(((vu)v & present) | ((vu)vd_set(fill) & ~present));
+}
+
+/* Lanes past `count` fall on the last element, before its own does. */
 SD_INLINE void store(void *to, int64_t stride, int64_t count, vd v) {
-    if (count >= DL && stride == sizeof(double))
+    if (is_whole(stride, count))
         memcpy(to, &v, sizeof v);
     else
-        EACH (i, DL) {
-            if (i < count)
-                *(double *)((char *)to + i * stride) = v[i];
-        }
+        EACH (i, DL)
+            *(double *)((char *)to + sd_min(DL - 1 - i, count - 1) * stride) = v[DL - 1 - i];
 }
 
 /* ---- exp ---- */
@@ -172,6 +182,18 @@ SD_INLINE vd visit_four(pass which, char **at, const int64_t *stride, const int6
 
 static const int64_t adjacent[SD_SOFTMAX_VIEWS] = {sizeof(double), sizeof(double), sizeof(double)};
 
+/* A pass that finds its own data in the cache fetches the next bundle's, `ahead` bytes on, and one
+ * that only reads fetches the output. */
+SD_INLINE void fetch_for_later(pass which, char *const *at, int64_t ahead) {
+    const int64_t bytes = 4 * sizeof(vd);
+    if (which == SUM_EXPS || which == HOLD_EXPS || which >= WRITE_GRADIENT)
+        prefetch_bytes(at[SD_IN] + ahead, bytes);
+    if (which >= WRITE_GRADIENT)
+        prefetch_bytes(at[SD_GRAD] + ahead, bytes);
+    if (which == SUM_EXPS || which == SUM_PRODUCTS || which == SUM_GRADIENTS)
+        prefetch_bytes(at[SD_OUT], bytes);
+}
+
 SD_INLINE double along_line(pass which, const sd_bundle *b, const int64_t *stride, int64_t line) {
     const known k = known_of(which, b->scale, vd_set(b->max[line]), vd_set(b->last[line]));
     char *at[SD_SOFTMAX_VIEWS];
@@ -179,13 +201,21 @@ SD_INLINE double along_line(pass which, const sd_bundle *b, const int64_t *strid
     EACH (v, SD_SOFTMAX_VIEWS)
         at[v] = b->data[v] + line * b->line_stride[v], step[v] = DL * stride[v];
     running r = start(which);
-    for (; left >= 4 * DL; left -= 4 * DL)
+    const int64_t ahead = b->lines * b->line_stride[SD_IN];
+    for (; left >= 4 * DL; left -= 4 * DL) {
+        if (stride == adjacent)
+            fetch_for_later(which, at, ahead);
         accumulate(which, &r, visit_four(which, at, stride, step, DL, k));
-    for (; left > 0; left -= DL) {
-        accumulate(which, &r, visit(which, at, stride, left, k));
+    }
+    vd rest = start(which).value;
+    for (; left >= DL; left -= DL) {
+        rest = combine(which, visit(which, at, stride, DL, k), rest);
         EACH (v, SD_SOFTMAX_VIEWS)
             at[v] += step[v];
     }
+    if (left)
+        rest = combine(which, visit(which, at, stride, left, k), rest);
+    accumulate(which, &r, rest);
     vd lanes = total_of(which, r);
     for (int64_t half = DL / 2; half > 0; half /= 2)
         EACH (i, half)
@@ -247,7 +277,10 @@ SD_INLINE void run_pass(pass which, const sd_bundle *b, double *found) {
 /* Each pass is a function of its own, which keeps its constants in registers. */
 #define PASS(name, which)                                                                          \
     __attribute__((noinline)) static void name(sd_bundle *b) {                                     \
-        run_pass(which, b, which == FIND_MAX ? b->max : which < WRITE_SOFTMAX ? b->last : NULL);   \
+        run_pass(which, b,                                                                         \
+                 (which) == FIND_MAX       ? b->max                                                \
+                 : (which) < WRITE_SOFTMAX ? b->last                                               \
+                                           : NULL);                                                \
     }
 PASS(find_max, FIND_MAX)
 PASS(sum_exps, SUM_EXPS)
