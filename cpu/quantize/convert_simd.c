@@ -1,5 +1,4 @@
 /* Kernels that write a format: quantising, and storing floats. */
-#include "cpu/scaled_dot/tables.h"
 #include "cpu/simd/vector.h"
 
 #define BLOCK ((int64_t)SOFTDOT_MX_BLOCK)
@@ -84,27 +83,30 @@ typedef struct batch {
     float tensor_scale;
 } batch;
 
-/* Each scale's byte, and what the values under it are multiplied by. */
-SD_INLINE void choose_scales(softdot_dtype dtype, const batch *in, uint32_t *scales,
-                             float *inverse) {
+/* Each scale's byte, and what the values under it are multiplied by. Returns the largest byte. */
+SD_INLINE uint32_t choose_scales(softdot_dtype dtype, const batch *in, uint32_t *scales,
+                                 float *inverse) {
     const int64_t size = sd_block_size(dtype), count = sd_round_up(in->count, BLOCK) / size;
     const float tensor_scale = in->tensor_scale;
     const softdot_dtype plain_type = in->plain_type;
     float amax[MOST_SCALES];
     for (int64_t b = 0; b < count; b += VL)
         find_amax(size, in->values + b * size, amax + b);
-    if (dtype == SOFTDOT_NVFP4) {
-#pragma omp simd
-        for (int64_t b = 0; b < count; b++) {
-            scales[b] = sd_nvfp4_block_scale(sd_bits(amax[b]), tensor_scale, plain_type);
-            inverse[b] = sd_nvfp4_inverse(scales[b], tensor_scale);
-        }
-        return;
-    }
+    const bool rceil = in->rceil;
+    uint32_t largest = 0;
+#pragma omp simd reduction(max : largest)
     for (int64_t b = 0; b < count; b++) {
-        scales[b] = sd_block_scale(dtype, sd_bits(amax[b]), in->rceil);
-        inverse[b] = sd_by_scale.value[(254 - scales[b]) & 0xFF];
+        const uint32_t byte = dtype == SOFTDOT_NVFP4
+                                  ? sd_nvfp4_block_scale(sd_bits(amax[b]), tensor_scale, plain_type)
+                                  : sd_block_scale(dtype, sd_bits(amax[b]), rceil);
+        /* The inverse of byte 254 is subnormal, and a NaN block's codes are replaced. */
+        const uint32_t power = byte < 254 ? (254 - byte) << 23 : 1U << 22;
+        scales[b] = byte;
+        inverse[b] =
+            dtype == SOFTDOT_NVFP4 ? sd_nvfp4_inverse(byte, tensor_scale) : sd_float(power);
+        largest = byte > largest ? byte : largest;
     }
+    return largest;
 }
 
 /* Encodes a block under sd_top_scale again, with its values kept within their own type. */
@@ -123,7 +125,7 @@ SD_INLINE void encode_as(softdot_dtype dtype, const batch *in, uint32_t *scales,
     const uint32_t top = dtype == SOFTDOT_NVFP4 ? nan : sd_top_scale(dtype, in->plain_type);
     const vf lift = vf_set(sd_nvfp4_lift(in->tensor_scale));
     float inverse[MOST_SCALES];
-    choose_scales(dtype, in, scales, inverse);
+    const uint32_t largest = choose_scales(dtype, in, scales, inverse);
     const char *next = in->next;
     const float *values = in->values;
     for (int64_t b = 0, step = in->block_bytes; b < blocks; b++, next += step) {
@@ -139,14 +141,13 @@ SD_INLINE void encode_as(softdot_dtype dtype, const batch *in, uint32_t *scales,
                              vf_mul(dtype == SOFTDOT_NVFP4 ? vf_mul(value, lift) : value, factor));
         }
         vi_store_block_bytes(codes + b * BLOCK, each);
-        EACH (j, BLOCK / size) {
-            if (scales[first + j] < top)
-                continue;
-            if (scales[first + j] == nan)
-                memset(codes + (first + j) * size, 0, (size_t)size);
-            else if (dtype != SOFTDOT_NVFP4)
-                encode_top_block(dtype, in->plain_type, values + b * BLOCK, codes + b * BLOCK);
-        }
+    }
+    /* The rare blocks come afterwards: a call in the loop above would spill its constants. */
+    for (int64_t b = 0; largest >= top && b < blocks * (BLOCK / size); b++) {
+        if (scales[b] == nan)
+            memset(codes + b * size, 0, (size_t)size);
+        else if (dtype != SOFTDOT_NVFP4 && scales[b] >= top)
+            encode_top_block(dtype, in->plain_type, values + b * BLOCK, codes + b * BLOCK);
     }
 }
 
