@@ -80,6 +80,7 @@ void for_each_new_kernel(void (*check)(softmax_case)) {
         {SHAPE(300, 5), .axis = 1}, {SHAPE(9, 100), .axis = 1}, {SHAPE(3, 5000), .axis = 1}};
     for (int i = 0; i < COUNT(f64); i++)
         check((softmax_case){f64[i].shape, 1, .in = SOFTDOT_F64});
+    check((softmax_case){SHAPE(9, 100), 1, .in = SOFTDOT_F64, .line_scale = {.present = true}});
     for (int trial = 0; trial < 240000; trial++) {
         const double elements = exp2(trial / 10000.0);
         const int64_t length = llround(pow(elements, (double)random_below(1001) / 1000)),
