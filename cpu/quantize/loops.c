@@ -30,8 +30,8 @@ static void join_rows(sd_convert_problem *p) {
     const int last = p->rows.rank - 1;
     int64_t *stride = p->rows.stride[last];
     const sd_matrix *q = &p->q;
-    if (p->k % SOFTDOT_MX_BLOCK != 0 || q->swizzled || stride[SD_TENSOR_SCALE] != 0 ||
-        stride[SD_PLAIN] != p->k * p->plain_stride ||
+    if (p->rows.count == 0 || p->k % SOFTDOT_MX_BLOCK != 0 || q->swizzled ||
+        stride[SD_TENSOR_SCALE] != 0 || stride[SD_PLAIN] != p->k * p->plain_stride ||
         stride[SD_ELEMENTS] != sd_units(q->type, p->k) * q->unit_stride ||
         (q->scales && stride[SD_SCALES] != sd_scale_count(q->type, p->k) * q->scale_stride))
         return;
@@ -54,7 +54,10 @@ static conversion conversion_of(const sd_cpu_job *job) {
     return c;
 }
 
+/* A tensor scale is measured even over no rows. */
 static int64_t piece_count(const conversion *c) {
+    if (c->p.rows.count == 0)
+        return 0;
     return c->p.rows.count / c->p.rows.extent[c->p.rows.rank - 1] * c->down * c->along;
 }
 
