@@ -167,8 +167,10 @@ static void check_f64_gradient(bool log, double scale, double y0, double dy0, do
     options.scale = scale;
     CHECK_OK(softdot_softmax_backward(target, &v[0], &v[1], &v[2], &options, NULL));
     download(&all);
+    /* Where a logarithm's two terms cancel, a fused multiply-add leaves the rounding of one. */
+    const double of_terms[] = {log * 0x1p-53 * scale * dy0, log * 0x1p-53 * scale * dy1};
     for (int i = 0; i < 2; i++)
-        CHECK(fabs(get_value(&all, 4 + i) - expected[i]) <= 1e-12 * fabs(expected[i]),
+        CHECK(fabs(get_value(&all, 4 + i) - expected[i]) <= 1e-12 * fabs(expected[i]) + of_terms[i],
               "dx[%d] is %g, not %g", i, get_value(&all, 4 + i), expected[i]);
     free_array(&all);
 }
