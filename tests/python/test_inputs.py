@@ -49,6 +49,10 @@ def test_lists_and_numbers(kind):
         softdot.softmax(x, mask=[0.0, -np.inf, 0.0])
 
 
+def test_a_list_lies_with_the_other_arrays():
+    assert softdot.softmax([0, 1], bias=torch.empty(2, dtype=torch.float64, device="meta")).is_meta
+
+
 def test_vectors(kind, x):
     a, q = x[0, 0], softdot.quantize(kind.to(x), "e4m3")
     values, bias = kind.back(q.dequantize()), np.arange(4, dtype=np.float32)

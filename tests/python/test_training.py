@@ -87,6 +87,14 @@ def test_a_scale_is_not_compiled_in(device, backend):
         f(x, -1.0)
 
 
+def test_the_default_scale_stays_a_constant():
+    torch.compiler.reset()
+    counter = CompileCounterWithBackend("eager")
+    torch.compile(softdot.softmax, fullgraph=True, dynamic=True, backend=counter)(torch.ones(2, 3))
+    (call,) = (n for n in counter.graphs[0].graph.nodes if "softdot.softmax" in str(n.target))
+    assert call.args[1:5] == (None,) * 4
+
+
 @pytest.mark.parametrize("name", ["softmax", "log_softmax"])
 def test_autocast_gives_the_dtype_that_pytorch_does(device, name):
     x = torch.ones(2, 8, dtype=torch.bfloat16, device=device, requires_grad=True)

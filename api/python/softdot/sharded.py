@@ -21,7 +21,7 @@ def stats(
     axis: int = -1,
     *,
     dim: int | None = None,
-    scale: float | _A = 1.0,
+    scale: float | _A = logits.ONE,
     softcap: float | None = None,
     bias: _A | None = None,
     mask: _A | None = None,
@@ -31,7 +31,7 @@ def stats(
     Both are float64, of x's shape with 1 on `axis`.
     """
     xp = framework_for(x, bias, mask, scale)
-    values = xp.take_floats(x, "x", None, xp.float64)
+    values = xp.take_floats(x, "x", (bias, mask, scale), xp.float64)
     number, line_scale = logits.read_scale(xp, scale, values, False)
     o = logits.read_options(
         values, axis, dim, number, softcap, False, None, "nan", False, False, None
@@ -48,7 +48,7 @@ def finish(
     axis: int = -1,
     *,
     dim: int | None = None,
-    scale: float | _A = 1.0,
+    scale: float | _A = logits.ONE,
     softcap: float | None = None,
     log: bool = False,
     bias: _A | None = None,
@@ -63,7 +63,7 @@ def finish(
     Every holder passes the same `sink`, and it counts once.
     """
     xp = framework_for(x, max, sum, bias, mask, scale, sink, out)
-    values = xp.take_floats(x, "x", None, xp.float64)
+    values = xp.take_floats(x, "x", (max, sum), xp.float64)
     number, line_scale = logits.read_scale(xp, scale, values, False)
     own = None if dtype is None and out is None else xp.result_dtype(dtype, out)
     o = logits.read_options(
@@ -88,7 +88,7 @@ def backward_stats(
     axis: int = -1,
     *,
     dim: int | None = None,
-    scale: float | _A = 1.0,
+    scale: float | _A = logits.ONE,
     log: bool = False,
     empty_rows: EmptyRows = "nan",
 ) -> _A:
@@ -97,7 +97,7 @@ def backward_stats(
     The options are those that `backward_finish` will get.
     """
     xp = framework_for(y, dy, scale)
-    values = xp.take_floats(y, "y", None, xp.float64)
+    values = xp.take_floats(y, "y", (dy, scale), xp.float64)
     number, line_scale = logits.read_scale(xp, scale, values, False)
     o = logits.read_options(
         values, axis, dim, number, None, False, None, empty_rows, False, bool(log), None
@@ -114,7 +114,7 @@ def backward_finish(
     axis: int = -1,
     *,
     dim: int | None = None,
-    scale: float | _A = 1.0,
+    scale: float | _A = logits.ONE,
     softcap: float | None = None,
     x: _A | None = None,
     log: bool = False,
@@ -127,7 +127,7 @@ def backward_finish(
     They may also be added up, except with both `log` and empty_rows="zero". A `softcap` needs `x`.
     """
     xp = framework_for(y, dy, sum, x, mask, scale, out)
-    values = xp.take_floats(y, "y", None, xp.float64)
+    values = xp.take_floats(y, "y", (dy, sum), xp.float64)
     number, line_scale = logits.read_scale(xp, scale, values, False)
     own = None if out is None else xp.result_dtype(None, out)
     o = logits.read_options(

@@ -58,7 +58,7 @@ def framework_for(first: object, *others: object) -> Framework:
     if xp is not None and xp is not numpy:
         return xp
     for x in others:
-        other = None if x is None or type(x) is float else find(x)
+        other = None if x is None or isinstance(x, float) else find(x)
         if other is not None and (xp is None or other.takes_numpy):
             xp = other
     return xp or numpy

@@ -145,9 +145,12 @@ class Framework(ABC):
         raise not_an_array(x, name)
 
     def take(self, x: object, name: str, beside: Array, dtype: DType) -> Array:
-        """An array as it is, or one of `dtype` from a list or a number."""
+        """An array as it is, or one of `dtype` from a list or a number. That lies with `beside`,
+        which may also be a tuple of the call's other arguments."""
         if isinstance(x, self.array):
             return x
+        if isinstance(beside, tuple):
+            beside = ([other for other in beside if isinstance(other, self.array)] or [None])[0]
         if self.takes_numpy and type(x) is np.ndarray:
             return self.constant(None, x, self.own_dtype(x.dtype))
         if is_literal(x) or isinstance(x, numbers.Real):

@@ -14,6 +14,13 @@ EmptyRows = Literal["nan", "zero"]
 INF = float("inf")
 
 
+class DefaultScale(float):
+    """Under dynamic=True, Dynamo would make a plain 1.0 an input, which takes slower kernels."""
+
+
+ONE = DefaultScale(1)
+
+
 class Options(NamedTuple):
     axis: int  # from the end, so that it stays the same when vmap adds one in front
     scale: float
@@ -84,6 +91,8 @@ def read_line_values(xp: Framework, given: object, name: str, x: Array) -> Array
 
 def read_scale(xp: Framework, scale: Any, x: Array, reproducible: bool) -> tuple[float, Array]:
     """As a number or as an array; the other is 1 or None."""
+    if type(scale) is DefaultScale:
+        return 1.0, None
     if isinstance(scale, (float, int)):
         # In an array, a number that changes needs no new graph. It is rounded to float32 there.
         if not xp.varies(scale) or reproducible or not 2.0**-60 < scale < 2.0**60:

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 from softdot._frameworks import framework_for
 from softdot._frameworks.base import Framework
 from softdot._ops.logits import (
+    ONE,
     EmptyRows,
     Logits,
     Options,
@@ -30,7 +31,7 @@ def logsumexp(
     axis: int | Sequence[int] = -1,
     *,
     dim: int | Sequence[int] | None = None,
-    scale: float | A = 1.0,
+    scale: float | A = ONE,
     softcap: float | None = None,
     bias: A | None = None,
     mask: A | None = None,
@@ -51,7 +52,7 @@ def logsumexp(
     `empty_rows` says whether its gradient is NaN or 0.
     """
     xp = framework_for(x, bias, mask, scale, sink, out)
-    values = xp.take_floats(x, "x", None, xp.float64)
+    values = xp.take_floats(x, "x", (out, bias, mask, scale, sink), xp.float64)
     added = read_bias(xp, bias, values)
     own = None if dtype is None and out is None else xp.result_dtype(dtype, out)
     if own is not None and own == xp.float64:

@@ -37,8 +37,9 @@ def quantize(
     choice = _formats.choose("rounding", rounding, ROUNDINGS)
     if out is not None and not isinstance(out, MXTensor):
         raise TypeError(f"out is a {type(out).__name__}, but must be an MXTensor")
-    xp = framework_for(x, tensor_scale, None if out is None else out.data)
-    values = xp.take_floats(x, "x", None, xp.float32)
+    others = None if out is None else out.data, tensor_scale
+    xp = framework_for(x, *others)
+    values = xp.take_floats(x, "x", others, xp.float32)
     if isinstance(tensor_scale, numbers.Real) and not 2.0**-149 <= tensor_scale <= LARGEST_FLOAT32:  # type: ignore[operator]
         raise ValueError(f"tensor_scale is {tensor_scale}, but must be a positive float32")
     given = read_tensor_scale(xp, tensor_scale, name, values)

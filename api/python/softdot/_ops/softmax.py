@@ -7,6 +7,7 @@ from softdot._frameworks import framework_for
 from softdot._frameworks.base import BY_TYPE, Framework
 from softdot._ops.logits import (
     INF,
+    ONE,
     EmptyRows,
     Logits,
     Options,
@@ -30,7 +31,7 @@ def softmax(
     axis: int = -1,
     *,
     dim: int | None = None,
-    scale: float | A = 1.0,
+    scale: float | A = ONE,
     softcap: float | None = None,
     bias: A | None = None,
     mask: A | None = None,
@@ -68,7 +69,7 @@ def log_softmax(
     axis: int = -1,
     *,
     dim: int | None = None,
-    scale: float | A = 1.0,
+    scale: float | A = ONE,
     softcap: float | None = None,
     bias: A | None = None,
     mask: A | None = None,
@@ -114,7 +115,7 @@ def forward(
         and xp.is_eager()
         and dim is softcap is bias is mask is window is sink is dtype is None
         and type(axis) is int
-        and type(scale) is float
+        and (scale is ONE or type(scale) is float)
         and empty_rows == "nan"
         and x.dtype in xp.floats
         and -(rank := x.ndim) <= axis < rank
@@ -126,7 +127,7 @@ def forward(
         return xp.call(SOFTMAX, (x, None, None, None, None), new_tuple(Options, plain), given)[0]
 
     xp = framework_for(x, bias, mask, scale, sink, out)
-    x = xp.take_floats(x, "x", None, xp.float64)
+    x = xp.take_floats(x, "x", (out, bias, mask, scale, sink), xp.float64)
     bias = None if bias is None else read_bias(xp, bias, x)
     written = None
     if dtype is not None or out is not None:
@@ -159,7 +160,7 @@ def softmax_backward(
     axis: int = -1,
     *,
     dim: int | None = None,
-    scale: float | A = 1.0,
+    scale: float | A = ONE,
     softcap: float | None = None,
     x: A | None = None,
     log: bool = False,
@@ -175,7 +176,7 @@ def softmax_backward(
     PyTorch's autograd and jax.grad call this by themselves. `out` may be y or dy.
     """
     xp = framework_for(y, dy, x, mask, scale, out)
-    values = xp.take_floats(y, "y", None, xp.float64)
+    values = xp.take_floats(y, "y", (out, dy, x, mask, scale), xp.float64)
     upstream = xp.take_floats(dy, "dy", values, values.dtype)
     given = None if x is None else xp.take_floats(x, "x", values, values.dtype)
     written: Array = out
