@@ -61,15 +61,31 @@ static void run_forward(const sd_cpu_kernels *kernels, sd_line l, sd_bundle *b) 
         kernels->bundle_write(l.p->finish, b);
 }
 
+static bool is_in_range(double sum) {
+    return fabs(sum) < 0x1p900;
+}
+
 static void run_backward(const sd_cpu_kernels *kernels, sd_line l, sd_bundle *b) {
     kernels->bundle_sum(l.p->finish, b);
-    bool in_range = true;
-    for (int64_t i = 0; i < b->lines; i++)
-        in_range &= fabs(b->last[i]) < 0x1p900;
-    if (in_range)
+    const int64_t lines = b->lines;
+    bool all_in_range = true;
+    for (int64_t i = 0; i < lines; i++)
+        all_in_range &= is_in_range(b->last[i]);
+    if (all_in_range) {
         kernels->bundle_write(l.p->finish, b);
-    for (int64_t i = 0; !in_range && i < b->lines; i++)
-        run_line((sd_line){l.p, l.o, l.index + i});
+        return;
+    }
+    /* One line at a time, so that none takes its bits from its neighbours in the bundle. */
+    b->lines = 1;
+    for (int64_t i = 0; i < lines; i++, l.index++) {
+        for (int v = 0; i > 0 && v < SD_SOFTMAX_VIEWS; v++)
+            b->data[v] += b->line_stride[v];
+        b->last[0] = b->last[i];
+        if (is_in_range(b->last[0]))
+            kernels->bundle_write(l.p->finish, b);
+        else
+            run_line(l);
+    }
 }
 
 /* A bundle's lines are neighbours in the last loop. */

@@ -56,3 +56,14 @@ def test_out_is_written_in_place(kind, rng):
     assert softdot.softmax(left, out=left) is left
     check_softmax(kind.back(whole)[:, :50], x[:, :50])
     check_softmax(kind.back(whole)[:, 50:], x[:, :50], log=True)
+
+
+@pytest.mark.parametrize("log", [False, True])
+@pytest.mark.parametrize("axis", [0, 1])
+def test_a_bad_float64_line_changes_no_bit_of_its_neighbours(rng, axis, log):
+    x, dy = rng.normal(size=(2, 40, 40))
+    y = (softdot.log_softmax if log else softdot.softmax)(x, axis)
+    expected = softdot.softmax_backward(y, dy, axis, log=log)
+    dy[3, 3] = np.nan
+    expected.swapaxes(axis, 1)[3] = np.nan
+    np.testing.assert_array_equal(softdot.softmax_backward(y, dy, axis, log=log), expected)
