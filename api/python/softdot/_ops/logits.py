@@ -37,6 +37,12 @@ class Options(NamedTuple):
 # ---- What users pass ----
 
 
+def axis_or_dim(axis: Any, dim: Any) -> Any:
+    if dim is not None and axis != -1 and axis != dim:
+        raise TypeError(f"axis is {axis} and dim is {dim}, but they are two names of one thing")
+    return axis if dim is None else dim
+
+
 def read_options(
     x: Array,
     axis: int,
@@ -51,9 +57,7 @@ def read_options(
     dtype: Any,
 ) -> Options:
     if dim is not None:
-        if axis != -1 and axis != dim:
-            raise TypeError(f"axis is {axis} and dim is {dim}, but they are two names of one thing")
-        axis = dim
+        axis = axis_or_dim(axis, dim)
     if type(axis) is not int:
         axis = operator.index(axis)
     if axis >= 0 and axis < x.ndim:

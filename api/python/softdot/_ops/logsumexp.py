@@ -11,6 +11,7 @@ from softdot._ops.logits import (
     EmptyRows,
     Logits,
     Options,
+    axis_or_dim,
     empty_lines,
     piece_of_queries,
     read_bias,
@@ -20,7 +21,7 @@ from softdot._ops.logits import (
     read_sink,
     whole_lines,
 )
-from softdot._ops.softmax import SOFTMAX, gradient_outputs, gradient_results
+from softdot._ops.softmax import SOFTMAX, by_input, gradient_outputs, gradient_results
 from softdot._record import Array, Kind, Named, Op, Rules
 
 A = TypeVar("A")
@@ -103,9 +104,7 @@ def logsumexp(
 
 def read_axes(axis: Any, dim: Any, rank: int) -> list[int]:
     """From the end, and the last first. One that is out of range stays, for C to refuse."""
-    if dim is not None and axis != -1 and axis != dim:
-        raise TypeError(f"axis is {axis} and dim is {dim}, but they are two names of one thing")
-    given = axis if dim is None else dim
+    given = axis_or_dim(axis, dim)
     listed = [operator.index(d) for d in (given if isinstance(given, (list, tuple)) else [given])]
     axes = sorted([d - rank if 0 <= d < rank else d for d in listed], reverse=True)
     if not axes or len(set(axes)) < len(axes):
@@ -130,7 +129,7 @@ def gradient(
     if any(name != "bias" for name in wanted):
         own = o._replace(needs_dscale="line_scale" in wanted)
         first = BACKWARD.call(xp, saved | {"dlogsumexp": upstream}, own)
-        found = {"x": first["dx"], "sink": first.get("dsink"), "line_scale": first.get("dscale")}
+        found = by_input(first)
     if "bias" in wanted:
         z, p, _ = shares(xp, saved, o)
         found["bias"] = z.masked(p) * upstream

@@ -124,10 +124,15 @@ def mapped_operands(names: Collection[str]) -> list[str]:
     return [name for parts in PARTS.values() if set(parts) & set(names) for name in parts[:2]]
 
 
+def other_operand(arrays: Named, side: str) -> Named:
+    return {name: x for name, x in arrays.items() if name in PARTS[OTHER[side]]}
+
+
 def with_floats(arrays: Named, o: Options, side: str, x: Array) -> tuple[Named, Options]:
     """The same operands, but with x as the one on that side."""
-    others = {n: own for n, own in arrays.items() if n in PARTS[OTHER[side]]}
-    return others | {side: x}, o._replace(**{f"{side}_format": 0, f"{side}_k": 0})
+    return other_operand(arrays, side) | {side: x}, o._replace(
+        **{f"{side}_format": 0, f"{side}_k": 0}
+    )
 
 
 def operand_gradient(
@@ -136,9 +141,8 @@ def operand_gradient(
     shape, dtype = kind
     batch = (1,) * (dc.ndim - len(shape)) + tuple(shape[:-2])
     summed = sum(1 << i for i, n in enumerate(reversed(batch)) if n == 1 and dc.shape[-3 - i] != 1)
-    other = {n: x for n, x in arrays.items() if n in PARTS[OTHER[side]]}
     own = o._replace(dtype=dtype, summed=summed)
-    return BACKWARD.call(xp, other | {"dc": dc}, own)[f"d{side}"]
+    return BACKWARD.call(xp, other_operand(arrays, side) | {"dc": dc}, own)[f"d{side}"]
 
 
 def gradient(

@@ -222,6 +222,11 @@ def unless_empty(xp: Framework, y: Array, o: Options, values: Array) -> Array:
     return xp.math.where((y == -INF).all(o.axis, keepdims=True), 0, values)
 
 
+def by_input(outputs: Named) -> Named:
+    """A gradient call's outputs, under the names of the inputs that they belong to."""
+    return {"x": outputs["dx"], "sink": outputs.get("dsink"), "line_scale": outputs.get("dscale")}
+
+
 def input_gradients(
     xp: Framework,
     backward: Callable[[Named, Options], Named],
@@ -237,7 +242,7 @@ def input_gradients(
     dx_is_dz = o.scale == 1 and not o.softcap and "line_scale" not in arrays and y.dtype == wide
     if dx_is_dz or any(name != "bias" for name in wanted):
         first = backward(arrays, o._replace(dtype=None, needs_dscale="line_scale" in wanted))
-        found = {"x": first["dx"], "sink": first.get("dsink"), "line_scale": first.get("dscale")}
+        found = by_input(first)
     if "bias" in wanted:
         plain = {n: x for n, x in arrays.items() if n not in ("x", "line_scale", "sink")}
         unscaled = o._replace(scale=1.0, softcap=0.0, dtype=wide)
