@@ -24,21 +24,20 @@ typedef struct softmax_case {
     shape shape;
     int axis;
     softdot_dtype in, out;
-    bool backward, log;
-    double scale;
     layout x_layout, dy_layout, out_layout;
     in_place in_place;
+    int slices; /* if set, lines are cut into so many at random, and meet by their statistics */
+    double scale;
     value_source *x, *dy;   /* going backward, x is y */
     value_source *expected; /* if set, the output is this, rounded to its type */
     overlay bias, mask;
     double cap;
     int64_t window;
     overlay sink, line_scale;
-    bool causal, zero_empty, reproducible;
+    bool backward, log, causal, zero_empty, reproducible;
     bool logsumexp;    /* the call is that, or going backward its gradient */
     bool line_outputs; /* a softmax also gives its logsumexp, and a gradient that of any sink */
     bool dscale;       /* a gradient also gives that of the scale */
-    int slices; /* if set, lines are cut into so many at random, and meet by their statistics */
     uint64_t *checksums; /* if set, receives one for the output bits of each line */
 } softmax_case;
 
