@@ -6,13 +6,14 @@ struct sd_chain {
     const void *argument;
     sd_execution *execution;
     bool planning;
+    bool named; /* the call's plan has some step's kernel */
     char *workspace;
     int64_t taken;                    /* by the buffers now */
     int64_t buffer_bytes, step_bytes; /* the most of each that planning saw */
 };
 
-int64_t sd_chain_buffer_bytes(const sd_chain *chain) {
-    return chain->execution->device->buffer_bytes;
+const sd_device *sd_chain_device(const sd_chain *chain) {
+    return chain->execution->device;
 }
 
 char *sd_chain_buffer(sd_chain *chain, int64_t bytes) {
@@ -22,8 +23,24 @@ char *sd_chain_buffer(sd_chain *chain, int64_t bytes) {
     return buffer;
 }
 
-void sd_chain_free_buffers(sd_chain *chain) {
-    chain->taken = 0;
+int64_t sd_chain_mark(const sd_chain *chain) {
+    return chain->taken;
+}
+
+void sd_chain_free_buffers(sd_chain *chain, int64_t mark) {
+    chain->taken = mark;
+}
+
+static bool is_on_host(const sd_chain *chain) {
+    return !chain->execution->device->backend->locate;
+}
+
+const void *sd_chain_peek(const sd_chain *chain, const void *buffer) {
+    return is_on_host(chain) && !chain->planning ? buffer : NULL;
+}
+
+bool sd_chain_will_peek(const sd_chain *chain) {
+    return is_on_host(chain) && chain->planning;
 }
 
 softdot_status sd_chain_run(sd_chain *chain, const sd_problem *problem) {
@@ -38,7 +55,9 @@ softdot_status sd_chain_run(sd_chain *chain, const sd_problem *problem) {
     else
         SD_TRY(backend->run(e->device, problem, &plan, e->exec.stream,
                             plan.workspace_bytes ? chain->workspace + chain->buffer_bytes : NULL));
-    e->plan.kernel = plan.kernel;
+    if (!sd_is_glue(problem) || !chain->named)
+        e->plan.kernel = plan.kernel;
+    chain->named = true;
     e->plan.fallback = plan.fallback ? plan.fallback : e->plan.fallback;
     return SOFTDOT_OK;
 }
@@ -52,6 +71,7 @@ softdot_status sd_chain_set_byte(sd_chain *chain, char *to, uint8_t value) {
 static softdot_status run_steps(sd_execution *e, const void *planned, char *workspace) {
     sd_chain chain = *(const sd_chain *)planned;
     chain.execution = e, chain.planning = false, chain.workspace = workspace, chain.taken = 0;
+    chain.named = false;
     return chain.steps(&chain, chain.argument);
 }
 

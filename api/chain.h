@@ -10,15 +10,22 @@
 typedef struct sd_chain sd_chain;
 typedef softdot_status sd_chain_steps(sd_chain *chain, const void *argument);
 
-/* As sd_dispatch. The call's plan names the kernel of the last step. */
+/* As sd_dispatch. The call's plan names the kernel of the last step that is not glue. */
 softdot_status sd_dispatch_chain(const sd_call *call, sd_chain_steps *steps, const void *argument);
 
-/* The size that suits one buffer on the call's device. */
-int64_t sd_chain_buffer_bytes(const sd_chain *chain);
+/* It tells the sizes that suit one buffer, and all of them. */
+const sd_device *sd_chain_device(const sd_chain *chain);
 
-/* Scratch that lasts until sd_chain_free_buffers. Only steps may touch it. */
+/* Scratch that only steps may touch. It lasts until the buffers since an earlier mark are freed;
+ * the first mark is 0. */
 char *sd_chain_buffer(sd_chain *chain, int64_t bytes);
-void sd_chain_free_buffers(sd_chain *chain);
+int64_t sd_chain_mark(const sd_chain *chain);
+void sd_chain_free_buffers(sd_chain *chain, int64_t mark);
+
+/* Gives a buffer back if the steps so far have written it and the host can read it, and else NULL.
+ * Steps that depend on it must have been planned, while sd_chain_will_peek. */
+const void *sd_chain_peek(const sd_chain *chain, const void *buffer);
+bool sd_chain_will_peek(const sd_chain *chain);
 
 /* The two kinds of step. */
 softdot_status sd_chain_run(sd_chain *chain, const sd_problem *problem);

@@ -96,7 +96,7 @@ softdot_status softdot_create(const char *backend, const softdot_context_options
     if (!made)
         return sd_fail(SOFTDOT_ERROR_OUT_OF_MEMORY, "no memory for a context");
     const softdot_status status =
-        sd_select(name.text ? name.text : "auto", name.source, &caps, &made->devices);
+        sd_select_devices(name.text ? name.text : "auto", name.source, &caps, &made->devices);
     if (status != SOFTDOT_OK) {
         free(made);
         return status;

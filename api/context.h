@@ -1,7 +1,7 @@
 #ifndef SOFTDOT_API_CONTEXT_H
 #define SOFTDOT_API_CONTEXT_H
 
-#include "backends/select.h"
+#include "backends/devices.h"
 
 struct softdot_context {
     sd_selection devices;

@@ -11,8 +11,6 @@
  */
 #include "api/contraction.h"
 
-#include "api/problems.h"
-
 /* Panels start on a multiple of this on both axes: a whole band and tile of swizzled scales. */
 #define GRAIN SD_BAND_ROWS
 
@@ -39,11 +37,13 @@ static int64_t batch_stride(const walk *w, const sd_view *view, int axis) {
 static void fold_into_depth(walk *w, int axis) {
     sd_contraction *c = &w->c;
     const int64_t depth = w->extent[w->depth];
-    int64_t *const along_depth[] = {&c->floats.stride[w->depth], &c->elements.stride[w->rows],
-                                    &c->scales.stride[w->rows]};
-    const int64_t along_axis[] = {c->floats.stride[axis], batch_stride(w, &c->elements, axis),
-                                  batch_stride(w, &c->scales, axis)};
-    bool follows = !c->swizzled && batch_stride(w, &c->tensor_scale, axis) == 0;
+    int64_t *const along_depth[] = {&c->floats.stride[w->depth],
+                                    &c->operand.elements.stride[w->rows],
+                                    &c->operand.scales.stride[w->rows]};
+    const int64_t along_axis[] = {c->floats.stride[axis],
+                                  batch_stride(w, &c->operand.elements, axis),
+                                  batch_stride(w, &c->operand.scales, axis)};
+    bool follows = !c->operand.swizzled && batch_stride(w, &c->operand.tensor_scale, axis) == 0;
     for (int v = 0; v < 3 && depth > 1; v++)
         follows &= along_axis[v] == depth * *along_depth[v];
     for (int v = 0; v < 3 && follows && depth == 1; v++)
@@ -70,14 +70,15 @@ static void find_axes(walk *w) {
  * fast kernels need real strides. */
 static softdot_dtype panel_type_of(const walk *w) {
     const sd_contraction *c = &w->c;
-    const softdot_dtype type = c->elements.dtype;
+    const softdot_dtype type = c->operand.elements.dtype;
     if (w->extent[w->depth] == 0)
         return SOFTDOT_NONE;
     if (sd_is_quantized(type))
-        return c->tensor_scale.data ? SOFTDOT_F32 : SOFTDOT_BF16;
-    if (c->scales.data)
+        return c->operand.tensor_scale.data ? SOFTDOT_F32 : SOFTDOT_BF16;
+    if (c->operand.scales.data)
         return SOFTDOT_F32;
-    return w->extent[w->depth] > 1 && c->elements.stride[w->rows] == 0 ? type : SOFTDOT_NONE;
+    return w->extent[w->depth] > 1 && c->operand.elements.stride[w->rows] == 0 ? type
+                                                                               : SOFTDOT_NONE;
 }
 
 /* Equal parts of about `most` at most. */
@@ -87,7 +88,7 @@ static int64_t part_of(int64_t extent, int64_t most) {
 }
 
 static bool has_own_matrices(const walk *w, int axis) {
-    return axis < w->rows && w->c.elements.shape[axis] > 1;
+    return axis < w->rows && w->c.operand.elements.shape[axis] > 1;
 }
 
 /* The steps of one tile of the sum. */
@@ -100,7 +101,8 @@ static int64_t count_steps(const walk *w) {
 }
 
 /* A panel is about twice as deep as it is wide, unless the operand is too shallow or narrow for
- * that. Then the other axes get what room the panel and the partial sums have left. */
+ * that. With groups it has the whole depth, since partial sums would need rows for all of them.
+ * Then the other axes get what room the panel and the partial sums have left. */
 static void choose_tiles(walk *w, int64_t buffer_bytes) {
     for (int axis = 0; axis <= w->width; axis++)
         w->tile[axis] = w->summed[axis] && axis != w->depth ? 1 : w->extent[axis];
@@ -111,8 +113,8 @@ static void choose_tiles(walk *w, int64_t buffer_bytes) {
         int64_t side = GRAIN;
         while (8 * side * side <= room)
             side *= 2;
-        *width = part_of(*width, sd_max(side, room / *depth));
-        *depth = part_of(*depth, room / *width);
+        *width = part_of(*width, sd_max(w->c.bounds ? 0 : side, room / *depth));
+        *depth = w->c.bounds ? *depth : part_of(*depth, room / *width);
         matrices = room / (*depth * *width);
     }
     const bool accumulates = count_steps(w) > 1;
@@ -161,25 +163,16 @@ static sd_view sum_now(const walk *w) {
     return view;
 }
 
-static void operand_now(const walk *w, sd_view *elements, sd_view *scales, sd_view *tensor_scale) {
-    const sd_contraction *c = &w->c;
-    *elements = c->elements, *scales = c->scales, *tensor_scale = c->tensor_scale;
+static sd_own_operand operand_now(const walk *w) {
+    sd_own_operand own = w->c.operand;
     for (int axis = 0; axis < w->rows; axis++)
-        if (c->elements.shape[axis] != 1) {
-            cut(w, elements, axis, axis);
-            cut(w, scales, axis, axis);
-            cut(w, tensor_scale, axis, axis);
+        if (own.elements.shape[axis] != 1) {
+            cut(w, &own.elements, axis, axis);
+            cut(w, &own.scales, axis, axis);
+            cut(w, &own.tensor_scale, axis, axis);
         }
-    cut(w, elements, w->rows, w->depth);
-    const int64_t first = w->start[w->width];
-    elements->shape[w->depth] = length_of(w, w->width);
-    if (elements->data)
-        elements->data += sd_units(elements->dtype, first) * elements->stride[w->depth];
-    const sd_matrix whole =
-        sd_matrix_of(&(sd_checked_operand){elements, scales, tensor_scale, c->swizzled});
-    if (scales->data)
-        scales->data += sd_scale_row_offset(&whole, w->start[w->depth]) +
-                        sd_scale_column_offset(&whole, sd_scale_count(elements->dtype, first));
+    return sd_operand_columns(sd_operand_rows(own, w->start[w->depth], length_of(w, w->depth)),
+                              w->start[w->width], length_of(w, w->width));
 }
 
 /* Lays out a buffer of the model's shape, with rows that keep the alignment that fast kernels need.
@@ -200,28 +193,20 @@ static int64_t lay_out(const sd_view *model, softdot_dtype type, char *data, sd_
 
 /* One step writes `to`, and adds `bias` to it unless that has no data. */
 static softdot_status multiply(sd_chain *chain, const walk *w, sd_view to, sd_view bias) {
-    sd_view views[SD_DOT_VIEWS] = {[SD_C] = to, [SD_C_BIAS] = bias, [SD_A] = floats_now(w)};
-    for (int v = SD_A_SCALES; v < SD_DOT_VIEWS; v++)
-        views[v] = (sd_view){.rank = to.rank};
-    sd_view elements, scales, tensor_scale, *b = &views[SD_B];
-    operand_now(w, &elements, &scales, &tensor_scale);
-    sd_problem problem;
-    *b = elements;
+    const int32_t *bounds = w->c.bounds ? w->c.bounds + w->start[0] : NULL;
+    const int32_t *seen = sd_chain_peek(chain, bounds);
+    if (seen && seen[0] == seen[length_of(w, 0)]) /* no row needs this panel */
+        return SOFTDOT_OK;
+    sd_own_operand operand = operand_now(w);
+    sd_view b = operand.elements;
     if (w->panel_type) {
-        lay_out(&elements, w->panel_type, w->panel, b);
-        sd_make_dequantize(&(sd_checked_operand){&elements, &scales, &tensor_scale, w->c.swizzled},
-                           b, &problem);
-        SD_TRY(sd_chain_run(chain, &problem));
+        lay_out(&operand.elements, w->panel_type, w->panel, &b);
+        SD_TRY(sd_convert(chain, operand, b));
     } else if (w->extent[w->depth] == 0) {
-        b->dtype = SOFTDOT_BF16, b->data = NULL;
+        b.dtype = SOFTDOT_BF16, b.data = NULL;
     }
-    sd_swap_axes(b, w->rows, w->depth);
-    sd_make_dot(
-        views,
-        &(sd_checked_operand){&views[SD_A], &views[SD_A_SCALES], &views[SD_A_TENSOR_SCALE], false},
-        &(sd_checked_operand){b, &views[SD_B_SCALES], &views[SD_B_TENSOR_SCALE], false}, w->c.fast,
-        &problem);
-    return sd_chain_run(chain, &problem);
+    return sd_multiply(chain, sd_floats_operand(floats_now(w)), sd_floats_operand(sd_transposed(b)),
+                       to, &bias, (sd_dot_mode){w->c.fast, .groups.bounds = bounds});
 }
 
 /* Moves to the next tile on the summed axes, or on the others. After the last comes the first, and
@@ -240,8 +225,8 @@ static bool advance(walk *w, bool summed) {
 
 /* The first tile is the largest. */
 static void take_buffers(sd_chain *chain, walk *w) {
-    sd_view elements, scales, tensor_scale, buffer;
-    operand_now(w, &elements, &scales, &tensor_scale);
+    const sd_view elements = operand_now(w).elements;
+    sd_view buffer;
     if (w->panel_type)
         w->panel = sd_chain_buffer(chain, lay_out(&elements, w->panel_type, NULL, &buffer));
     const sd_view sum = sum_now(w);
@@ -253,7 +238,7 @@ softdot_status sd_contract(sd_chain *chain, const sd_contraction *contraction) {
     walk w = {.c = *contraction};
     find_axes(&w);
     w.panel_type = panel_type_of(&w);
-    choose_tiles(&w, sd_chain_buffer_bytes(chain));
+    choose_tiles(&w, sd_chain_device(chain)->buffer_bytes);
     take_buffers(chain, &w);
     const int64_t steps = count_steps(&w);
     do {
@@ -267,5 +252,15 @@ softdot_status sd_contract(sd_chain *chain, const sd_contraction *contraction) {
             before = to;
         }
     } while (advance(&w, false));
+    return SOFTDOT_OK;
+}
+
+softdot_status sd_contract_groups(sd_chain *chain, sd_view sum, sd_view floats,
+                                  const sd_own_operand *operand, const int32_t *bounds) {
+    sd_contraction c = {sd_with_rank(&sum, 3), sd_with_rank(&floats, 3), *operand, false, bounds};
+    c.sum.shape[0] = c.floats.shape[0] = operand->elements.shape[0];
+    const int64_t mark = sd_chain_mark(chain);
+    SD_TRY(sum.count && c.sum.shape[0] ? sd_contract(chain, &c) : SOFTDOT_OK);
+    sd_chain_free_buffers(chain, mark);
     return SOFTDOT_OK;
 }

@@ -6,17 +6,21 @@
 #ifndef SOFTDOT_API_CONTRACTION_H
 #define SOFTDOT_API_CONTRACTION_H
 
-#include "api/chain.h"
+#include "api/steps.h"
 
 /* All views have one rank. */
 typedef struct sd_contraction {
     sd_view sum, floats;
-    sd_view elements, scales, tensor_scale; /* the operand */
-    bool swizzled;
+    sd_own_operand operand;
     bool fast;
+    const int32_t *bounds; /* if set, the first of three axes is that of sd_groups */
 } sd_contraction;
 
 /* Adds its steps to a chain. `sum` must not be empty. */
 softdot_status sd_contract(sd_chain *chain, const sd_contraction *contraction);
+
+/* sum[T, K] = floats[T, D] times operand[G, D, K], in the rows of each group. */
+softdot_status sd_contract_groups(sd_chain *chain, sd_view sum, sd_view floats,
+                                  const sd_own_operand *operand, const int32_t *bounds);
 
 #endif

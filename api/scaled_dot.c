@@ -1,8 +1,8 @@
 /* Scaled dot: arguments to a problem. */
 #include <inttypes.h>
 
-#include "api/dispatch.h"
-#include "api/problems.h"
+#include "api/grouped_dot.h"
+#include "api/steps.h"
 
 /* Axes are counted from the end here, as broadcasting aligns them: 1 is the last. */
 static int64_t extent_at(const sd_view *view, int back) {
@@ -60,20 +60,18 @@ static void fold_batch_into_rows(sd_dot_problem *p) {
     sd_finish_loops(batch);
 }
 
-static sd_grid grid_of(const sd_view *view) {
-    return (sd_grid){view->data, view->dtype, stride_at(view, 2),
-                     extent_at(view, 1) > 1 ? stride_at(view, 1) : sd_unit_bytes(view->dtype)};
-}
-
 void sd_make_dot(const sd_view *views, const sd_checked_operand *a, const sd_checked_operand *b,
-                 bool fast, sd_problem *problem) {
-    *problem = (sd_problem){SD_SCALED_DOT, .dot = {sd_matrix_of(a), sd_matrix_of(b), .fast = fast}};
+                 sd_dot_mode mode, sd_problem *problem) {
+    *problem = (sd_problem){SD_SCALED_DOT,
+                            .dot = {sd_matrix_of(a), sd_matrix_of(b),
+                                    .fast = mode.fast && !mode.reproducible,
+                                    .reproducible = mode.reproducible, .groups = mode.groups}};
     sd_dot_problem *p = &problem->dot;
     const sd_view *c = &views[SD_C];
     p->m = extent_at(c, 2);
     p->n = extent_at(c, 1);
     p->k = extent_at(&views[SD_A], 1);
-    p->out = (sd_output){grid_of(c), grid_of(&views[SD_C_BIAS])};
+    p->out = (sd_output){sd_grid_of(c), sd_grid_of(&views[SD_C_BIAS])};
     for (int back = c->rank; back >= 3; back--) {
         int64_t stride[SD_MAX_VIEWS];
         for (int v = 0; v < SD_DOT_VIEWS; v++)
@@ -81,7 +79,8 @@ void sd_make_dot(const sd_view *views, const sd_checked_operand *a, const sd_che
         sd_add_loop(&p->batch, extent_at(c, back), stride);
     }
     sd_finish_loops(&p->batch);
-    fold_batch_into_rows(p);
+    if (!mode.groups.bounds)
+        fold_batch_into_rows(p);
 }
 
 softdot_status sd_read_dot_options(const softdot_scaled_dot_options *given,
@@ -102,6 +101,10 @@ softdot_status softdot_scaled_dot(const softdot_context *ctx, const softdot_oper
                                   const softdot_scaled_dot_options *options,
                                   const softdot_exec *exec) {
     sd_enter(__func__);
+    softdot_scaled_dot_options o;
+    SD_TRY(sd_read_dot_options(options, &o));
+    if (o.offsets)
+        return sd_grouped_dot((sd_call){__func__, ctx, .exec = exec}, a, b, c, &o);
     sd_view views[SD_DOT_VIEWS];
     sd_checked_operand left = {&views[SD_A], &views[SD_A_SCALES], &views[SD_A_TENSOR_SCALE], false};
     sd_checked_operand right = {&views[SD_B], &views[SD_B_SCALES], &views[SD_B_TENSOR_SCALE],
@@ -110,8 +113,6 @@ softdot_status softdot_scaled_dot(const softdot_context *ctx, const softdot_oper
     SD_TRY(sd_check_operand(b, SD_OPERAND_NAMES("b"), SD_OPERAND_TYPES, &right));
     SD_TRY(sd_check_view(c, "c", SD_FLOAT_TYPES, &views[SD_C]));
     SD_TRY(sd_check_dot_shapes(&views[SD_A], &views[SD_B], &views[SD_C]));
-    softdot_scaled_dot_options o;
-    SD_TRY(sd_read_dot_options(options, &o));
     views[SD_C_BIAS] = (sd_view){.name = NULL};
     if (o.bias) {
         SD_TRY(sd_check_view(o.bias, "options.bias", SD_FLOAT_TYPES, &views[SD_C_BIAS]));
@@ -119,7 +120,7 @@ softdot_status softdot_scaled_dot(const softdot_context *ctx, const softdot_oper
     }
 
     sd_problem problem;
-    sd_make_dot(views, &left, &right, o.precision == SOFTDOT_PRECISION_FAST, &problem);
+    sd_make_dot(views, &left, &right, sd_mode_of(&o), &problem);
     const sd_call call = {__func__, ctx, exec, views, .outputs = 1, .count = SD_DOT_VIEWS};
     return sd_dispatch(&call, &problem);
 }

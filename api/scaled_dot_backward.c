@@ -1,64 +1,42 @@
 /* The gradients of a scaled dot: arguments to a chain of contractions. */
 #include "api/contraction.h"
-#include "api/problems.h"
+#include "api/grouped_dot.h"
 
-/* The outputs, and then the inputs. An operand has SD_OPERAND_VIEWS. */
-enum { DA, DB, DBIAS, DC, A, B = A + SD_OPERAND_VIEWS, VIEWS = B + SD_OPERAND_VIEWS };
+enum { DA, DB, DBIAS, DC, VIEWS };
 
 typedef struct gradients {
     sd_view views[VIEWS];
-    sd_checked_operand a, b;
+    sd_own_operand a, b;
     bool fast;
 } gradients;
 
-/* With leading axes of 1. */
-static sd_view with_rank(const sd_view *view, int rank) {
-    sd_view wider = *view;
-    wider.rank = rank;
-    for (int d = 0; d < rank; d++) {
-        const int own = d - (rank - view->rank);
-        wider.shape[d] = own < 0 ? 1 : view->shape[own];
-        wider.stride[d] = own < 0 ? 0 : view->stride[own];
-    }
-    return wider;
-}
-
 /* da = dc times b, and db = the transpose of dc times a. */
 static softdot_status operand_gradient(sd_chain *chain, const gradients *g, int output) {
-    const sd_checked_operand *other = output == DA ? &g->b : &g->a;
+    const sd_own_operand *other = output == DA ? &g->b : &g->a;
     const int rank = g->views[DC].rank;
-    sd_contraction c = {with_rank(&g->views[output], rank),
-                        g->views[DC],
-                        with_rank(other->elements, rank),
-                        with_rank(other->scales, rank),
-                        with_rank(other->tensor_scale, rank),
-                        other->swizzled,
-                        g->fast};
-    if (output == DB)
-        sd_swap_axes(&c.floats, rank - 2, rank - 1);
+    const sd_contraction c = {sd_with_rank(&g->views[output], rank),
+                              output == DB ? sd_transposed(g->views[DC]) : g->views[DC],
+                              {sd_with_rank(&other->elements, rank),
+                               sd_with_rank(&other->scales, rank),
+                               sd_with_rank(&other->tensor_scale, rank), other->swizzled},
+                              .fast = g->fast};
     return sd_contract(chain, &c);
 }
 
 /* dbias = dc times a column of ones, once an axis that it sums over has become dc's last. */
 static softdot_status bias_gradient(sd_chain *chain, const gradients *g) {
     const int rank = g->views[DC].rank, last = rank - 1;
-    sd_contraction c = {with_rank(&g->views[DBIAS], rank), g->views[DC], .scales.rank = rank,
-                        .tensor_scale.rank = rank};
+    sd_contraction c = {sd_with_rank(&g->views[DBIAS], rank), .floats = g->views[DC]};
     int axis = last;
     while (axis >= 0 && c.sum.shape[axis] == c.floats.shape[axis])
         axis--;
-    if (axis < 0) {
-        sd_problem copy;
-        sd_make_dequantize(&(sd_checked_operand){&c.floats, &c.scales, &c.tensor_scale, false},
-                           &c.sum, &copy);
-        return sd_chain_run(chain, &copy);
-    }
+    if (axis < 0)
+        return sd_convert(chain, sd_floats_operand(c.floats), c.sum);
     sd_swap_axes(&c.sum, axis, last);
     sd_swap_axes(&c.floats, axis, last);
-    char *one = sd_chain_buffer(chain, 2);
-    SD_TRY(sd_chain_set_byte(chain, one, 0x80)); /* 1 is 0x3F80 in bf16 */
-    SD_TRY(sd_chain_set_byte(chain, one + 1, 0x3F));
-    c.elements = with_rank(&(sd_view){.data = one, .dtype = SOFTDOT_BF16}, rank);
+    sd_view ones;
+    SD_TRY(sd_chain_ones(chain, 1, 1, &ones));
+    c.operand = sd_floats_operand(sd_with_rank(&ones, rank));
     return sd_contract(chain, &c);
 }
 
@@ -67,7 +45,7 @@ static softdot_status steps(sd_chain *chain, const void *argument) {
     for (int output = DBIAS; output >= DA; output--) {
         if (g->views[output].count)
             SD_TRY(output == DBIAS ? bias_gradient(chain, g) : operand_gradient(chain, g, output));
-        sd_chain_free_buffers(chain);
+        sd_chain_free_buffers(chain, 0);
     }
     return SOFTDOT_OK;
 }
@@ -79,35 +57,38 @@ softdot_status softdot_scaled_dot_backward(const softdot_context *ctx, const sof
                                            const softdot_scaled_dot_options *options,
                                            const softdot_exec *exec) {
     sd_enter(__func__);
-    gradients g = {.fast = false};
+    softdot_scaled_dot_options o;
+    SD_TRY(sd_read_dot_options(options, &o));
+    if (!da && !db && !dbias)
+        return sd_fail(SOFTDOT_ERROR_ARGUMENT, "da, db and dbias are all NULL");
+    if (o.offsets)
+        return sd_grouped_dot_backward((sd_call){__func__, ctx, .exec = exec}, a, b, dc,
+                                       (const softdot_tensor *[]){da, db, dbias}, &o);
+    gradients g = {.fast = sd_mode_of(&o).fast};
     sd_view *v = g.views;
-    g.a = (sd_checked_operand){&v[A], &v[A + 1], &v[A + 2], false};
-    g.b = (sd_checked_operand){&v[B], &v[B + 1], &v[B + 2], false};
     SD_TRY(sd_check_view(dc, "dc", SD_FLOAT_TYPES, &v[DC]));
     if (v[DC].rank < 2)
         return sd_fail(SOFTDOT_ERROR_ARGUMENT, "dc has rank 1, but must have shape [..., M, N]");
-    if (!da && !db && !dbias)
-        return sd_fail(SOFTDOT_ERROR_ARGUMENT, "da, db and dbias are all NULL");
     if (da) {
         SD_TRY(sd_check_view(da, "da", SD_FLOAT_TYPES, &v[DA]));
-        SD_TRY(sd_check_operand(b, SD_OPERAND_NAMES("b"), SD_OPERAND_TYPES, &g.b));
-        SD_TRY(sd_check_dot_shapes(&v[DA], &v[B], &v[DC]));
+        SD_TRY(sd_check_own_operand(b, SD_OPERAND_NAMES("b"), &g.b));
+        SD_TRY(sd_check_dot_shapes(&v[DA], &g.b.elements, &v[DC]));
     }
     if (db) {
         SD_TRY(sd_check_view(db, "db", SD_FLOAT_TYPES, &v[DB]));
-        SD_TRY(sd_check_operand(a, SD_OPERAND_NAMES("a"), SD_OPERAND_TYPES, &g.a));
-        SD_TRY(sd_check_dot_shapes(&v[A], &v[DB], &v[DC]));
+        SD_TRY(sd_check_own_operand(a, SD_OPERAND_NAMES("a"), &g.a));
+        SD_TRY(sd_check_dot_shapes(&g.a.elements, &v[DB], &v[DC]));
     }
     if (da && db)
-        SD_TRY(sd_check_same_shape(&v[DA], &v[A]));
+        SD_TRY(sd_check_same_shape(&v[DA], &g.a.elements));
     if (dbias) {
         SD_TRY(sd_check_view(dbias, "dbias", SD_FLOAT_TYPES, &v[DBIAS]));
         sd_view spread = v[DBIAS];
         SD_TRY(sd_broadcast(&spread, &v[DC]));
     }
-    softdot_scaled_dot_options o;
-    SD_TRY(sd_read_dot_options(options, &o));
-    g.fast = o.precision == SOFTDOT_PRECISION_FAST;
-    const sd_call call = {__func__, ctx, exec, v, .outputs = DC, .count = VIEWS};
+    const sd_view views[] = {v[DA],        v[DB],           v[DBIAS],         v[DC],
+                             g.a.elements, g.a.scales,      g.a.tensor_scale, g.b.elements,
+                             g.b.scales,   g.b.tensor_scale};
+    const sd_call call = {__func__, ctx, exec, views, DC, (int)(sizeof views / sizeof *views)};
     return sd_dispatch_chain(&call, steps, &g);
 }

@@ -69,41 +69,6 @@ static softdot_status add_inputs(sd_softmax_call *c, const arguments *a) {
     return sd_add_option_inputs(c);
 }
 
-/* `o` is NULL for a plain softmax. */
-static void reduce(const sd_softmax_call *c, sd_softmax_problem *p, sd_softmax_options *o) {
-    const sd_view *in = c->main[SD_IN];
-    const int axis = c->given.axis, count = o ? SD_OPTION_VIEWS : 0;
-    sd_optional_view *optional = o ? o->view : NULL;
-    p->in_type = in->dtype;
-    p->out_type = c->main[SD_OUT]->dtype;
-    p->scale = c->given.scale;
-    p->length = in->shape[axis];
-    for (int role = 0; role < SD_SOFTMAX_VIEWS; role++) {
-        p->data[role] = c->main[role]->data;
-        p->step[role] = p->length > 1 ? c->main[role]->stride[axis] : sd_softmax_bytes(p, role);
-    }
-    for (int role = 0; role < count; role++) {
-        const sd_view *view = c->optional[role];
-        if (view)
-            optional[role] =
-                (sd_optional_view){view->data, view->dtype, .step = view->stride[axis]};
-    }
-    for (int d = 0; d < in->rank; d++) {
-        if (d == axis)
-            continue;
-        const int64_t stride[SD_MAX_VIEWS] = {c->main[SD_OUT]->stride[d], in->stride[d],
-                                              c->main[SD_GRAD]->stride[d]};
-        int64_t more[SD_OPTION_VIEWS];
-        for (int role = 0; role < count; role++)
-            more[role] = c->optional[role] ? c->optional[role]->stride[d]
-                                           : role == SD_QUERY && o->causal && d == in->rank - 2;
-        sd_add_loop_with(&p->lines, in->shape[d], stride, optional, count, more);
-    }
-    sd_finish_loops_with(&p->lines, optional, count);
-    for (int d = 1; o && d < p->lines.rank; d++)
-        o->reciprocal[d] = 1 / (double)p->lines.extent[d];
-}
-
 static softdot_status run(const char *function, const softdot_context *ctx, const arguments *a,
                           const softdot_softmax_options *options, const softdot_exec *exec) {
     sd_enter(function);
@@ -128,9 +93,7 @@ static softdot_status run(const char *function, const softdot_context *ctx, cons
     SD_TRY(add_inputs(&c, a));
 
     sd_softmax_options o;
-    const bool plain = !sd_settle_options(&c, &o);
-    c.problem.options = plain ? NULL : &o;
-    reduce(&c, &c.problem.softmax, plain ? NULL : &o);
+    sd_reduce_softmax(&c, sd_settle_options(&c, &o) ? &o : NULL, NULL, NULL, 0);
     return sd_dispatch(&c.call, &c.problem);
 }
 

@@ -51,13 +51,19 @@ static softdot_status check_limits(const softdot_softmax_options *o, const sd_vi
                        o->reproducible ? "options.reproducible" : "this call");
     if (o->reproducible && in->dtype == SOFTDOT_F64)
         return sd_fail(SOFTDOT_ERROR_DTYPE,
-                       "x.dtype is f64, but options.reproducible needs f32, f16 or bf16");
+                       "%s.dtype is f64, but options.reproducible needs f32, f16 or bf16",
+                       in->name);
     if (o->reproducible && in->shape[o->axis] > SD_REPRODUCIBLE_LENGTH)
         return sd_fail(SOFTDOT_ERROR_ARGUMENT,
-                       "x has lines of %" PRId64
+                       "%s has lines of %" PRId64
                        " elements, but options.reproducible takes at most 2^30",
-                       in->shape[o->axis]);
+                       in->name, in->shape[o->axis]);
     return SOFTDOT_OK;
+}
+
+softdot_status sd_check_logit_numbers(const softdot_softmax_options *o, const sd_view *in) {
+    SD_TRY(check_numbers(o));
+    return check_limits(o, in);
 }
 
 /* A forward call and its gradient may share their options, so each clears those it does not use. */
@@ -208,4 +214,48 @@ bool sd_settle_options(const sd_softmax_call *c, sd_softmax_options *o) {
                                   .reproducible = given->reproducible != 0,
                                   .present = present};
     return any;
+}
+
+/* ---- The problem ---- */
+
+void sd_reduce_softmax(sd_softmax_call *c, sd_softmax_options *o, const sd_view *more,
+                       sd_optional_view *reduced, int more_count) {
+    sd_softmax_problem *p = &c->problem.softmax;
+    const sd_view *in = c->main[SD_IN];
+    const int axis = c->given.axis, count = o ? SD_OPTION_VIEWS + more_count : 0;
+    c->problem.options = o;
+    p->in_type = in->dtype;
+    p->out_type = c->main[SD_OUT]->dtype;
+    p->scale = c->given.scale;
+    p->length = in->shape[axis];
+    for (int role = 0; role < SD_SOFTMAX_VIEWS; role++) {
+        p->data[role] = c->main[role]->data;
+        p->step[role] = p->length > 1 ? c->main[role]->stride[axis] : sd_softmax_bytes(p, role);
+    }
+    static const sd_view absent;
+    const sd_view *given[SD_OPTION_VIEWS + SD_MORE_VIEWS];
+    sd_optional_view optional[SD_OPTION_VIEWS + SD_MORE_VIEWS];
+    for (int role = 0; role < count; role++) {
+        const sd_view *view = given[role] = role >= SD_OPTION_VIEWS ? &more[role - SD_OPTION_VIEWS]
+                                            : c->optional[role]     ? c->optional[role]
+                                                                    : &absent;
+        optional[role] = (sd_optional_view){view->data, view->dtype, .step = view->stride[axis]};
+    }
+    for (int d = 0; d < in->rank; d++) {
+        if (d == axis)
+            continue;
+        const int64_t stride[SD_MAX_VIEWS] = {c->main[SD_OUT]->stride[d], in->stride[d],
+                                              c->main[SD_GRAD]->stride[d]};
+        int64_t strides[SD_OPTION_VIEWS + SD_MORE_VIEWS];
+        for (int role = 0; role < count; role++)
+            strides[role] =
+                role == SD_QUERY ? o->causal && d == in->rank - 2 : given[role]->stride[d];
+        sd_add_loop_with(&p->lines, in->shape[d], stride, optional, count, strides);
+    }
+    sd_finish_loops_with(&p->lines, optional, count);
+    for (int role = 0; role < count; role++)
+        *(role < SD_OPTION_VIEWS ? &o->view[role] : &reduced[role - SD_OPTION_VIEWS]) =
+            optional[role];
+    for (int d = 1; o && d < p->lines.rank; d++)
+        o->reciprocal[d] = 1 / (double)p->lines.extent[d];
 }

@@ -41,4 +41,15 @@ softdot_status sd_add_option_inputs(sd_softmax_call *c);
 /* Fills in all of `o` but its views, or returns false if no option has any effect. */
 bool sd_settle_options(const sd_softmax_call *c, sd_softmax_options *o);
 
+#define SD_MORE_VIEWS 10
+_Static_assert(SD_LOSS_VIEWS <= SD_MORE_VIEWS && SD_SELECT_VIEWS <= SD_MORE_VIEWS, "they must fit");
+
+/* Completes the problem. `o` is NULL for a plain softmax. With it, up to SD_MORE_VIEWS `more` views
+ * can go through the same loops. */
+void sd_reduce_softmax(sd_softmax_call *c, sd_softmax_options *o, const sd_view *more,
+                       sd_optional_view *reduced, int more_count);
+
+/* The checks of the scale, the cap and `reproducible`, for a call that takes no extreme ones. */
+softdot_status sd_check_logit_numbers(const softdot_softmax_options *o, const sd_view *in);
+
 #endif

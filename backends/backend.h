@@ -7,6 +7,8 @@
 #define SD_MAX_DEVICES 32 /* of one backend */
 #define SD_ALIGNMENT 256  /* of allocations, and of the workspace that `run` receives */
 
+#define SD_CHAIN_BYTES (INT64_C(512) << 20)
+
 typedef enum sd_isa { SD_ISA_PORTABLE, SD_ISA_NEON, SD_ISA_AVX2, SD_ISA_AVX512 } sd_isa;
 
 typedef struct sd_caps {
@@ -24,6 +26,7 @@ typedef struct sd_device {
     char description[192];
     int threads;          /* of the host; 0 for other devices */
     int64_t buffer_bytes; /* the size of a buffer through which one problem feeds the next */
+    int64_t chain_bytes;  /* the workspace within which a chain must stay */
 } sd_device;
 
 typedef struct sd_plan {

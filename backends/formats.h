@@ -69,6 +69,11 @@ SD_INLINE void sd_store(softdot_dtype dtype, void *data, int64_t index, float va
         ((uint16_t *)data)[index] = dtype == SOFTDOT_F16 ? sd_to_f16(value) : sd_to_bf16(value);
 }
 
+/* Of I32 or I64. */
+SD_INLINE int64_t sd_load_integer(softdot_dtype dtype, const void *from) {
+    return dtype == SOFTDOT_I32 ? *(const int32_t *)from : *(const int64_t *)from;
+}
+
 /* ---- MX formats ---- */
 
 typedef struct sd_format {

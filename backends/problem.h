@@ -3,8 +3,10 @@
 #ifndef SOFTDOT_BACKENDS_PROBLEM_H
 #define SOFTDOT_BACKENDS_PROBLEM_H
 
+#include "backends/glue/problem.h"
+#include "backends/loss/problem.h"
 #include "backends/scaled_dot/problem.h"
-#include "backends/softmax/problem.h"
+#include "backends/select/problem.h"
 
 /* SD_ROW has no memory. If the scales are swizzled, its offset is the row's index in its matrix,
  * and that of SD_SCALES leads to the start of that matrix. */
@@ -25,7 +27,16 @@ typedef struct sd_convert_problem {
     const sd_loops *measured; /* over the tensor scales that quantising writes, or NULL */
 } sd_convert_problem;
 
-typedef enum sd_operation { SD_SOFTMAX, SD_QUANTIZE, SD_DEQUANTIZE, SD_SCALED_DOT } sd_operation;
+typedef enum sd_operation {
+    SD_SOFTMAX,
+    SD_LOSS_ROWS,
+    SD_SAMPLE,
+    SD_TOP_K,
+    SD_QUANTIZE,
+    SD_DEQUANTIZE,
+    SD_SCALED_DOT,
+    SD_GLUE
+} sd_operation;
 
 typedef struct sd_problem {
     sd_operation operation;
@@ -33,13 +44,32 @@ typedef struct sd_problem {
         sd_softmax_problem softmax;
         sd_convert_problem convert;
         sd_dot_problem dot;
+        sd_glue_problem glue;
     };
     const sd_softmax_options *options; /* NULL for a plain softmax */
+    /* The operations on rows of logits have one of these beside `softmax` and `options`. */
+    const sd_loss *loss;
+    const sd_select *select;
 } sd_problem;
 
+/* Whether it is one of a chain's small steps between its kernels. */
+static inline bool sd_is_glue(const sd_problem *problem) {
+    return problem->operation == SD_LOSS_ROWS || problem->operation == SD_GLUE;
+}
+
 static inline const sd_softmax_options *sd_options_of(const sd_problem *problem) {
-    static const sd_softmax_options none = {
-        0, 0, 0, 0, SD_WHOLE_LINES, false, false, false, 0, {0}, {{NULL, SOFTDOT_NONE, 0, {0}}}};
+    static const sd_softmax_options none = {0,
+                                            0,
+                                            0,
+                                            0,
+                                            SD_WHOLE_LINES,
+                                            false,
+                                            false,
+                                            false,
+                                            false,
+                                            0,
+                                            {0},
+                                            {{NULL, SOFTDOT_NONE, 0, {0}}}};
     return problem->options ? problem->options : &none;
 }
 

@@ -194,7 +194,7 @@ static softdot_status call_dot(const dot_job *j, const softdot_exec *exec) {
         batch_of(j->c_view, j->batch, (size_t)(j->c_view.shape[0] * j->c_view.shape[1]));
     const softdot_tensor bias = softdot_matrix(j->bias.data, j->w->out, 1, j->w->shape[1]);
     const softdot_scaled_dot_options options = {sizeof options, j->w->fast,
-                                                j->bias.bytes ? &bias : NULL};
+                                                .bias = j->bias.bytes ? &bias : NULL};
     return softdot_scaled_dot(j->m->ctx, &a, &b, &c, &options, exec);
 }
 

@@ -1,8 +1,10 @@
 softdot_add_objects(softdot_cpu
-    backend.c kernels.c operand.c quota.c team.c threads.c topology.c
+    backend.c glue.c kernels.c operand.c quota.c team.c threads.c topology.c
     quantize/loops.c
-    scaled_dot/packed.c scaled_dot/stream.c scaled_dot/tables.c scaled_dot/tile.c
-    softmax/f64.c softmax/finish.c softmax/plan.c softmax/split.c softmax/tile.c
+    scaled_dot/groups.c scaled_dot/packed.c scaled_dot/stream.c scaled_dot/tables.c scaled_dot/tile.c
+    select/plan.c
+    softmax/f64.c softmax/finish.c softmax/loss.c softmax/moments.c softmax/plan.c
+    softmax/split.c softmax/tile.c
     softmax/columns/plan.c softmax/columns/steps.c softmax/rows/plan.c softmax/rows/steps.c)
 if(softdot_has_OPENMP)
     target_link_libraries(softdot_cpu PRIVATE OpenMP::OpenMP_C)
@@ -17,7 +19,9 @@ function(softdot_add_level level)
     softdot_add_objects(softdot_cpu_${level}
         quantize/convert_simd.c
         scaled_dot/multiply_simd.c scaled_dot/pack_simd.c scaled_dot/stream_simd.c
-        softmax/f64_simd.c softmax/logits_simd.c softmax/partials_simd.c softmax/reproducible_simd.c
+        select/sample_simd.c select/top_k_simd.c
+        softmax/f64_simd.c softmax/logits_simd.c softmax/moments_simd.c softmax/partials_simd.c
+        softmax/reproducible_simd.c
         softmax/columns/panel_simd.c softmax/columns/sum_simd.c
         softmax/rows/gradient_simd.c softmax/rows/long_simd.c softmax/rows/short_simd.c)
     string(TOUPPER ${level} name)

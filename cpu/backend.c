@@ -24,7 +24,8 @@ static softdot_status cpu_open(int index, const sd_caps *caps, sd_device **devic
     sd_cpu_select_kernels(caps->max_isa, &cpu->kernels);
     cpu->topology = sd_host_topology();
     const int threads = sd_thread_limit(caps->threads, cpu->topology->cores);
-    cpu->base = (sd_device){&sd_cpu_backend, index, cpu->kernels.level, "", threads, BUFFER_BYTES};
+    cpu->base = (sd_device){&sd_cpu_backend, index,        cpu->kernels.level, "",
+                            threads,         BUFFER_BYTES, SD_CHAIN_BYTES};
     snprintf(cpu->base.description, sizeof cpu->base.description, "cpu: %s, %s, %d thread%s",
              cpu->topology->model, cpu->kernels.level, threads, threads > 1 ? "s" : "");
     *device = &cpu->base;
@@ -93,9 +94,13 @@ static softdot_status cpu_plan(sd_device *device, const sd_problem *problem, voi
     sd_cpu_plan *own = memset(plan->detail, 0, sizeof *own);
     switch (problem->operation) {
     case SD_SOFTMAX: sd_cpu_plan_softmax(cpu, problem, own); break;
+    case SD_LOSS_ROWS: sd_cpu_plan_loss(cpu, problem, own); break;
+    case SD_SAMPLE:
+    case SD_TOP_K: sd_cpu_plan_select(cpu, problem, own); break;
     case SD_QUANTIZE:
     case SD_DEQUANTIZE: sd_cpu_plan_convert(cpu, problem, own); break;
     case SD_SCALED_DOT: sd_cpu_plan_dot(cpu, &problem->dot, own); break;
+    case SD_GLUE: sd_cpu_plan_glue(cpu, &problem->glue, own); break;
     }
     own->shared_bytes = sd_round_up(own->shared_bytes, SD_ALIGNMENT);
     own->thread_bytes = sd_round_up(own->thread_bytes, SD_ALIGNMENT);
@@ -112,8 +117,8 @@ static void run_job(const void *argument) {
 static softdot_status cpu_run(sd_device *device, const sd_problem *problem, sd_plan *plan,
                               void *stream, void *workspace) {
     (void)stream;
-    const sd_cpu_job job = {&((const sd_cpu *)device)->kernels, problem, (const void *)plan->detail,
-                            workspace};
+    const sd_cpu *cpu = (const sd_cpu *)device;
+    const sd_cpu_job job = {cpu, &cpu->kernels, problem, (const void *)plan->detail, workspace};
     sd_with_team(job.plan->threads, device->threads, run_job, &job);
     return SOFTDOT_OK;
 }

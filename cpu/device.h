@@ -6,6 +6,8 @@
 #include "cpu/threads.h"
 #include "cpu/topology.h"
 
+#define SD_CPU_WORKSPACE (INT64_C(500) << 20) /* for all threads; docs/api.md promises 512 MiB */
+
 typedef struct sd_cpu {
     sd_device base;
     sd_cpu_kernels kernels;
@@ -19,6 +21,7 @@ typedef struct sd_tile_plan {
     const struct sd_steps *steps;
     bool along;       /* lines lie along the rows of a panel, not down its columns */
     bool keep;        /* held values stay in scratch between the phases */
+    bool moments;     /* partials have them, after the limbs */
     int limbs;        /* as in sd_softmax_math */
     int64_t lines;    /* in a tile */
     int64_t apart;    /* from the index of one of them to the next */
@@ -38,7 +41,8 @@ typedef struct sd_cpu_plan {
     bool stream;                        /* output bypasses the caches */
     union {
         sd_tile_plan softmax;
-        struct { /* scaled dot */
+        struct {           /* scaled dot */
+            sd_task *task; /* takes the job, and a range of its tiles */
             int64_t tile_rows, tile_columns;
             int64_t packed_columns; /* rows of B that are packed at a time */
             const sd_microkernel *microkernel;
@@ -48,6 +52,7 @@ typedef struct sd_cpu_plan {
 } sd_cpu_plan;
 
 struct sd_cpu_job {
+    const sd_cpu *cpu;
     const sd_cpu_kernels *kernels;
     const sd_problem *problem;
     const sd_cpu_plan *plan;
@@ -66,7 +71,10 @@ static inline int sd_threads_for(const sd_cpu *cpu, double work, double grain) {
 }
 
 void sd_cpu_plan_softmax(const sd_cpu *cpu, const sd_problem *problem, sd_cpu_plan *plan);
+void sd_cpu_plan_loss(const sd_cpu *cpu, const sd_problem *problem, sd_cpu_plan *plan);
+void sd_cpu_plan_select(const sd_cpu *cpu, const sd_problem *problem, sd_cpu_plan *plan);
 void sd_cpu_plan_convert(const sd_cpu *cpu, const sd_problem *problem, sd_cpu_plan *plan);
 void sd_cpu_plan_dot(const sd_cpu *cpu, const sd_dot_problem *p, sd_cpu_plan *plan);
+void sd_cpu_plan_glue(const sd_cpu *cpu, const sd_glue_problem *p, sd_cpu_plan *plan);
 
 #endif

@@ -110,6 +110,13 @@ typedef struct sd_bundle {
     double last[SD_BUNDLE_LINES]; /* the sum; for writing forward, the factor or the offset */
 } sd_bundle;
 
+/* ---- Sampling and top-k ---- */
+
+#define SD_SELECT_BLOCK INT64_C(64)       /* values */
+#define SD_SELECT_BLOCK_BYTES INT64_C(12) /* of scratch for each: its maximum and its weight */
+
+struct sd_select_row;
+
 /* ---- Scaled dot ---- */
 
 #define SD_DOT_DEPTH INT64_C(256) /* the K extent of packed operands */
@@ -203,6 +210,11 @@ typedef struct sd_cpu_kernels {
     void (*rows_sum_fixed)(const sd_softmax_math *math, const sd_panel *panel, const sd_kept *kept,
                            sd_partials part);
 
+    /* For `count` held values that `gain` turns into distances d. The second replaces each by
+     * exp(d) * (terms[0] + terms[1] * d) + terms[2]. */
+    sd_moments (*moments)(const float *held, int64_t count, float gain, bool weighted);
+    void (*loss_gradient)(float *held, int64_t count, float gain, const float *terms);
+
     /* Adds a part of each of `count` lines to `whole`. */
     void (*merge)(const sd_softmax_math *math, int64_t count, sd_partials whole, sd_partials part);
     /* How to finish values that are held against `max`, which may be whole.max itself. `norm` is
@@ -212,6 +224,10 @@ typedef struct sd_cpu_kernels {
     /* Finds f64 lines' maxima and sums. A softmax leaves its exps in the output meanwhile. */
     void (*bundle_sum)(sd_finish finish, sd_bundle *bundle);
     void (*bundle_write)(sd_finish finish, sd_bundle *bundle);
+
+    /* Each takes a whole row. */
+    void (*sample)(const struct sd_select_row *row, void *scratch);
+    void (*top_k)(const struct sd_select_row *row, void *scratch);
 
     /* Orders streamed output before the thread's later stores. */
     void (*fence)(void);
@@ -252,8 +268,8 @@ void sd_cpu_select_kernels(sd_isa cap, sd_cpu_kernels *kernels);
 // clang-format off
 #define SD_KERNEL_FILES(X, level) \
     X(long_rows, level) X(short_rows, level) X(gradient, level) X(columns, level) X(panel, level) \
-    X(partials, level) X(logits, level) X(reproducible, level) X(f64, level) \
-    X(pack, level) X(multiply, level) X(stream, level) X(convert, level)
+    X(partials, level) X(logits, level) X(reproducible, level) X(moments, level) X(f64, level) \
+    X(sample, level) X(top_k, level) X(pack, level) X(multiply, level) X(stream, level) X(convert, level)
 // clang-format on
 #define SD_DECLARE_INSTALL(file, level) void sd_install_##file##_##level(sd_cpu_kernels *kernels);
 

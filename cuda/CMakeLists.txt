@@ -7,19 +7,21 @@ if(NOT softdot_has_CUDA)
 endif()
 
 softdot_add_objects(softdot_cuda
-    backend.c driver.c launch.c probe.cu scratch.c survey.c
+    backend.c driver.c glue.cu launch.c probe.cu scratch.c survey.c
     quantize/convert.cu quantize/packed.cu
     scaled_dot/launch.c scaled_dot/tokens.cu scaled_dot/mma/mma.cu scaled_dot/stream/stream.cu
     scaled_dot/wgmma/wgmma.cu scaled_dot/wgmma/wgmma_small.cu
     scaled_dot/cublas/across.cu scaled_dot/cublas/alpha.cu scaled_dot/cublas/calls.c
     scaled_dot/cublas/copy_out.cu scaled_dot/cublas/fold.cu scaled_dot/cublas/launch.c
-    softmax/any_strides.cu softmax/f64.cu softmax/launch.c softmax/merge.cu
+    select/sample.cu select/top_k.cu
+    softmax/any_strides.cu softmax/f64.cu softmax/launch.c softmax/loss.cu softmax/merge.cu
     softmax/rows/flat.cu softmax/rows/options.cu softmax/rows/ragged.cu softmax/rows/reproducible.cu
     softmax/rows/rows.cu
     softmax/columns/columns1.cu softmax/columns/columns4.cu softmax/columns/staged.cu
     softmax/columns/strips.cu)
-# These hold the reproducible mode.
-set_source_files_properties(softmax/any_strides.cu softmax/rows/reproducible.cu
+# These must give the CPU's bits.
+set_source_files_properties(glue.cu select/sample.cu select/top_k.cu
+                            softmax/any_strides.cu softmax/loss.cu softmax/rows/reproducible.cu
                             PROPERTIES COMPILE_OPTIONS --fmad=false)
 target_include_directories(softdot_cuda SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})
 

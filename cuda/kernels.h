@@ -1,4 +1,4 @@
-/* What the launchers, which are C, share with the probe and the conversions: their arguments and
+/* What the launchers, which are C, share with the smaller kernels: their arguments and
  * addresses. Softmax and scaled dot each have an args.h. */
 #ifndef SOFTDOT_CUDA_KERNELS_H
 #define SOFTDOT_CUDA_KERNELS_H
@@ -34,6 +34,16 @@ typedef struct sd_packed_args {
     bool rceil;
 } sd_packed_args;
 
+typedef struct sd_loss_args {
+    sd_softmax_problem p;
+    sd_loss loss;
+} sd_loss_args;
+
+typedef struct sd_select_args {
+    sd_softmax_problem p;
+    sd_select select;
+} sd_select_args;
+
 /* The alignment that `packed` asks of a type's chunks. */
 SD_INLINE int sd_chunk_alignment(int bits) {
     return bits == 6 ? 2 : bits > 16 ? 16 : bits;
@@ -49,6 +59,10 @@ SD_INLINE bool sd_is_packed(const sd_matrix *m, const sd_loops *loops, int view)
 #define SD_PROBE_THREADS(hopper) ((hopper) ? 64 : 32)
 
 const void *sd_probe_kernel(void);
+const void *sd_loss_rows_kernel(void);
+const void *sd_sample_kernel(void);
+const void *sd_top_k_kernel(void);
+const void *sd_glue_kernel(void);
 const void *sd_quantize_kernel(void);
 const void *sd_dequantize_kernel(void);
 const void *sd_amax_kernel(void);

@@ -87,6 +87,15 @@ cudaError_t sd_cuda_launch(const sd_gpu *gpu, const sd_problem *problem, const s
     const sd_launch l = sd_launch_of(gpu, stream, plan);
     if (problem->operation == SD_SOFTMAX)
         return sd_launch_softmax(l, problem, plan, workspace);
+    if (problem->operation == SD_LOSS_ROWS)
+        return sd_start_with(&l, sd_loss_rows_kernel(),
+                             &(sd_loss_args){problem->softmax, *problem->loss}, problem->options);
+    if (problem->operation == SD_SAMPLE || problem->operation == SD_TOP_K)
+        return sd_start_with(
+            &l, problem->operation == SD_SAMPLE ? sd_sample_kernel() : sd_top_k_kernel(),
+            &(sd_select_args){problem->softmax, *problem->select}, problem->options);
+    if (problem->operation == SD_GLUE)
+        return sd_start(&l, sd_glue_kernel(), &problem->glue);
     if (problem->operation == SD_SCALED_DOT)
         return sd_launch_dot(l, &problem->dot, plan, workspace);
     return sd_launch_convert(&l, problem, plan, false);

@@ -48,6 +48,10 @@ const sd_cuda_variant sd_cuda_variants[] = {
     {"softmax_staged_split", SD_CUDA_SOFTMAX_STAGED, .scope = SD_SCOPE_SPLIT},
     IN_SCOPES(any_strides, ANY_STRIDES, ""),
     {"softmax_f64", .kernel = SD_CUDA_SOFTMAX_F64},
+    {"loss_rows", .kernel = SD_CUDA_LOSS_ROWS},
+    {"sample", .kernel = SD_CUDA_SAMPLE},
+    {"top_k", .kernel = SD_CUDA_TOP_K},
+    {"glue", .kernel = SD_CUDA_GLUE},
     {"quantize", .kernel = SD_CUDA_QUANTIZE},
     {"dequantize", .kernel = SD_CUDA_DEQUANTIZE},
     {"quantize_packed", .kernel = SD_CUDA_QUANTIZE_PACKED},
@@ -104,12 +108,43 @@ static void plan_convert(const sd_problem *problem, sd_cuda_plan *plan) {
     plan->blocks = sd_ceil_div(chunks, each * CONVERT_THREADS);
 }
 
+static void plan_items(sd_cuda_kernel kernel, int64_t items, sd_cuda_plan *plan) {
+    plan->kernel = kernel;
+    plan->threads = SD_ITEM_THREADS;
+    plan->blocks = sd_ceil_div(items, SD_ITEM_THREADS);
+}
+
+/* A block for each row, in which a thread has about eight values. */
+static void plan_select(const sd_problem *problem, sd_cuda_plan *plan) {
+    const bool samples = problem->operation == SD_SAMPLE;
+    plan->kernel = samples ? SD_CUDA_SAMPLE : SD_CUDA_TOP_K;
+    plan->blocks = problem->softmax.lines.count;
+    for (plan->threads = SD_WARP;
+         plan->threads < 1024 && plan->threads * INT64_C(8) < problem->softmax.length;)
+        plan->threads *= 2;
+    plan->shared_bytes =
+        (samples ? plan->threads * SD_BINS_PER_THREAD : SOFTDOT_MAX_TOP_K) * (int)sizeof(uint64_t);
+}
+
+static void plan_glue(const sd_glue_problem *p, sd_cuda_plan *plan) {
+    const bool sorts = p->step == SD_GLUE_SORT;
+    plan->kernel = SD_CUDA_GLUE;
+    plan->blocks = sorts ? p->routing.groups + 1 : p->items;
+    plan->threads = sorts || p->columns > SD_WARP ? SD_GLUE_THREADS : SD_WARP;
+}
+
 void sd_cuda_make_plan(const sd_gpu *gpu, const sd_problem *problem, sd_cuda_plan *plan) {
     *plan = (sd_cuda_plan){.blocks = 0};
     switch (problem->operation) {
     case SD_SOFTMAX: sd_cuda_plan_softmax(gpu, problem, plan); break;
+    case SD_LOSS_ROWS:
+        plan_items(SD_CUDA_LOSS_ROWS, sd_loss_items(&problem->softmax, problem->loss), plan);
+        break;
+    case SD_SAMPLE:
+    case SD_TOP_K: plan_select(problem, plan); break;
     case SD_QUANTIZE:
     case SD_DEQUANTIZE: plan_convert(problem, plan); break;
     case SD_SCALED_DOT: sd_cuda_plan_dot(gpu, &problem->dot, NULL, plan); break;
+    case SD_GLUE: plan_glue(&problem->glue, plan); break;
     }
 }

@@ -39,6 +39,10 @@ typedef enum sd_cuda_kernel {
     SD_CUDA_SOFTMAX_STAGED,   /* long ones */
     SD_CUDA_SOFTMAX_ANY_STRIDES, /* whatever the others decline */
     SD_CUDA_SOFTMAX_F64,
+    SD_CUDA_LOSS_ROWS,
+    SD_CUDA_SAMPLE,
+    SD_CUDA_TOP_K,
+    SD_CUDA_GLUE,
     SD_CUDA_QUANTIZE,
     SD_CUDA_DEQUANTIZE,
     SD_CUDA_QUANTIZE_PACKED,
@@ -153,6 +157,11 @@ typedef struct sd_staging {
 } sd_staging;
 
 sd_staging sd_staging_of(const sd_softmax_problem *p, const sd_cuda_plan *plan);
+
+#define SD_ITEM_THREADS 128 /* of a kernel whose threads each take one item of a scalar step */
+
+#define SD_GLUE_THREADS 256
+#define SD_BINS_PER_THREAD 4 /* of the sampler's histogram */
 
 #define SD_SPLIT_REGISTERS 16
 

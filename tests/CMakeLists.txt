@@ -1,8 +1,11 @@
 add_executable(softdot-tests
-    harness/array.c harness/coverage.c harness/main.c harness/oracle.c
+    harness/array.c harness/calls.c harness/coverage.c harness/main.c harness/oracle.c
     api/allocations.c api/contexts.c api/errors.c api/properties.c api/threads.c
     cpu/fma.c cpu/topology.c
     cuda/pinned_plans.c cuda/planner.c cuda/scheduler.c ../bench/fit/solve.c
+    experts/groups.c experts/layer.c
+    loss/case.c loss/expected.c loss/linear.c loss/logits.c
+    select/model.c select/sample.c select/top_k.c
     mx/conversion.c mx/gradients.c mx/operand.c mx/product.c mx/quantize.c mx/scaled_dot.c
     mx/storage.c
     softmax/check.c softmax/expected.c softmax/large.c softmax/logits.c softmax/masks.c softmax/random.c
@@ -48,7 +51,7 @@ endfunction()
 
 set(options softmax_logits softmax_masks softmax_slices softmax_reproducible storage storage_products)
 set(operations softmax_values softmax_shapes softmax_thresholds quantize scaled_dot dot_gradients
-    properties ${options})
+    loss linear_loss sample top_k groups experts properties ${options})
 
 set(levels portable avx2 avx512)
 if(TARGET softdot_cpu_neon)
@@ -60,7 +63,7 @@ foreach(level ${levels})
 endforeach()
 if(softdot_has_HWLOC) # Small shapes then take the paths of tensors that outgrow the caches.
     softdot_add_groups(small_cache TARGET cpu
-        GROUPS softmax_values softmax_shapes ${options} quantize threads
+        GROUPS softmax_values softmax_shapes ${options} loss quantize threads
         LABELS cpu ENVIRONMENT "HWLOC_SYNTHETIC=l3:1(size=65536) l2:2(size=16384) core:1 pu:1")
 endif()
 softdot_add_groups(cpu TARGET cpu LABELS cpu
@@ -118,6 +121,9 @@ if(softdot_has_CUDA)
         softdot_add_sanitized(option_kernels each_kernel_once)
         softdot_add_sanitized(storage conversions_in_every_layout)
         softdot_add_sanitized(dot_kernels each_kernel_once)
+        softdot_add_sanitized(sample pinned_results)
+        softdot_add_sanitized(top_k vocabularies)
+        softdot_add_sanitized(experts any_layer)
     endif()
 endif()
 

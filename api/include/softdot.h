@@ -472,10 +472,16 @@ typedef struct softdot_scaled_dot_options {
     /* NULL, or F32, F16 or BF16 that broadcasts to c's shape. It is added in f32, before c rounds.
      */
     const softdot_tensor *bias;
+    /* Nonzero makes a row's bits independent of all other rows, and of their number. */
+    int64_t reproducible;
+    /* NULL, or I32 or I64 [G] for a grouped product: a is [T, K], b is [G, N, K], the bias
+     * broadcasts to [G, N], and c is [T, N]. Rows offsets[g - 1] to offsets[g] meet b[g], and any
+     * after the last are 0. Offsets that fall or leave 0 to T make all of c NaN. */
+    const softdot_tensor *offsets;
 } softdot_scaled_dot_options;
 
 #define SOFTDOT_SCALED_DOT_OPTIONS_INIT                                                            \
-    { sizeof(softdot_scaled_dot_options), SOFTDOT_PRECISION_EXACT, NULL }
+    { sizeof(softdot_scaled_dot_options), SOFTDOT_PRECISION_EXACT, NULL, 0, NULL }
 
 /* c[..., M, N] = a[..., M, K] times the transpose of b[..., N, K], plus the bias.
  *
@@ -494,7 +500,7 @@ SOFTDOT_API softdot_status softdot_scaled_dot(const softdot_context *ctx, const 
  *
  * Each is summed over the axes along which its input was broadcast, so it has that input's shape.
  * Each is F32, F16 or BF16, or NULL if it is not wanted. Only db needs a, and only da needs b: an
- * operand that is not needed may be NULL. options.bias is not read.
+ * operand that is not needed may be NULL. options.bias is not read. With offsets, dbias is [G, N].
  *
  * A quantised operand is decoded a panel at a time, so the workspace does not grow with it.
  */
@@ -503,6 +509,235 @@ SOFTDOT_API softdot_status softdot_scaled_dot_backward(
     const softdot_tensor *dc, const softdot_tensor *da, const softdot_tensor *db,
     const softdot_tensor *dbias, const softdot_scaled_dot_options *options,
     const softdot_exec *exec);
+
+/* ---- The loss ----
+ *
+ * Classes lie along the last axis of the logits, which are F32, F16, BF16 or F64. Targets are I32
+ * or I64, with the logits' shape less that axis; a single row has the shape [1]. Results are F32,
+ * or F64 if the logits are.
+ *
+ * A target that is options.ignore_index gives 0 and no gradient. Any other that is not a class
+ * makes its row's results and gradient NaN.
+ */
+
+typedef enum softdot_reduction {
+    SOFTDOT_REDUCTION_MEAN = 0, /* over the rows that are not ignored; NaN if there are none */
+    SOFTDOT_REDUCTION_SUM = 1,
+    SOFTDOT_REDUCTION_NONE = 2 /* a loss for each row */
+} softdot_reduction;
+
+/* A forward call and its gradient may share one of these. Each pointer may be NULL. */
+typedef struct softdot_loss_options {
+    size_t size;
+    int64_t ignore_index; /* default -100 */
+
+    /* As in softdot_softmax_options. The scale and the cap lie between 2^-60 and 2^60. */
+    double scale, softcap;
+    const softdot_tensor *line_scale, *bias, *mask;
+    int64_t reproducible;
+    const softdot_tensor *dscale; /* with a gradient: receives that of each row's scale */
+
+    /* For log-probabilities: each row's entropy, and its gradient, which a backward call reads. */
+    const softdot_tensor *entropy, *dentropy;
+
+    /* For cross-entropy. */
+    int64_t reduction;             /* a softdot_reduction; default mean */
+    double label_smoothing;        /* from 0 to 1 */
+    double z_loss;                 /* times the square of each row's logsumexp, which is added */
+    const softdot_tensor *dlogits; /* receives the gradient in the same pass; may be the logits */
+
+    /* See softdot_loss_stats. */
+    const softdot_tensor *stats;
+    int64_t first_class;
+
+    /* For the softdot_linear_ calls: a bias [classes] of floats, and its gradient. */
+    const softdot_tensor *linear_bias, *dlinear_bias;
+} softdot_loss_options;
+
+#define SOFTDOT_LOSS_OPTIONS_INIT                                                                  \
+    {                                                                                              \
+        sizeof(softdot_loss_options), -100, 1.0, 0, NULL, NULL, NULL, 0, NULL, NULL, NULL,         \
+            SOFTDOT_REDUCTION_MEAN, 0, 0, NULL, NULL, 0, NULL, NULL                                \
+    }
+
+/* loss = -log_softmax(logits)[target], with any smoothing and z-loss. It has one element, or with
+ * SOFTDOT_REDUCTION_NONE the targets' shape. */
+SOFTDOT_API softdot_status softdot_cross_entropy(
+    const softdot_context *ctx, const softdot_tensor *logits, const softdot_tensor *targets,
+    const softdot_tensor *loss, const softdot_loss_options *options, const softdot_exec *exec);
+
+/* out = log_softmax(logits)[target], with the targets' shape. They may have one more axis, to pick
+ * several classes of each row. */
+SOFTDOT_API softdot_status softdot_log_probs(
+    const softdot_context *ctx, const softdot_tensor *logits, const softdot_tensor *targets,
+    const softdot_tensor *out, const softdot_loss_options *options, const softdot_exec *exec);
+
+/* The gradient of the logits. That of the result broadcasts to the result's shape. dlogits has the
+ * logits' type, or is F32 if that has 16 bits, and may be the same view. */
+SOFTDOT_API softdot_status softdot_cross_entropy_backward(
+    const softdot_context *ctx, const softdot_tensor *logits, const softdot_tensor *targets,
+    const softdot_tensor *dloss, const softdot_tensor *dlogits, const softdot_loss_options *options,
+    const softdot_exec *exec);
+SOFTDOT_API softdot_status softdot_log_probs_backward(
+    const softdot_context *ctx, const softdot_tensor *logits, const softdot_tensor *targets,
+    const softdot_tensor *dout, const softdot_tensor *dlogits, const softdot_loss_options *options,
+    const softdot_exec *exec);
+
+/* Measures the rows, and writes F64 statistics [..., SOFTDOT_LOSS_STATS(targets in a row)] that are
+ * contiguous along their last axis. Their meaning is private to a version of the library. They
+ * serve an entropy only if options.entropy or dentropy is set, and smoothing only if that is.
+ *
+ * A call above that gets them in options.stats does not measure its rows again. For a vocabulary in
+ * slices, each holder sets options.first_class, and passes the statistics of all slices, stacked on
+ * a new first axis. Each then gets the whole rows' results, and its own slice's gradient. */
+#define SOFTDOT_LOSS_STATS(targets) (6 + (targets))
+SOFTDOT_API softdot_status softdot_loss_stats(
+    const softdot_context *ctx, const softdot_tensor *logits, const softdot_tensor *targets,
+    const softdot_tensor *stats, const softdot_loss_options *options, const softdot_exec *exec);
+
+/* The same five for logits = hidden[..., K] times the transpose of weight[classes, K], plus
+ * options.linear_bias. The logits are F32, and exist only a block at a time. The weight is any
+ * operand. dhidden and dweight are floats of their inputs' shapes, or NULL if they are not wanted.
+ * Without options.stats, a backward call must compute all logits once more. */
+SOFTDOT_API softdot_status softdot_linear_cross_entropy(
+    const softdot_context *ctx, const softdot_tensor *hidden, const softdot_operand *weight,
+    const softdot_tensor *targets, const softdot_tensor *loss, const softdot_loss_options *options,
+    const softdot_exec *exec);
+SOFTDOT_API softdot_status softdot_linear_log_probs(
+    const softdot_context *ctx, const softdot_tensor *hidden, const softdot_operand *weight,
+    const softdot_tensor *targets, const softdot_tensor *out, const softdot_loss_options *options,
+    const softdot_exec *exec);
+SOFTDOT_API softdot_status softdot_linear_cross_entropy_backward(
+    const softdot_context *ctx, const softdot_tensor *hidden, const softdot_operand *weight,
+    const softdot_tensor *targets, const softdot_tensor *dloss, const softdot_tensor *dhidden,
+    const softdot_tensor *dweight, const softdot_loss_options *options, const softdot_exec *exec);
+SOFTDOT_API softdot_status softdot_linear_log_probs_backward(
+    const softdot_context *ctx, const softdot_tensor *hidden, const softdot_operand *weight,
+    const softdot_tensor *targets, const softdot_tensor *dout, const softdot_tensor *dhidden,
+    const softdot_tensor *dweight, const softdot_loss_options *options, const softdot_exec *exec);
+SOFTDOT_API softdot_status softdot_linear_loss_stats(
+    const softdot_context *ctx, const softdot_tensor *hidden, const softdot_operand *weight,
+    const softdot_tensor *targets, const softdot_tensor *stats, const softdot_loss_options *options,
+    const softdot_exec *exec);
+
+/* ---- Sampling ---- */
+
+typedef struct softdot_sample_options {
+    size_t size;
+    uint64_t seed, step; /* choose the random number; count step up for each token */
+    double temperature;  /* default 1; 0 takes the first largest value */
+    int64_t top_k;       /* keeps the values from the k-th largest up; 0 or -1 keeps all */
+    double top_p;        /* then the fewest of the largest that have this share; default 1 */
+    double min_p;        /* then those with at least this part of the largest weight */
+
+    /* Each is NULL, or replaces that number with one for each row, and broadcasts to the tokens.
+     * Seeds, steps and top_ks are I32 or I64, and the first two count as unsigned. */
+    const softdot_tensor *seeds, *steps, *temperatures, *top_ks, *top_ps, *min_ps;
+    /* Rows that share a seed, as a number or by broadcasting, draw independently because they are
+     * numbered from 0. This is NULL, or integers that replace those numbers. */
+    const softdot_tensor *streams;
+
+    const softdot_tensor *bias, *mask; /* as in softdot_softmax_options */
+
+    /* Each is NULL, or receives F32 in the tokens' shape: the token's log-probability among the
+     * kept classes, and the smallest kept value of logits + bias. */
+    const softdot_tensor *log_probs, *cutoff;
+} softdot_sample_options;
+
+#define SOFTDOT_SAMPLE_OPTIONS_INIT                                                                \
+    {                                                                                              \
+        sizeof(softdot_sample_options), 0, 0, 1.0, 0, 1.0, 0, NULL, NULL, NULL, NULL, NULL, NULL,  \
+            NULL, NULL, NULL, NULL, NULL                                                           \
+    }
+
+/* Draws a token from softmax((logits + bias) / temperature) of each row, after the filters. Equal
+ * values stay or go together. The logits are F32, F16 or BF16, and tokens are I32 or I64 with the
+ * logits' shape less the last axis; a single row has the shape [1].
+ *
+ * A row's results depend on its own values and settings alone, on every backend. One that is empty
+ * or has NaN, +inf or a bad setting in an array gives -1 and NaN. */
+SOFTDOT_API softdot_status softdot_sample(const softdot_context *ctx, const softdot_tensor *logits,
+                                          const softdot_tensor *tokens,
+                                          const softdot_sample_options *options,
+                                          const softdot_exec *exec);
+
+/* ---- The router ---- */
+
+#define SOFTDOT_MAX_TOP_K 256
+
+typedef struct softdot_top_k_options {
+    size_t size;
+    int32_t whole_row; /* nonzero normalises over the whole row, and not over the k */
+    int32_t log;       /* nonzero gives the weights' logarithms */
+} softdot_top_k_options;
+
+#define SOFTDOT_TOP_K_OPTIONS_INIT                                                                 \
+    { sizeof(softdot_top_k_options), 0, 0 }
+
+/* Finds the k largest of each row of logits [..., classes], which are F32, F16 or BF16. Writes
+ * their softmax to F32 weights [..., k], and their places to I32 or I64 indices [..., k]. The
+ * largest comes first, and among equals the lower index. */
+SOFTDOT_API softdot_status softdot_top_k_softmax(
+    const softdot_context *ctx, const softdot_tensor *logits, const softdot_tensor *weights,
+    const softdot_tensor *indices, const softdot_top_k_options *options, const softdot_exec *exec);
+
+/* The gradient of the logits, from those outputs and the weights' gradient. dlogits is as in
+ * softdot_log_probs_backward. */
+SOFTDOT_API softdot_status softdot_top_k_softmax_backward(
+    const softdot_context *ctx, const softdot_tensor *logits, const softdot_tensor *weights,
+    const softdot_tensor *indices, const softdot_tensor *dweights, const softdot_tensor *dlogits,
+    const softdot_top_k_options *options, const softdot_exec *exec);
+
+/* ---- Experts ---- */
+
+/* Of a gate g and an up value v. */
+typedef enum softdot_activation {
+    /* g * sigmoid(g) * v, where the gates are the first half of the columns */
+    SOFTDOT_ACTIVATION_SWIGLU = 0,
+    /* g * sigmoid(1.702 * g) * (v + 1), where the gates are the even columns, g is at most 7, and v
+     * is clamped to -7 and 7 */
+    SOFTDOT_ACTIVATION_GPT_OSS = 1
+} softdot_activation;
+
+typedef struct softdot_experts_options {
+    size_t size;
+    int64_t activation; /* a softdot_activation; default SwiGLU */
+    /* Each is NULL, or floats that broadcast to [E, 2 * I] and to [E, H]. */
+    const softdot_tensor *gate_up_bias, *down_bias;
+    int64_t reproducible; /* nonzero makes a token's bits independent of all other tokens */
+} softdot_experts_options;
+
+#define SOFTDOT_EXPERTS_OPTIONS_INIT                                                               \
+    { sizeof(softdot_experts_options), SOFTDOT_ACTIVATION_SWIGLU, NULL, NULL, 0 }
+
+/* A mixture-of-experts layer. For each token, and with e = indices[j]:
+ *
+ *     y = the sum over j of weights[j] * (down[e] * activation(gate_up[e] * x + bias) + bias)
+ *
+ * x and y are [..., H], indices and weights [..., k], gate_up is [E, 2 * I, H] and down [E, H, I].
+ * The indices are I32 or I64, and one outside 0 to E - 1 adds nothing. The other tensors are F32,
+ * F16 or BF16, and the activation is rounded to x's type. y may be the same view as x. */
+SOFTDOT_API softdot_status softdot_experts(
+    const softdot_context *ctx, const softdot_tensor *x, const softdot_tensor *indices,
+    const softdot_tensor *weights, const softdot_operand *gate_up, const softdot_operand *down,
+    const softdot_tensor *y, const softdot_experts_options *options, const softdot_exec *exec);
+
+/* Each is NULL, or floats that receive the gradient of that input, in its full shape. */
+typedef struct softdot_experts_gradients {
+    size_t size;
+    const softdot_tensor *x, *weights, *gate_up, *gate_up_bias, *down, *down_bias;
+} softdot_experts_gradients;
+
+#define SOFTDOT_EXPERTS_GRADIENTS_INIT                                                             \
+    { sizeof(softdot_experts_gradients), NULL, NULL, NULL, NULL, NULL, NULL }
+
+/* The gradients of softdot_experts, from that of y. Quantised experts are decoded a panel at a
+ * time. */
+SOFTDOT_API softdot_status softdot_experts_backward(
+    const softdot_context *ctx, const softdot_tensor *x, const softdot_tensor *indices,
+    const softdot_tensor *weights, const softdot_operand *gate_up, const softdot_operand *down,
+    const softdot_tensor *dy, const softdot_experts_gradients *gradients,
+    const softdot_experts_options *options, const softdot_exec *exec);
 
 /* ---- Memory ----
  *

@@ -20,12 +20,28 @@ enum {
 
 static_assert(SD_DOT_VIEWS <= SD_MAX_VIEWS, "the batch loops must hold every view");
 
+#define SD_MOST_SLOTS (INT64_C(1) << 30) /* rows or groups, where there are groups */
+
+/* The batch is then the groups, and group g has the rows of A and C from bounds[g] to
+ * bounds[g + 1]. Along K it has those columns of A and B instead, which are plain floats. Only the
+ * device may read the bounds. */
+typedef struct sd_groups {
+    const int32_t *bounds; /* NULL if there are no groups */
+    bool along_k;
+} sd_groups;
+
 typedef struct sd_dot_problem {
     sd_matrix a, b;
     sd_output out;
     int64_t m, n, k; /* k may be 0, and the operands' pointers are then NULL */
     sd_loops batch;
-    bool fast;
+    bool fast, reproducible;
+    sd_groups groups;
 } sd_dot_problem;
+
+/* The groups that share the rows of A and C, or 0. */
+SD_INLINE int sd_groups_of_rows(const sd_dot_problem *p) {
+    return p->groups.bounds && !p->groups.along_k ? (int)p->batch.count : 0;
+}
 
 #endif

@@ -88,6 +88,20 @@ SD_INLINE double sd_f64_sum(const sd_f64_part *own, double max) {
     return sum.total;
 }
 
+SD_INLINE sd_moments sd_f64_moments(const sd_f64_part *own, double max) {
+    sd_kahan weighted = {0, 0}, distances = {0, 0};
+    bool infinite = false; /* Kahan's sum would turn -inf into NaN */
+    for (int64_t i = own->first; i < own->end; i += own->step) {
+        const double d = sd_f64_distance(own, i, max);
+        infinite |= distances.total + d == -INFINITY;
+        sd_kahan_add(&distances, infinite ? 0 : d);
+        sd_kahan_add(&weighted, own->line.o->entropy && d > -1000 ? d * exp(d) : 0);
+    }
+    const sd_moments both = {own->line.o->entropy ? weighted.total : NAN,
+                             infinite ? -INFINITY : distances.total};
+    return both;
+}
+
 /* Where exp(y) * sum may underflow, its factors are taken in an order that stays in range. */
 SD_INLINE double sd_f64_log_gradient(double scale, double y, double dy, sd_totals whole) {
     if (y == -INFINITY && whole.max == -INFINITY)
@@ -106,6 +120,10 @@ SD_INLINE double sd_f64_result(const sd_f64_part *own, int64_t i, sd_totals whol
     const double scale = own->logits.scale;
     if (!sd_is_backward(p)) {
         const double d = sd_f64_distance(own, i, whole.max);
+        if (p->finish == SD_FINISH_LOSS_GRADIENT)
+            return scale *
+                   sd_smooth_gradient((const sd_loss_terms *)sd_line_start(&own->line, SD_UPSTREAM),
+                                      own->logits.scaling.late, whole, d);
         return sd_is_log(p) ? d - n.lift - log_sum : exp(d) / n.sum * n.share;
     }
     const double y = sd_f64_get(own, SD_IN, i), dy = sd_f64_get(own, SD_GRAD, i);

@@ -7,14 +7,6 @@
 
 #include "backends/softmax/logits.h"
 
-/* Of a line or a part of one: the largest value, and the sum of exp(late * (value - max)).
- *
- * Going backward the sum is that of y * dy, or of dy for a logarithm. The maximum is then -inf for
- * a log-softmax whose every y is -inf, if empty lines are constants. */
-typedef struct sd_totals {
-    double max, sum;
-} sd_totals;
-
 /* An element that lies d below the largest value gives exp(d) * share / sum, or as a logarithm
  * d - lift - log(sum). `lift` is how far a sink lies above that value. */
 typedef struct sd_norm {
@@ -22,12 +14,19 @@ typedef struct sd_norm {
 } sd_norm;
 
 /* The sign and payload of a computed NaN vary with the processor, so one NaN stands for all. */
-SD_INLINE void sd_put_line_value(const sd_line *l, int view, double value) {
-    char *to = sd_line_start(l, view);
-    if (l->o->view[view].type == SOFTDOT_F64)
+SD_INLINE void sd_store_result(softdot_dtype type, char *to, double value) {
+    if (type == SOFTDOT_F64)
         *(double *)to = value;
     else
         *(uint32_t *)to = isnan(value) ? SD_F32_NAN : sd_bits((float)value);
+}
+
+SD_INLINE void sd_put_line_value(const sd_line *l, int view, double value) {
+    sd_store_result(l->o->view[view].type, sd_line_start(l, view), value);
+}
+
+SD_INLINE sd_statistics *sd_statistics_of(const sd_line *l) {
+    return (sd_statistics *)sd_line_start(l, SD_STATISTICS);
 }
 
 SD_INLINE double sd_exp_of(double gap, bool exact) {
@@ -37,7 +36,7 @@ SD_INLINE double sd_exp_of(double gap, bool exact) {
 /* Whether sd_close_line can give more than the sum. */
 SD_INLINE bool sd_lines_differ(const sd_softmax_options *o) {
     return o->zero_empty || sd_has(o, SD_LINE_SCALE) || sd_has(o, SD_SINK) ||
-           sd_has(o, SD_LOGSUMEXP) || sd_has(o, SD_UPSTREAM);
+           sd_has(o, SD_LOGSUMEXP) || sd_has(o, SD_UPSTREAM) || sd_has(o, SD_STATISTICS);
 }
 
 /* Closes a line going forward. Of all who do that for one line, one `leads`, and writes.
@@ -61,6 +60,8 @@ SD_INLINE sd_norm sd_close_line(const sd_line *l, sd_totals whole, bool leads, b
     }
     if (leads && sd_has(l->o, SD_LOGSUMEXP))
         sd_put_line_value(l, SD_LOGSUMEXP, top + (exact ? log(n.sum) : sd_log_sum(n.sum)));
+    if (leads && sd_has(l->o, SD_STATISTICS))
+        sd_statistics_of(l)->totals = whole;
     /* The exps of an empty line are already 0, and their logarithms -inf. */
     n.sum = n.sum == 0 && l->o->zero_empty ? 1 : n.sum;
     if (sd_has(l->o, SD_UPSTREAM)) {
@@ -86,6 +87,33 @@ SD_INLINE void sd_close_gradient(const sd_line *l, double sum, bool exact) {
  * that is all -inf sums to 0, and comes out NaN. */
 SD_INLINE float sd_last_step(bool log, sd_norm n) {
     return log ? (float)(0 - n.lift - sd_log_sum(n.sum)) : (float)n.share / (float)n.sum;
+}
+
+/* ---- What entropy, smoothing and z-loss add ---- */
+
+/* The moments of a part of `count` elements, against a maximum that is not below its own. */
+SD_INLINE sd_moments sd_moments_against(double late, sd_statistics part, double count, double max,
+                                        bool exact) {
+    if (part.totals.max == max || part.totals.max == -INFINITY)
+        return part.moments;
+    const double gap = sd_distance(part.totals.max, max, late), weight = sd_exp_of(gap, exact);
+    const sd_moments moved = {weight > 0 ? weight * (part.moments.weighted + gap * part.totals.sum)
+                                         : 0 * part.moments.weighted,
+                              part.moments.distances + gap * count};
+    return moved;
+}
+
+/* What multiplies a probability in a loss's gradient. A probability of 0 stays 0. */
+SD_INLINE double sd_term_at(const sd_loss_terms *t, double logsumexp, double log_p) {
+    return t->constant + (t->per_logsumexp != 0 ? t->per_logsumexp * logsumexp : 0) +
+           (log_p > -1000 ? t->per_log_p * log_p : 0);
+}
+
+/* The gradient by a logit at the distance d, without what a target adds. */
+SD_INLINE double sd_smooth_gradient(const sd_loss_terms *t, double late, sd_totals whole,
+                                    double d) {
+    const double log_sum = t->per_logsumexp != 0 || t->per_log_p != 0 ? log(whole.sum) : 0;
+    return exp(d) / whole.sum * sd_term_at(t, late * whole.max + log_sum, d - log_sum) + t->uniform;
 }
 
 #endif

@@ -27,8 +27,8 @@ typedef struct sd_line {
 
 /* A GPU divides 64-bit integers in a subroutine that takes many registers. An index is below 2^48,
  * so a product of doubles is close enough to give the same quotient. */
-SD_INLINE int64_t sd_line_offset(const sd_line *l, int view) {
-    const int64_t *stride = l->o->view[view].stride;
+SD_INLINE int64_t sd_offset_in(const sd_line *l, const sd_optional_view *view) {
+    const int64_t *stride = view->stride;
     int64_t offset = 0, index = l->index;
 #ifdef __CUDA_ARCH__
 #pragma unroll 1
@@ -39,6 +39,10 @@ SD_INLINE int64_t sd_line_offset(const sd_line *l, int view) {
         index = rest;
     }
     return offset + index * stride[0];
+}
+
+SD_INLINE int64_t sd_line_offset(const sd_line *l, int view) {
+    return sd_offset_in(l, &l->o->view[view]);
 }
 
 /* Where the line starts in an option's view, or NULL if that is absent. */
@@ -110,6 +114,11 @@ typedef struct sd_softmax_factors {
     double late;
 } sd_softmax_factors;
 
+/* Whether the f32 kernels keep a line's distances for its finish, and not their exps. */
+SD_INLINE bool sd_holds_distances(const sd_softmax_problem *p) {
+    return sd_is_log(p) || sd_needs_distances(p);
+}
+
 SD_INLINE float sd_finite_float(double value) {
     return value > FLT_MAX ? FLT_MAX : (float)value;
 }
@@ -120,7 +129,7 @@ SD_INLINE sd_softmax_factors sd_factors_of(const sd_softmax_problem *p, const sd
     const float shrink = s.late < 1 ? 0.5F : 1;
     const double gain = s.late < 1 ? 2 * s.late : s.late;
     const float gain2 = sd_finite_float(gain * SD_LOG2E);
-    const float exp_gain = sd_is_log(p) ? gain2 : gain2 * shrink;
+    const float exp_gain = sd_holds_distances(p) ? gain2 : gain2 * shrink;
     const sd_softmax_factors f = {
         shrink,         (float)gain,
         gain2,          (float)scale,

@@ -11,6 +11,8 @@ typedef enum sd_finish {
     SD_FINISH_LOG_SOFTMAX,
     SD_FINISH_LOGSUMEXP,          /* writes no elements */
     SD_FINISH_LOGSUMEXP_GRADIENT, /* the softmax, times a number for each line */
+    SD_FINISH_MOMENTS,            /* a logsumexp whose statistics have sd_moments */
+    SD_FINISH_LOSS_GRADIENT,      /* what each line's sd_loss_terms say */
     SD_FINISH_GRADIENT,           /* these two go backward: they read y and dy */
     SD_FINISH_LOG_GRADIENT
 } sd_finish;
@@ -41,7 +43,13 @@ SD_INLINE bool sd_is_log(const sd_softmax_problem *p) {
 
 /* Whether the output is a gradient of x. */
 SD_INLINE bool sd_is_gradient(const sd_softmax_problem *p) {
-    return sd_is_backward(p) || p->finish == SD_FINISH_LOGSUMEXP_GRADIENT;
+    return sd_is_backward(p) || p->finish == SD_FINISH_LOGSUMEXP_GRADIENT ||
+           p->finish == SD_FINISH_LOSS_GRADIENT;
+}
+
+/* Whether the finish needs each element's distance from the maximum as well as its exp. */
+SD_INLINE bool sd_needs_distances(const sd_softmax_problem *p) {
+    return p->finish == SD_FINISH_MOMENTS || p->finish == SD_FINISH_LOSS_GRADIENT;
 }
 
 SD_INLINE int sd_softmax_bytes(const sd_softmax_problem *p, int view) {
@@ -56,6 +64,34 @@ SD_INLINE bool sd_softmax_adjacent(const sd_softmax_problem *p, const int64_t *s
     return true;
 }
 
+/* ---- What is known of a line ---- */
+
+/* Of a line or a part of one: the largest value, and the sum of exp(d) over the distances
+ * d = late * (value - max).
+ *
+ * Going backward the sum is that of y * dy, or of dy for a logarithm. The maximum is then -inf for
+ * a log-softmax whose every y is -inf, if empty lines are constants. */
+typedef struct sd_totals {
+    double max, sum;
+} sd_totals;
+
+/* The sums of d * exp(d), for the entropy, and of d, for label smoothing. */
+typedef struct sd_moments {
+    double weighted, distances;
+} sd_moments;
+
+typedef struct sd_statistics {
+    sd_totals totals;
+    sd_moments moments;
+} sd_statistics;
+
+/* A loss's gradient by a logit of probability p, unless that is a target:
+ *
+ *     p * (constant + per_logsumexp * logsumexp + per_log_p * log(p)) + uniform */
+typedef struct sd_loss_terms {
+    double constant, per_logsumexp, per_log_p, uniform;
+} sd_loss_terms;
+
 /* ---- Options ---- */
 
 enum {
@@ -68,8 +104,9 @@ enum {
     /* These have a value for each line. */
     SD_LINE_SCALE,
     SD_SINK,
-    SD_LOGSUMEXP, /* written going forward, and read going backward */
-    SD_UPSTREAM,  /* the gradient of a logsumexp */
+    SD_LOGSUMEXP,  /* written going forward, and read going backward */
+    SD_UPSTREAM,   /* the gradient of a logsumexp, or an sd_loss_terms */
+    SD_STATISTICS, /* receives an sd_statistics */
     SD_DSINK,
     SD_DSCALE,
     /* These have a value for each slice of a line. */
@@ -90,6 +127,7 @@ typedef struct sd_softmax_options {
     sd_stage stage;
     bool causal; /* whether first_end and window apply */
     bool zero_empty, reproducible;
+    bool entropy;     /* moments include the weighted sum */
     unsigned present; /* a bit for each view, so that a kernel need not read all to find a few */
     double reciprocal[SOFTDOT_MAX_RANK - 1]; /* of each loop's extent */
     sd_optional_view view[SD_OPTION_VIEWS];
@@ -100,7 +138,12 @@ SD_INLINE bool sd_has(const sd_softmax_options *o, int view) {
 }
 
 SD_INLINE bool sd_writes_elements(const sd_softmax_problem *p, const sd_softmax_options *o) {
-    return p->finish != SD_FINISH_LOGSUMEXP && o->stage != SD_WRITES_STATS;
+    return p->finish != SD_FINISH_LOGSUMEXP && p->finish != SD_FINISH_MOMENTS &&
+           o->stage != SD_WRITES_STATS;
+}
+
+SD_INLINE bool sd_has_moments(const sd_softmax_problem *p, const sd_softmax_options *o) {
+    return sd_needs_distances(p) && sd_has(o, SD_STATISTICS);
 }
 
 /* A line that is split among threads or blocks goes through phases, with a merge after each. Only

@@ -96,11 +96,6 @@ static void packed_task(const void *argument, int thread, int64_t begin, int64_t
     }
 }
 
-static void run_packed(const sd_cpu_job *job) {
-    sd_parallel(job->plan->threads, sd_dot_tile_count(&job->problem->dot, job->plan), packed_task,
-                job);
-}
-
 /* Tries grids from the coarsest that the scratch allows, and keeps the one on which the busiest
  * thread has least to do. Packing a row costs about as much as multiplying it by 16 others. */
 static void choose_tiles(const sd_dot_problem *p, int64_t largest, sd_cpu_plan *plan) {
@@ -132,7 +127,8 @@ static bool has_integer_sums(const sd_matrix *left, const sd_matrix *right) {
 }
 
 bool sd_suits_integers(const sd_cpu *cpu, const sd_dot_problem *p) {
-    return cpu->kernels.integers.rows && p->k > 0 && sd_min(p->m, p->n) >= FEWEST_INTEGER_ROWS &&
+    return cpu->kernels.integers.rows && p->k > 0 &&
+           (p->reproducible || sd_min(p->m, p->n) >= FEWEST_INTEGER_ROWS) &&
            (has_integer_sums(&p->a, &p->b) || has_integer_sums(&p->b, &p->a));
 }
 
@@ -148,12 +144,12 @@ void sd_plan_packed(const sd_cpu *cpu, const sd_dot_problem *p, sd_cpu_plan *pla
                        sd_round_up(p->m, cpu->kernels.lanes) < sd_round_up(p->m, micro->rows) + 6;
     plan->kernel = integers ? "dot_integers" : plan->swapped ? "dot_packed_swapped" : "dot_packed";
     plan->microkernel = micro;
-    plan->run = run_packed;
+    plan->task = packed_task;
     /* Smaller tiles let more threads share the workspace. */
     int64_t largest = SD_LARGEST_TILE;
     while (largest > SD_LARGEST_TILE / 4 &&
            plan->threads * largest * (largest + 2 * SD_DOT_PITCH) * (int64_t)sizeof(float) >
-               SD_DOT_WORKSPACE)
+               SD_CPU_WORKSPACE)
         largest /= 2;
     choose_tiles(p, largest, plan);
     plan->packed_columns = sd_even_size(

@@ -18,6 +18,7 @@ _Static_assert(MOST_ROWS *DEPTH / SOFTDOT_NVFP4_BLOCK <= SD_PATCH_SCALES &&
 /* A thread's scratch after the sums. A tile often needs the same rows as the one before it. */
 typedef struct decoded {
     const void *sources[4]; /* what these rows were made from, or NULL */
+    int64_t count;          /* of these rows */
     bool buffered;          /* they could not take the right operand's tensor scale */
     _Alignas(SD_CACHE_LINE) float rows[];
 } decoded;
@@ -35,9 +36,11 @@ static void decode_left(const sd_cpu_job *job, const sd_dot_tile *t, int64_t k, 
     const void *sources[] = {t->left.data, t->left.scales, t->left.tensor_scale,
                              t->right.tensor_scale};
     decoded *left = t->rest;
-    if (depth == job->problem->dot.k && memcmp(left->sources, sources, sizeof sources) == 0)
+    if (depth == job->problem->dot.k && left->count == t->rows &&
+        memcmp(left->sources, sources, sizeof sources) == 0)
         return;
     memcpy(left->sources, sources, sizeof sources);
+    left->count = t->rows;
     sd_patch_copy staging;
     sd_patch w;
     sd_open_patch(&w, &t->left, 0, t->rows, k, depth, &staging);
@@ -115,11 +118,9 @@ static void stream_task(const void *argument, int thread, int64_t begin, int64_t
     }
 }
 
-static void run(const sd_cpu_job *job) {
-    for (int thread = 0; thread < job->plan->threads; thread++)
-        *(decoded *)sd_dot_tile_at(job, thread, 0).rest = (decoded){{NULL}, false};
-    sd_parallel(job->plan->threads, sd_dot_tile_count(&job->problem->dot, job->plan), stream_task,
-                job);
+void sd_forget_decoded(const sd_cpu_job *job) {
+    for (int thread = 0; thread < job->plan->threads && job->plan->task == stream_task; thread++)
+        *(decoded *)sd_scratch_after_sums(job, thread) = (decoded){{NULL}, 0, false};
 }
 
 /* Along a short K, adding up each sum's lanes would take longer than packing. */
@@ -141,7 +142,7 @@ bool sd_plan_stream(const sd_dot_problem *p, sd_cpu_plan *plan) {
     const int64_t columns = sd_right_rows(p, plan),
                   widest = across || p->k > DEPTH ? WIDEST_TILE : 64;
     plan->kernel = across ? "dot_stream_across" : "dot_stream";
-    plan->run = run;
+    plan->task = stream_task;
     plan->tile_rows = sd_left_rows(p, plan);
     plan->tile_columns =
         sd_even_size(columns, sd_round_up(sd_ceil_div(columns, widest), plan->threads), GROUP);

@@ -12,6 +12,10 @@ static int64_t sums_pitch(const sd_cpu_plan *plan) {
     return plan->tile_columns + (plan->tile_columns > 64 ? 16 : 0);
 }
 
+void *sd_scratch_after_sums(const sd_cpu_job *job, int thread) {
+    return (float *)sd_thread_scratch(job, thread) + job->plan->tile_rows * sums_pitch(job->plan);
+}
+
 sd_dot_tile sd_dot_tile_at(const sd_cpu_job *job, int thread, int64_t index) {
     const sd_dot_problem *p = &job->problem->dot;
     const sd_cpu_plan *plan = job->plan;
@@ -35,7 +39,7 @@ sd_dot_tile sd_dot_tile_at(const sd_cpu_job *job, int thread, int64_t index) {
     t.columns = sd_min(plan->tile_columns, sd_right_rows(p, plan) - t.column);
     const sd_output out = plan->swapped ? sd_output_transposed(&p->out) : p->out;
     t.out = sd_output_at(&out, offset + SD_C, t.row, t.column);
-    t.rest = t.sums + plan->tile_rows * t.pitch;
+    t.rest = sd_scratch_after_sums(job, thread);
     return t;
 }
 
@@ -68,14 +72,26 @@ void sd_write_tile(const sd_cpu_job *job, const sd_dot_tile *t) {
     }
 }
 
+static void run_tiles(const sd_cpu_job *job) {
+    sd_forget_decoded(job);
+    sd_parallel(job->plan->threads, sd_dot_tile_count(&job->problem->dot, job->plan),
+                job->plan->task, job);
+}
+
 void sd_cpu_plan_dot(const sd_cpu *cpu, const sd_dot_problem *p, sd_cpu_plan *plan) {
     /* However few rows one operand has, decoding the other costs as much as several. */
-    const double work =
-        (double)p->batch.count * (double)(p->m + 4) * (double)(p->n + 4) * (double)(p->k + 8);
+    const double matrices = p->groups.bounds ? 1 : (double)p->batch.count;
+    const double work = matrices * (double)(p->m + 4) * (double)(p->n + 4) * (double)(p->k + 8);
     plan->threads = sd_threads_for(cpu, work, GRAIN);
-    if (sd_suits_integers(cpu, p) || !sd_plan_stream(p, plan))
+    if (p->groups.bounds) {
+        sd_plan_groups(cpu, p, plan);
+        return;
+    }
+    /* Packed tiles add an element's products in one order, whatever their shape. */
+    if (p->reproducible || sd_suits_integers(cpu, p) || !sd_plan_stream(p, plan))
         sd_plan_packed(cpu, p, plan);
+    plan->run = run_tiles;
     plan->thread_bytes += plan->tile_rows * sums_pitch(plan) * (int64_t)sizeof(float);
     plan->threads = (int)sd_min(sd_min(plan->threads, sd_dot_tile_count(p, plan)),
-                                SD_DOT_WORKSPACE / plan->thread_bytes);
+                                SD_CPU_WORKSPACE / plan->thread_bytes);
 }

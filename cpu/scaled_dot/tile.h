@@ -9,8 +9,6 @@
 #include "cpu/operand.h"
 
 #define SD_LARGEST_TILE INT64_C(768) /* rows */
-#define SD_DOT_WORKSPACE                                                                           \
-    (INT64_C(500) << 20) /* bytes for all threads; docs/api.md promises 512 MiB */
 
 /* A tile's rows are those of the left operand, and its columns those of the right. They are A and
  * B, unless the plan swaps them. */
@@ -37,6 +35,7 @@ static inline int64_t sd_even_size(int64_t extent, int64_t pieces, int64_t multi
 
 int64_t sd_dot_tile_count(const sd_dot_problem *p, const sd_cpu_plan *plan);
 sd_dot_tile sd_dot_tile_at(const sd_cpu_job *job, int thread, int64_t index);
+void *sd_scratch_after_sums(const sd_cpu_job *job, int thread);
 void sd_clear_tile(const sd_dot_tile *t);
 void sd_write_tile(const sd_cpu_job *job, const sd_dot_tile *t);
 
@@ -44,6 +43,11 @@ void sd_write_tile(const sd_cpu_job *job, const sd_dot_tile *t);
  * first returns false if the problem does not suit it. */
 bool sd_plan_stream(const sd_dot_problem *p, sd_cpu_plan *plan);
 void sd_plan_packed(const sd_cpu *cpu, const sd_dot_problem *p, sd_cpu_plan *plan);
+
+void sd_plan_groups(const sd_cpu *cpu, const sd_dot_problem *p, sd_cpu_plan *plan);
+
+/* Before a streaming plan's first tile: its threads have no decoded rows yet. */
+void sd_forget_decoded(const sd_cpu_job *job);
 
 /* Whether sd_plan_packed will multiply integers. */
 bool sd_suits_integers(const sd_cpu *cpu, const sd_dot_problem *p);

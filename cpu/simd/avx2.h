@@ -38,6 +38,10 @@ SD_INLINE vi vi_set(uint32_t value) {
     return _mm256_set1_epi32((int)value);
 }
 
+SD_INLINE unsigned vf_at_least(vf a, vf b) {
+    return (unsigned)_mm256_movemask_ps(_mm256_cmp_ps(a, b, _CMP_GE_OQ));
+}
+
 SD_INLINE float vf_sum(vf v) {
     __m128 x = _mm_add_ps(_mm256_castps256_ps128(v), _mm256_extractf128_ps(v, 1));
     x = _mm_add_ps(x, _mm_movehl_ps(x, x));

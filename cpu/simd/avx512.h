@@ -65,6 +65,10 @@ SD_INLINE __m256i narrow(softdot_dtype dtype, vf v) {
         vi_shr(_mm512_mask_add_epi32(vi_set(SD_F32_NAN), numbers, vf_bits(v), bias), 16));
 }
 
+SD_INLINE unsigned vf_at_least(vf a, vf b) {
+    return _mm512_cmp_ps_mask(a, b, _CMP_GE_OQ);
+}
+
 SD_INLINE vf vf_load_as(softdot_dtype dtype, const void *from) {
     return dtype == SOFTDOT_F32 ? vf_load(from) : widen(dtype, _mm256_loadu_si256(from));
 }

@@ -63,6 +63,10 @@ SD_INLINE uint16x4_t narrow(softdot_dtype dtype, vf v) {
                        16);
 }
 
+SD_INLINE unsigned vf_at_least(vf a, vf b) {
+    return vaddvq_u32(vandq_u32(vcgeq_f32(a, b), (uint32x4_t){1, 2, 4, 8}));
+}
+
 SD_INLINE vf vf_load_as(softdot_dtype dtype, const void *from) {
     return dtype == SOFTDOT_F32 ? vf_load(from) : widen(dtype, vld1_u16(from));
 }

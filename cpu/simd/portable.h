@@ -77,6 +77,12 @@ SD_INLINE vf vf_min(vf a, vf b) {
     return choose((vi)(a < b), a, b);
 }
 
+/* A bit for each lane in which a >= b. */
+SD_INLINE unsigned vf_at_least(vf a, vf b) {
+    const vi bits = (vi)(a >= b) & (vi){1, 2, 4, 8};
+    return bits[0] | bits[1] | bits[2] | bits[3];
+}
+
 /* Of integers below 2^31. */
 SD_INLINE vi vi_max(vi a, vi b) {
     typedef int32_t vs __attribute__((vector_size(16)));

@@ -14,6 +14,8 @@ static void run_line(sd_line l) {
         own.max = sd_f64_max(&all);
         own.sum = sd_f64_sum(&all, own.max);
     }
+    if (sd_has_moments(l.p, l.o))
+        sd_statistics_of(&l)->moments = sd_f64_moments(&all, own.max);
     const double dscale = sd_f64_finish(&all, own);
     if (sd_has(l.o, SD_DSCALE))
         sd_put_line_value(&l, SD_DSCALE, dscale);
@@ -125,7 +127,7 @@ static bool suits_bundles(const sd_problem *problem) {
     const sd_softmax_problem *p = &problem->softmax;
     const sd_softmax_options *o = sd_options_of(problem);
     if (p->in_type != SOFTDOT_F64 || p->length == 0 || sd_is_extreme(p->scale) ||
-        sd_is_extreme(o->cap))
+        sd_is_extreme(o->cap) || sd_needs_distances(p))
         return false;
     if (sd_is_gradient(p))
         return sd_is_backward(p) && !problem->options && o->stage == SD_WHOLE_LINES &&

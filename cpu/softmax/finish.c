@@ -13,6 +13,8 @@ static void close_line(sd_tile *t, int64_t line, sd_partials whole, bool leads) 
     } else {
         totals = (sd_totals){whole.max[line], whole.sum[line]};
     }
+    if (leads && t->plan->moments)
+        sd_statistics_of(&l)->moments = sd_moments_in(t, whole, line);
     if (t->o->stage != SD_WRITES_STATS && !t->math.backward)
         t->norm[line] = sd_close_line(&l, totals, leads, false);
     else if (leads && t->o->stage == SD_WRITES_STATS)
@@ -51,7 +53,9 @@ static void finish_forward(sd_tile *t, const float *max, sd_partials whole) {
 }
 
 void sd_tile_finish(sd_tile *t, const float *max, sd_partials whole) {
-    if (!t->math.backward)
+    if (t->p->finish == SD_FINISH_LOSS_GRADIENT)
+        sd_tile_loss_gradient(t, max, whole);
+    else if (!t->math.backward)
         finish_forward(t, max, whole);
     else if (!t->plan->steps->gradient(t, whole))
         return;

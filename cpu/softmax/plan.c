@@ -16,6 +16,7 @@ void sd_cpu_plan_softmax(const sd_cpu *cpu, const sd_problem *problem, sd_cpu_pl
     const bool f64 = sd_softmax_needs_f64(p, o);
     plan->threads = sd_threads_for(cpu, (double)elements, f64 ? GRAIN / 4 : GRAIN);
     plan->softmax.limbs = o->reproducible ? sd_limbs_for(p->length) : 1;
+    plan->softmax.moments = sd_has_moments(p, o);
 
     /* An ordinary store reads its line first. That is wasted on an output which will not stay in
      * the cache, but free in place, where the line has just been read. */

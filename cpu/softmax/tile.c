@@ -7,7 +7,7 @@ void sd_tile_open(sd_tile *t, const sd_cpu_job *job, float *spare) {
     t->plan = &job->plan->softmax;
     t->kernels = job->kernels;
     t->math = (sd_softmax_math){
-        p->in_type,        p->out_type,    sd_is_backward(p), sd_is_log(p),
+        p->in_type,        p->out_type,    sd_is_backward(p), sd_holds_distances(p),
         job->plan->stream, t->plan->limbs, t->factors,        sd_has(o, SD_LINE_SCALE)};
     t->factors[0] = sd_factors_of(p, o, p->scale);
     t->has_options = job->problem->options != NULL;
@@ -158,6 +158,8 @@ static void add_maxima(const sd_tile *t, bool first, float *whole, const float *
 
 /* A reproducible part leaves the maxima alone, since other threads may be reading them. */
 static void add_part(const sd_tile *t, bool first, sd_partials whole, sd_partials part) {
+    if (t->plan->moments)
+        sd_add_moments(t, first, whole, part);
     if (!first && !t->o->reproducible) {
         t->kernels->merge(&t->math, t->lines, whole, part);
         return;
@@ -223,6 +225,8 @@ void sd_tile_segment(sd_tile *t, sd_phase phase, int64_t s, sd_partials whole) {
             add_maxima(t, index == first, partials_of(t, s).max, t->max);
         } else if (phase == SD_PHASE_MEASURE) {
             hold_panel(t, whole);
+            if (t->plan->moments)
+                sd_tile_moments(t, own_partials(t));
             add_part(t, index == first, partials_of(t, s), own_partials(t));
         } else {
             finish_panel(t, s, whole);
@@ -235,6 +239,8 @@ void sd_tile_run_panel(sd_tile *t) {
     t->plan->steps->load(t, t->max);
     t->plan->steps->sum(t, own_partials(t));
     sd_partials whole = own_partials(t);
+    if (t->plan->moments)
+        sd_tile_moments(t, whole);
     float of_all_slices[SD_PANEL_WIDTH];
     if (t->o->stage == SD_READS_STATS)
         whole.max = of_all_slices;

@@ -42,15 +42,22 @@ static inline int64_t sd_panel_bytes(const sd_softmax_problem *p, const sd_tile_
     return (1 + sd_is_backward(p)) * sd_panel_floats(plan) * (int64_t)sizeof(float);
 }
 
+/* What follows the limbs of a sum, if the plan has moments. */
+enum { SD_WEIGHTED, SD_DISTANCES, SD_COUNT, SD_MOMENT_SUMS };
+
+static inline int sd_sum_count(const sd_tile_plan *plan) {
+    return plan->limbs + (plan->moments ? SD_MOMENT_SUMS : 0);
+}
+
 static inline int64_t sd_partials_bytes(const sd_tile_plan *plan) {
     return sd_round_up(plan->lines, SD_WIDEST_VECTOR) *
-           (int64_t)(plan->limbs * sizeof(double) + sizeof(float));
+           (int64_t)(sd_sum_count(plan) * sizeof(double) + sizeof(float));
 }
 
 static inline sd_partials sd_partials_at(const sd_tile_plan *plan, char *memory) {
     const int64_t pitch = sd_round_up(plan->lines, SD_WIDEST_VECTOR);
     double *sum = (void *)memory;
-    return (sd_partials){(void *)(sum + plan->limbs * pitch), sum, pitch};
+    return (sd_partials){(void *)(sum + sd_sum_count(plan) * pitch), sum, pitch};
 }
 
 /* What a segment leaves for later phases: its partials, and its panel if that is kept. */
@@ -76,7 +83,7 @@ typedef struct sd_tile {
     sd_panel panel[SD_SOFTMAX_VIEWS];
     sd_block scanned; /* a block of a row whose maximum is already known */
     sd_overlay overlay;
-    _Alignas(SD_CACHE_LINE) double sum[SD_LIMBS * SD_PANEL_WIDTH];
+    _Alignas(SD_CACHE_LINE) double sum[(SD_LIMBS + SD_MOMENT_SUMS) * SD_PANEL_WIDTH];
     float max[SD_PANEL_WIDTH];
     float factor[SD_PANEL_WIDTH + SD_WIDEST_VECTOR], offset[SD_PANEL_WIDTH + SD_WIDEST_VECTOR];
     sd_kept kept[SD_PANEL_WIDTH];
@@ -118,6 +125,21 @@ static inline void sd_clear_if_empty(const sd_tile *t, float max, softdot_dtype 
     for (int64_t i = 0; i < count && t->o->zero_empty && max == -INFINITY; i++)
         dx[i * step] = sd_load(type, y, i * step) == -INFINITY ? 0 : dx[i * step];
 }
+
+static inline double *sd_moment_at(const sd_tile *t, sd_partials part, int64_t line, int which) {
+    return &part.sum[(t->plan->limbs + which) * part.limb_pitch + line];
+}
+
+static inline sd_moments sd_moments_in(const sd_tile *t, sd_partials part, int64_t line) {
+    return (sd_moments){*sd_moment_at(t, part, line, SD_WEIGHTED),
+                        *sd_moment_at(t, part, line, SD_DISTANCES)};
+}
+
+/* moments.c. The first measures the located panel's held values. The second must come before the
+ * parts' sums are merged. The third leaves what the `gradient` step would. */
+void sd_tile_moments(sd_tile *t, sd_partials part);
+void sd_add_moments(const sd_tile *t, bool first, sd_partials whole, sd_partials part);
+void sd_tile_loss_gradient(sd_tile *t, const float *max, sd_partials whole);
 
 /* tile.c */
 void sd_tile_open(sd_tile *t, const sd_cpu_job *job, float *spare);

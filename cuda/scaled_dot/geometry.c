@@ -122,14 +122,16 @@ static bool exact_in_bf16(const sd_dot_problem *p) {
 }
 
 sd_cuda_plan sd_mma_geometry(const sd_gpu *gpu, const sd_dot_problem *p) {
+    const int groups = sd_groups_of_rows(p);
+    const int64_t rows = groups ? sd_ceil_div(p->m, groups) : p->m; /* that a matrix can expect */
     sd_cuda_kernel k = SD_CUDA_DOT_MMA_64X64;
     if (sd_is_stored(&p->a) || sd_is_stored(&p->b))
         k = SD_CUDA_DOT_MMA_STORED;
     else if (!exact_in_bf16(p))
         k = SD_CUDA_DOT_MMA_PLANES;
-    else if (p->m <= mma_tiles[SD_CUDA_DOT_MMA_16X64].m)
+    else if (rows <= mma_tiles[SD_CUDA_DOT_MMA_16X64].m)
         k = SD_CUDA_DOT_MMA_16X64;
-    else if (p->m > mma_tiles[SD_CUDA_DOT_MMA_64X64].m &&
+    else if (rows > mma_tiles[SD_CUDA_DOT_MMA_64X64].m &&
              4 * mma_blocks(p, SD_CUDA_DOT_MMA_128X64) >= INT64_C(3) * gpu->multiprocessors)
         k = SD_CUDA_DOT_MMA_128X64;
     const int64_t tiles = mma_blocks(p, k) / p->batch.count;
@@ -137,7 +139,7 @@ sd_cuda_plan sd_mma_geometry(const sd_gpu *gpu, const sd_dot_problem *p) {
     const int stages = 2, row_bytes = SD_MMA_DEPTH * 2;
     return (sd_cuda_plan){
         .kernel = k,
-        .blocks = tiles * batch,
+        .blocks = groups ? tiles + (groups - 1) * sd_ceil_div(p->n, mma_tiles[k].n) : tiles * batch,
         .piece = {batch, p->m, p->n},
         .threads = (mma_tiles[k].warps + mma_tiles[k].a_warps + mma_tiles[k].b_warps) * SD_WARP,
         .shared_bytes =

@@ -21,13 +21,18 @@ static cudaError_t launch_wgmma_small(sd_launch l, const sd_dot_problem *p) {
 
 /* This kernel walks any batch loops itself. */
 static cudaError_t launch_mma(sd_launch l, const sd_dot_problem *p, const sd_cuda_plan *plan) {
+    const bool along_k = p->groups.along_k;
+    const int groups = sd_groups_of_rows(p);
     sd_mma_args args = {sd_schedule_of(p->m, p->n, sd_mma_rows(plan->kernel),
-                                       sd_mma_columns(plan->kernel), MMA_BAND, 1, 0, NULL, 0),
-                        sd_is_packed(&p->a, &p->batch, SD_A),
-                        sd_is_packed(&p->b, &p->batch, SD_B),
+                                       sd_mma_columns(plan->kernel), MMA_BAND, 1, 0,
+                                       p->groups.bounds, groups),
+                        !along_k && sd_is_packed(&p->a, &p->batch, SD_A),
+                        !along_k && sd_is_packed(&p->b, &p->batch, SD_B),
                         0,
                         sd_epilogue_of(p, 2, false),
                         *p};
+    if (groups)
+        return sd_start(&l, sd_mma_kernel(plan->kernel), &args);
     cudaError_t error = cudaSuccess;
     for (; args.first_batch < p->batch.count && error == cudaSuccess;
          args.first_batch += plan->piece.batch) {

@@ -143,6 +143,11 @@ static void consider_one_way(contest *c, const sd_dot_problem *p, bool swapped) 
 void sd_cuda_plan_dot(const sd_gpu *gpu, const sd_dot_problem *p, const sd_k_order *required,
                       sd_cuda_plan *plan) {
     contest c = {gpu, required, sd_mma_geometry(gpu, p), INFINITY};
+    /* Only this route takes groups, and has one order of K for every size and layout. */
+    if (p->groups.bounds || p->reproducible) {
+        *plan = c.best;
+        return;
+    }
     if (is_wanted(&c, SD_ROUTE_MMA, false))
         c.time = sd_dot_time(&sd_fitted_costs, gpu, p, &c.best);
     if (is_wanted(&c, SD_ROUTE_WGMMA_SMALL, false) && gpu->arch >= 90)

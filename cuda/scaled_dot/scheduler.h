@@ -16,9 +16,9 @@ typedef struct sd_schedule {
     int whole_bands;
     int tile_rows, tile_columns, steps;
     int64_t rows, columns;
-    /* With groups there is one A and one C. Rows group_ends[g - 1] to group_ends[g] meet matrix g
-     * of B. Only the device knows the ends, so there are row tiles enough for any. */
-    const int32_t *group_ends;
+    /* With groups there is one A and one C. Rows bounds[g] to bounds[g + 1] meet matrix g of B.
+     * Only the device knows the bounds, so there are row tiles enough for any. */
+    const int32_t *bounds;
     int groups;
 } sd_schedule;
 
@@ -34,7 +34,7 @@ typedef struct sd_work {
 /* `band` is at most the row tiles that are wanted in a band. `steps` may be 0 if K is not split. */
 static inline sd_schedule sd_schedule_of(int64_t rows, int64_t columns, int tile_rows,
                                          int tile_columns, int64_t band, int splits, int steps,
-                                         const int32_t *group_ends, int groups) {
+                                         const int32_t *bounds, int groups) {
     const int64_t down = sd_ceil_div(rows, tile_rows) + (groups ? groups - 1 : 0);
     const int64_t across = sd_ceil_div(columns, tile_columns);
     band = sd_min(band, down);
@@ -49,7 +49,7 @@ static inline sd_schedule sd_schedule_of(int64_t rows, int64_t columns, int tile
                            steps,
                            rows,
                            columns,
-                           group_ends,
+                           bounds,
                            groups};
     return s;
 }
@@ -58,15 +58,16 @@ static inline int64_t sd_schedule_blocks(const sd_schedule *s, int64_t matrices)
     return (int64_t)s->splits.divisor * s->tiles.divisor * matrices;
 }
 
-/* Each group starts a new row tile. Ends that fall or leave the matrix give no tiles. */
+/* Each group starts a new row tile. Bounds that fall or leave the matrix give no tiles. */
 SD_INLINE void sd_find_group(const sd_schedule *s, sd_work *w) {
-    int start = 0, before = 0; /* the group's first row, and the row tiles of those before it */
+    /* The group's first row, and the row tiles of those before it. */
+    int start = s->bounds[0], before = 0;
     w->row = w->rows = 0;
 #ifdef __CUDA_ARCH__
 #pragma unroll 1
 #endif
     for (int g = 0; g < s->groups; g++) {
-        const int end = (int)sd_min(sd_max(s->group_ends[g], start), s->rows);
+        const int end = (int)sd_min(sd_max(s->bounds[g + 1], start), s->rows);
         const int64_t row = start + (int64_t)(w->row_tile - before) * s->tile_rows;
         if (row < end) {
             w->matrix = g;

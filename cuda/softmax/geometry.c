@@ -319,7 +319,7 @@ sd_cuda_plan sd_team_geometry(const sd_softmax_problem *p, sd_cuda_kernel kernel
         const int slots =
             inner * (plan.threads / SD_WARP + (int)sd_min(segments, SD_LARGEST_CLUSTER));
         plan.shared_bytes =
-            kernel == SD_CUDA_SOFTMAX_F64 ? 3 * SD_ROUND_BYTES : 2 * PARTIAL_BYTES * slots;
+            kernel == SD_CUDA_SOFTMAX_F64 ? 5 * SD_ROUND_BYTES : 2 * PARTIAL_BYTES * slots;
     }
     plan.blocks = sd_ceil_div(p->lines.count, plan.lines) * segments;
     return plan;

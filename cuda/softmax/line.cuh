@@ -145,8 +145,8 @@ struct line_run {
   private:
     /* This comes last, when the share no longer fills the registers. */
     SD_DEVICE void write_line_values(sd_totals whole) const {
-        if (!(sd_has(line.o, SD_LOGSUMEXP) || sd_has(line.o, SD_DSINK)) || !speaks ||
-            team.segment != 0)
+        constexpr unsigned outputs = 1U << SD_LOGSUMEXP | 1U << SD_DSINK | 1U << SD_STATISTICS;
+        if (!(line.o->present & outputs) || !speaks || team.segment != 0)
             return;
         if (Share::backward)
             sd_close_gradient(&line, whole.sum, false);

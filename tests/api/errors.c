@@ -263,7 +263,7 @@ static void bad_options(void) {
     const softdot_operand q = mx(2, SOFTDOT_E4M3, 4, 8), b = mx(4, SOFTDOT_E4M3, 8, 8);
     const softdot_quantize_options rounding = {sizeof rounding, 2, 0};
     REFUSED(softdot_quantize(target, &x, &q, &rounding, NULL), ARGUMENT, "options.rounding is 2");
-    const softdot_scaled_dot_options precision = {sizeof precision, -1, NULL};
+    const softdot_scaled_dot_options precision = {sizeof precision, .precision = -1};
     REFUSED(softdot_scaled_dot(target, &q, &b, &y, &precision, NULL), ARGUMENT,
             "options.precision is -1");
 

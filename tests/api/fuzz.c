@@ -134,7 +134,7 @@ static softdot_status block_scaled(const softdot_context *ctx, unsigned which, i
         take_resized(2, (softdot_dtype)(1 + take() % 3), rank, shape, rank - 1, n);
     const softdot_quantize_options quantize = {sizeof quantize, (int32_t)option,
                                                (int32_t)(option >> 32)};
-    const softdot_scaled_dot_options dot = {sizeof dot, option, take() ? &biased : NULL};
+    const softdot_scaled_dot_options dot = {sizeof dot, option, .bias = take() ? &biased : NULL};
     if (which == 6)
         return softdot_quantize(ctx, &plain, &a, &quantize, exec);
     if (which == 7)

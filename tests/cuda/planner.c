@@ -88,7 +88,7 @@ static sd_problem random_other(void) {
         n,
         k,
         {1, batch, {batch}, {{4 * m * n, 0, 4 * m * k, m * k, 0, 4 * n * k, n * k}}},
-        random_below(2)};
+        .fast = random_below(2)};
     describe("dot %d x %d, %" PRId64 " x %" PRId64 " x %" PRId64 " x %" PRId64, p->a.type,
              p->b.type, batch, m, n, k);
     return problem;

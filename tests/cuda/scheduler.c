@@ -33,11 +33,11 @@ static void check_cover(const sd_schedule *s, int matrices, const int *owner) {
     free(steps);
 }
 
-static sd_schedule random_schedule(int64_t rows, const int32_t *ends, int groups) {
+static sd_schedule random_schedule(int64_t rows, const int32_t *bounds, int groups) {
     const int splits = 1 + (int)random_below(4);
     return sd_schedule_of(rows, 1 + random_below(40), 1 + (int)random_below(17),
                           1 + (int)random_below(17), 1 + random_below(9), splits,
-                          splits + (int)random_below(20), ends, groups);
+                          splits + (int)random_below(20), bounds, groups);
 }
 
 static void dense_products(void) {
@@ -51,7 +51,7 @@ static void dense_products(void) {
 static void groups(void) {
     for (int trial = 0; trial < 2000; trial++) {
         const int rows = 1 + (int)random_below(100), count = 1 + (int)random_below(MOST_GROUPS);
-        int32_t ends[MOST_GROUPS];
+        int32_t bounds[MOST_GROUPS + 1] = {0}, *ends = bounds + 1;
         int owner[100], row = 0;
         for (int g = 0; g < count; g++) {
             ends[g] = row + (random_below(4) ? (int32_t)random_below(rows - row + 1) : 0);
@@ -60,14 +60,14 @@ static void groups(void) {
         }
         while (row < rows)
             owner[row++] = -1;
-        const sd_schedule s = random_schedule(rows, ends, count);
+        const sd_schedule s = random_schedule(rows, bounds, count);
         check_cover(&s, 1, owner);
     }
 }
 
 static void bad_ends_stay_within_the_matrix(void) {
-    const int32_t ends[] = {2, -7, 1, 4, INT32_MAX, 5};
-    const sd_schedule s = random_schedule(6, ends, COUNT(ends));
+    const int32_t bounds[] = {0, 2, -7, 1, 4, INT32_MAX, 5};
+    const sd_schedule s = random_schedule(6, bounds, COUNT(bounds) - 1);
     check_cover(&s, 1, (const int[]){0, 0, 3, 3, 4, 4});
 }
 

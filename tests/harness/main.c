@@ -15,7 +15,8 @@ extern const test_case softmax_value_cases[], softmax_shape_cases[], softmax_thr
     topology_cases[], planner_cases[], pinned_plan_cases[], stream_cases[], softmax_kernel_cases[],
     property_cases[], allocation_cases[], dot_kernel_cases[], option_kernel_cases[],
     gpu_allocation_cases[], storage_cases[], storage_product_cases[], dot_gradient_cases[],
-    exact_sum_cases[], gpu_surroundings_cases[], ptx_only_cases[];
+    exact_sum_cases[], gpu_surroundings_cases[], ptx_only_cases[], loss_cases[],
+    linear_loss_cases[], sample_cases[], top_k_cases[], group_cases[], layer_cases[];
 
 static const struct {
     const char *name;
@@ -35,6 +36,12 @@ static const struct {
     {"storage", storage_cases},
     {"storage_products", storage_product_cases},
     {"dot_gradients", dot_gradient_cases},
+    {"loss", loss_cases},
+    {"linear_loss", linear_loss_cases},
+    {"sample", sample_cases},
+    {"top_k", top_k_cases},
+    {"groups", group_cases},
+    {"experts", layer_cases},
     {"properties", property_cases},
     {"allocations", allocation_cases},
     {"errors", error_cases},

@@ -2,12 +2,11 @@
 #include <inttypes.h>
 
 #include "api/context.h"
+#include "tests/harness/calls.h"
 #include "tests/harness/oracle.h"
 #include "tests/mx/product.h"
 
 enum { DA, DB, DBIAS, GRADIENTS };
-
-static const softdot_dtype float_types[] = {SOFTDOT_F32, SOFTDOT_F16, SOFTDOT_BF16};
 
 /* The element of `own` that broadcasts to element `index` of `full`, without their last `skipped`
  * axes. */
@@ -72,7 +71,7 @@ static void check_gradients(product p, unsigned wanted, layout l) {
     array outputs[GRADIENTS];
     softdot_tensor views[GRADIENTS], *given[GRADIENTS];
     for (int g = 0; g < GRADIENTS; g++) {
-        outputs[g] = make_array(float_types[random_below(3)], shape_of(inputs[g]), l, OUTPUT);
+        outputs[g] = make_array(any_float(), shape_of(inputs[g]), l, OUTPUT);
         views[g] = upload(&outputs[g]);
         given[g] = wanted >> g & 1 ? &views[g] : NULL;
     }
@@ -101,15 +100,6 @@ static void check_gradients(product p, unsigned wanted, layout l) {
     free_product(&p);
 }
 
-static layout any_layout(void) {
-    return random_below(2) ? DENSE : (layout)random_below(LAYOUTS);
-}
-
-static operand any_operand(shape s, bool stored) {
-    return stored ? random_stored(storage_types[random_below(STORAGE_TYPES)], s, any_layout())
-                  : random_operand(operand_types[random_below(OPERAND_TYPES)], s, any_layout());
-}
-
 /* Small buffers make small operands take several panels, partial sums and tiles. */
 static void any_shape_in_any_panels(void) {
     int64_t *const buffer_bytes = &target->devices.home->buffer_bytes, usual = *buffer_bytes;
@@ -128,7 +118,7 @@ static void any_shape_in_any_panels(void) {
             many = SHAPE(many.extent[many.rank - 2], k);
         const operand tokens = any_operand(few, false), weights = any_operand(many, stored);
         product p = make_product(swapped ? weights : tokens, swapped ? tokens : weights,
-                                 float_types[random_below(3)], any_layout());
+                                 any_float(), any_layout());
         add_any_bias(&p);
         *buffer_bytes = round % 5 ? INT64_C(8192) << random_below(6) : usual;
         check_gradients(p, 1 + (unsigned)random_below(7), any_layout());

@@ -3,6 +3,7 @@
 #include <inttypes.h>
 
 #include "backends/formats.h"
+#include "tests/harness/calls.h"
 #include "tests/harness/oracle.h"
 
 #define CHECKED_PRODUCTS 40000000    /* beyond this, the oracle samples the columns of each row */
@@ -152,7 +153,8 @@ void check_product(product *p) {
     softdot_plan plan;
     const softdot_exec exec = dry_run(&plan);
     const softdot_tensor bias = p->bias.count ? upload(&p->bias) : p->bias.view;
-    softdot_scaled_dot_options options = {sizeof options, p->fast, p->bias.count ? &bias : NULL};
+    softdot_scaled_dot_options options = {sizeof options, p->fast,
+                                          .bias = p->bias.count ? &bias : NULL};
     if (CHECK_OK(softdot_scaled_dot(target, &a, &b, &c, &options, &exec)))
         note_kernel(p->kernel = plan.kernel);
     describe("%s x %s to %s, %" PRId64 " x %" PRId64 " x %" PRId64 ", rank %d, K strides %" PRId64
@@ -182,6 +184,11 @@ operand random_stored(softdot_dtype dtype, shape s, layout l) {
     operand o = make_stored(dtype, s, l, INPUT);
     fill_operand(&o);
     return o;
+}
+
+operand any_operand(shape s, bool stored) {
+    return stored ? random_stored(storage_types[random_below(STORAGE_TYPES)], s, any_layout())
+                  : random_operand(operand_types[random_below(OPERAND_TYPES)], s, any_layout());
 }
 
 void check_random(operand a, operand b, softdot_dtype c_type, layout c_layout) {

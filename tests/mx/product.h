@@ -25,6 +25,7 @@ void check_product(product *p);
 
 operand random_operand(softdot_dtype dtype, shape s, layout l);
 operand random_stored(softdot_dtype dtype, shape s, layout l); /* as make_stored */
+operand any_operand(shape s, bool stored);                     /* of any type and layout */
 void check_random(operand a, operand b, softdot_dtype c_type, layout c_layout);
 void check_dense(softdot_dtype a, softdot_dtype b, int64_t m, int64_t n, int64_t k);
 

@@ -99,7 +99,7 @@ static void run_whole_rows(const sd_cpu_job *job) {
 /* It needs a next row, and elements that are their own logits. */
 static bool suits_pipeline(const sd_softmax_problem *p, const sd_softmax_options *o) {
     return !sd_is_backward(p) && o->stage == SD_WHOLE_LINES && sd_writes_elements(p, o) &&
-           !sd_is_overlaid(p, o) && !o->reproducible &&
+           !sd_is_overlaid(p, o) && !o->reproducible && !sd_needs_distances(p) &&
            (p->lines.count > 1 || p->length <= SD_PANEL_FLOATS);
 }
 
@@ -111,6 +111,7 @@ void sd_cpu_plan_rows(const sd_cpu *cpu, const sd_problem *problem, sd_cpu_plan 
     const int64_t depth = sd_min(p->length, pipelines ? SD_ROW_BLOCK : SD_PANEL_FLOATS);
     plan->softmax = (sd_tile_plan){&sd_row_steps,
                                    .along = true,
+                                   .moments = plan->softmax.moments,
                                    .limbs = plan->softmax.limbs,
                                    .lines = p->length <= SD_SHORT_ROW / 4   ? 64
                                             : p->length <= SD_SHORT_ROW / 2 ? 32

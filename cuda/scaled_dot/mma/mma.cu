@@ -116,7 +116,7 @@ struct warp_tile {
 };
 
 template <int M, int N, int Warps, bool Planes>
-SD_DEVICE void multiply_operands(const sd_mma_args &args, const stages &tiles,
+SD_DEVICE void multiply_operands(const sd_mma_args &args, int64_t k, const stages &tiles,
                                  const epilogue<2> &out) {
     constexpr int warps_down = M >= 32 ? M / 32 : 1, warps_across = Warps / warps_down;
     const sd_dot_problem &p = args.p;
@@ -127,7 +127,7 @@ SD_DEVICE void multiply_operands(const sd_mma_args &args, const stages &tiles,
     constexpr int down = M / warps_down / 16, across = N / warps_across / 8;
     warp_tile<down, across> recent, total;
     out.prefetch(static_cast<int>(threadIdx.x));
-    for (int64_t step = 0; step * SD_MMA_DEPTH < p.k; step++) {
+    for (int64_t step = 0; step * SD_MMA_DEPTH < k; step++) {
         const uint4 *a = tiles.at(step), *b = a + M * tile_chunks;
         meet_block();
         if constexpr (Planes) {
@@ -151,9 +151,17 @@ __global__ void __launch_bounds__((Warps + AWarps + BWarps) * SD_WARP)
     const sd_dot_problem &p = args.p;
 
     const sd_work w = sd_work_of(&args.schedule, blockIdx.x);
+    if (w.rows == 0)
+        return;
     const int64_t row = w.row, column = w.column;
     int64_t offset[SD_DOT_VIEWS];
     sd_loop_offsets(&p.batch, args.first_batch + w.matrix, SD_DOT_VIEWS, offset);
+    int64_t k = p.k;
+    if (p.groups.along_k) {
+        const int32_t *bounds = p.groups.bounds + args.first_batch + w.matrix;
+        k = bounds[1] - bounds[0];
+        offset[SD_A] += bounds[0] * p.a.unit_stride, offset[SD_B] += bounds[0] * p.b.unit_stride;
+    }
 
     const stages a_tiles = {shared, plane_slots, Planes * plane_slots};
     const stages b_tiles = {shared + M * tile_chunks, plane_slots, Planes * plane_slots};
@@ -161,7 +169,7 @@ __global__ void __launch_bounds__((Warps + AWarps + BWarps) * SD_WARP)
               b_thread = a_thread - AWarps * SD_WARP;
     if (a_thread < 0)
         multiply_operands<M, N, Warps, (Planes > 1)>(
-            args, a_tiles,
+            args, k, a_tiles,
             {args.epilogue, offset + SD_C, w,
              Stored && p.k > 0
                  ? tensor_factors(p.a.tensor_scale, offset[SD_A_TENSOR_SCALE]).rest *
@@ -172,13 +180,13 @@ __global__ void __launch_bounds__((Warps + AWarps + BWarps) * SD_WARP)
         const bool is_a = b_thread < 0;
         load_stored<M, AWarps * SD_WARP>(
             sd_matrix_at(is_a ? &p.a : &p.b, offset + (is_a ? SD_A : SD_B)), is_a ? row : column,
-            is_a ? p.m : p.n, p.k, is_a ? args.a_packed : args.b_packed, is_a ? a_thread : b_thread,
+            is_a ? p.m : p.n, k, is_a ? args.a_packed : args.b_packed, is_a ? a_thread : b_thread,
             is_a ? a_tiles : b_tiles);
     } else if (b_thread < 0)
-        load_operand<M, AWarps * SD_WARP, (Planes > 1)>(p.a, offset + SD_A, row, p.m, p.k,
+        load_operand<M, AWarps * SD_WARP, (Planes > 1)>(p.a, offset + SD_A, row, p.m, k,
                                                         args.a_packed, a_thread, a_tiles);
     else
-        load_operand<N, BWarps * SD_WARP, (Planes > 1)>(p.b, offset + SD_B, column, p.n, p.k,
+        load_operand<N, BWarps * SD_WARP, (Planes > 1)>(p.b, offset + SD_B, column, p.n, k,
                                                         args.b_packed, b_thread, b_tiles);
 }
 

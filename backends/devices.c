@@ -1,4 +1,4 @@
-#include "backends/select.h"
+#include "backends/devices.h"
 
 #include <pthread.h>
 #include <stdio.h>
@@ -121,8 +121,8 @@ static softdot_status add(sd_selection *selection, sd_place place, const sd_caps
     return SOFTDOT_OK;
 }
 
-softdot_status sd_select(const char *name, const char *source, const sd_caps *caps,
-                         sd_selection *selection) {
+softdot_status sd_select_devices(const char *name, const char *source, const sd_caps *caps,
+                                 sd_selection *selection) {
     *selection = (sd_selection){0};
     sd_place place;
     if (strcmp(name, "auto") != 0) {

@@ -1,6 +1,6 @@
 /* Which backends exist, which devices a name stands for, and whose memory a pointer is in. */
-#ifndef SOFTDOT_BACKENDS_SELECT_H
-#define SOFTDOT_BACKENDS_SELECT_H
+#ifndef SOFTDOT_BACKENDS_DEVICES_H
+#define SOFTDOT_BACKENDS_DEVICES_H
 
 #include "backends/backend.h"
 
@@ -19,8 +19,8 @@ typedef struct sd_selection {
 } sd_selection;
 
 /* Opens the devices that `name` stands for. `source` says in errors where the name came from. */
-softdot_status sd_select(const char *name, const char *source, const sd_caps *caps,
-                         sd_selection *selection);
+softdot_status sd_select_devices(const char *name, const char *source, const sd_caps *caps,
+                                 sd_selection *selection);
 void sd_deselect(sd_selection *selection);
 
 /* Device `position` of the whole machine, the host first; false past the last. */

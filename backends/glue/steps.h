@@ -1,0 +1,247 @@
+/* The steps of backends/glue/problem.h, but for the sort. Both backends run this code. Those who
+ * share an item take its columns `first`, first + `apart`, and so on. */
+#ifndef SOFTDOT_BACKENDS_GLUE_STEPS_H
+#define SOFTDOT_BACKENDS_GLUE_STEPS_H
+
+#include "backends/formats.h"
+#include "backends/glue/problem.h"
+#include "backends/softmax/exp_log.h"
+
+typedef struct sd_glue_part {
+    const sd_glue_problem *p;
+    int64_t item, first, apart;
+} sd_glue_part;
+
+#define SD_EACH_COLUMN(c, own, end) for (int64_t c = (own).first; (c) < (end); (c) += (own).apart)
+
+/* ---- Rows ---- */
+
+/* A grid from one row on. */
+SD_INLINE sd_grid sd_from_row(sd_grid grid, int64_t row) {
+    if (grid.data)
+        grid.data += row * grid.row_stride;
+    return grid;
+}
+
+SD_INLINE sd_grid sd_token_row(const sd_glue_problem *p, int view, int64_t token) {
+    int64_t offset[SD_TOKEN_VIEWS];
+    sd_loop_offsets(&p->token_loops, p->routing.first_token + token, SD_TOKEN_VIEWS, offset);
+    sd_grid row = p->of_token[view];
+    if (row.data)
+        row.data += offset[view];
+    return row;
+}
+
+SD_INLINE float sd_get_at(sd_grid row, int64_t column) {
+    return row.data ? sd_load(row.type, row.data + column * row.column_stride, 0) : 0;
+}
+
+SD_INLINE void sd_put_at(sd_grid row, int64_t column, float value) {
+    if (row.data)
+        sd_store(row.type, row.data + column * row.column_stride, 0, value);
+}
+
+SD_INLINE int64_t sd_integer_at(sd_grid row, int64_t column) {
+    return sd_load_integer(row.type, row.data + column * row.column_stride);
+}
+
+/* ---- Routing ---- */
+
+/* The number of groups if the pair is dead. */
+SD_INLINE int sd_group_of(const sd_glue_problem *p, int64_t pair) {
+    const sd_routing *r = &p->routing;
+    const sd_grid choices = sd_token_row(p, SD_OF_CHOICES, pair / r->pairs);
+    if (!r->for_loss) {
+        const int64_t choice = sd_integer_at(choices, pair % r->pairs);
+        return choice >= 0 && choice < r->groups ? (int)choice : r->groups;
+    }
+    bool dead = r->targets > 0;
+    for (int64_t i = 0; i < r->targets; i++)
+        dead &= sd_integer_at(choices, i) == r->ignore_index;
+    return dead;
+}
+
+SD_INLINE bool sd_is_live(const sd_routing *r, int64_t slot) {
+    return slot < r->bounds[r->groups];
+}
+
+SD_INLINE void sd_glue_bounds(const sd_glue_problem *p) {
+    const sd_routing *r = &p->routing;
+    bool bad = false;
+    for (int g = 0; g < r->groups; g++)
+        bad |= sd_integer_at(p->from, g) < (g ? sd_integer_at(p->from, g - 1) : 0) ||
+               sd_integer_at(p->from, g) > r->tokens;
+    r->bounds[0] = 0;
+    for (int g = 0; g < r->groups; g++)
+        r->bounds[g + 1] = bad ? 0 : (int32_t)sd_integer_at(p->from, g);
+    r->bounds[r->groups + 1] = bad;
+}
+
+/* ---- Moving rows ---- */
+
+/* Elements of one type keep their bits. */
+SD_INLINE void sd_move_row(sd_glue_part own, sd_grid to, sd_grid from) {
+    const int bytes = sd_unit_bytes(to.type);
+    const int64_t columns = own.p->columns;
+    if (from.data && to.type != from.type) {
+        SD_EACH_COLUMN (c, own, columns)
+            sd_put_at(to, c, sd_get_at(from, c));
+    } else if (from.data && own.apart == 1 && to.column_stride == bytes &&
+               from.column_stride == bytes) {
+        memcpy(to.data, from.data, (size_t)(columns * bytes));
+    } else {
+        SD_EACH_COLUMN (c, own, columns)
+            for (int byte = 0; byte < bytes; byte++)
+                to.data[c * to.column_stride + byte] =
+                    from.data ? from.data[c * from.column_stride + byte] : (char)0;
+    }
+}
+
+SD_INLINE void sd_glue_move(sd_glue_part own) {
+    const sd_glue_problem *p = own.p;
+    const sd_routing *r = &p->routing;
+    const int64_t slot = p->first_slot + own.item;
+    sd_grid token = sd_token_row(p, SD_OF_ROWS, r->pair_in[slot] / r->pairs);
+    if (p->step == SD_GLUE_SCATTER) {
+        sd_move_row(own, token, sd_from_row(p->from, own.item));
+        return;
+    }
+    token.data = p->clears && !sd_is_live(r, slot) ? NULL : token.data;
+    sd_move_row(own, sd_from_row(p->to, own.item), token);
+}
+
+SD_INLINE void sd_glue_add(sd_glue_part own) {
+    const sd_grid to = sd_from_row(own.p->to, own.item), from = sd_from_row(own.p->from, own.item),
+                  second = sd_from_row(own.p->second, own.item);
+    SD_EACH_COLUMN (c, own, own.p->columns)
+        sd_put_at(to, c, sd_get_at(from, c) + sd_get_at(second, c));
+}
+
+SD_INLINE void sd_glue_fill(sd_glue_part own) {
+    const sd_routing *r = &own.p->routing;
+    const bool bad = r->bounds[r->groups + 1];
+    if (bad || (own.p->clears && !sd_is_live(r, own.item)))
+        SD_EACH_COLUMN (c, own, own.p->columns)
+            sd_put_at(sd_from_row(own.p->to, own.item), c, bad ? sd_float(SD_F32_NAN) : 0);
+}
+
+/* A run of columns waits in registers for all of the token's pairs. */
+SD_INLINE void sd_glue_combine(sd_glue_part own) {
+    enum { RUN = 16 };
+    const sd_glue_problem *p = own.p;
+    const sd_routing *r = &p->routing;
+    const sd_grid y = sd_token_row(p, SD_OF_ROWS, own.item),
+                  weights = sd_token_row(p, SD_OF_WEIGHTS, own.item);
+    for (int64_t start = own.first; start < p->columns; start += RUN * own.apart) {
+        float sum[RUN] = {0};
+        for (int64_t j = 0; j < r->pairs; j++) {
+            const int64_t slot = r->slot_of[own.item * r->pairs + j];
+            if (!sd_is_live(r, slot))
+                continue;
+            const float weight = weights.data ? sd_get_at(weights, j) : 1;
+            const float *row = (const float *)sd_from_row(p->from, slot).data;
+            for (int i = 0; i < RUN; i++)
+                sum[i] += weight * row[sd_min(start + i * own.apart, p->columns - 1)];
+        }
+        for (int i = 0; i < RUN; i++)
+            if (start + i * own.apart < p->columns)
+                sd_put_at(y, start + i * own.apart, sum[i]);
+    }
+}
+
+/* ---- Activations ---- */
+
+#define SD_GPT_OSS_LIMIT 7.0F
+#define SD_GPT_OSS_GAIN 1.702F
+
+typedef struct sd_activated {
+    int64_t gate_at, up_at; /* columns */
+    float value, by_gate, by_up;
+} sd_activated;
+
+SD_INLINE sd_activated sd_activate(const sd_glue_problem *p, const float *row, int64_t column) {
+    const bool oss = p->activation == SOFTDOT_ACTIVATION_GPT_OSS;
+    const int64_t gate_at = oss ? 2 * column : column,
+                  up_at = oss ? 2 * column + 1 : p->columns + column;
+    const bool gate_held = oss && row[gate_at] > SD_GPT_OSS_LIMIT,
+               up_held = oss && fabsf(row[up_at]) > SD_GPT_OSS_LIMIT;
+    const float gate = gate_held ? SD_GPT_OSS_LIMIT : row[gate_at];
+    const float up = (up_held ? copysignf(SD_GPT_OSS_LIMIT, row[up_at]) : row[up_at]) + oss;
+    const float t = oss ? SD_GPT_OSS_GAIN * gate : gate;
+    /* The sigmoids of t and of -t, neither of which cancels. */
+    const float e = (float)sd_weight(-fabsf(t)), high = 1 / (1 + e), low = e * high;
+    const float open = t < 0 ? low : high;
+    const sd_activated a = {gate_at, up_at, gate * open * up,
+                            gate_held ? 0 : up * (open + t * low * high),
+                            up_held ? 0 : gate * open};
+    return a;
+}
+
+SD_INLINE void sd_glue_activate(sd_glue_part own) {
+    const float *row = (const float *)sd_from_row(own.p->from, own.item).data;
+    const sd_grid to = sd_from_row(own.p->to, own.item);
+    if (sd_is_live(&own.p->routing, own.item))
+        SD_EACH_COLUMN (c, own, own.p->columns)
+            sd_put_at(to, c, sd_activate(own.p, row, c).value);
+}
+
+/* Returns the part's share of the gradient of the pair's weight, which is dy times the expert's
+ * output. That output is not computed again: dy has already met the expert's matrix. */
+SD_INLINE double sd_glue_activate_gradient(sd_glue_part own) {
+    const sd_glue_problem *p = own.p;
+    const sd_routing *r = &p->routing;
+    if (!sd_is_live(r, own.item))
+        return 0;
+    const int64_t pair = r->pair_in[own.item];
+    const float weight =
+        sd_get_at(sd_token_row(p, SD_OF_WEIGHTS, pair / r->pairs), pair % r->pairs);
+    const float *row = (const float *)sd_from_row(p->from, own.item).data;
+    const float *upstream = (const float *)sd_from_row(p->second, own.item).data;
+    const sd_grid to = sd_from_row(p->to, own.item),
+                  weighted = sd_from_row(p->weighted_activation, own.item);
+    double sum = 0;
+    SD_EACH_COLUMN (c, own, p->columns) {
+        const sd_activated a = sd_activate(p, row, c);
+        sd_put_at(to, a.gate_at, weight * upstream[c] * a.by_gate);
+        sd_put_at(to, a.up_at, weight * upstream[c] * a.by_up);
+        sd_put_at(weighted, c, weight * a.value);
+        sum += (double)upstream[c] * a.value;
+    }
+    if (p->down_bias.data) {
+        const sd_grid bias = sd_from_row(p->down_bias, sd_group_of(p, pair));
+        SD_EACH_COLUMN (c, own, p->hidden)
+            sum += (double)sd_get_at(sd_from_row(p->dy, own.item), c) * sd_get_at(bias, c);
+    }
+    if (own.first == 0)
+        sd_put_at(sd_from_row(p->slot_weight, own.item), 0, weight);
+    return sum;
+}
+
+/* ---- Any step ---- */
+
+/* If sd_glue_has_sum, what all parts of an item return is added up and goes to sd_end_glue. */
+SD_INLINE double sd_run_glue(sd_glue_part own) {
+    switch (own.p->step) {
+    case SD_GLUE_BOUNDS: own.first == 0 ? sd_glue_bounds(own.p) : (void)0; break;
+    case SD_GLUE_SORT: break;
+    case SD_GLUE_ADD: sd_glue_add(own); break;
+    case SD_GLUE_FILL: sd_glue_fill(own); break;
+    case SD_GLUE_GATHER:
+    case SD_GLUE_SCATTER: sd_glue_move(own); break;
+    case SD_GLUE_ACTIVATE: sd_glue_activate(own); break;
+    case SD_GLUE_ACTIVATE_GRADIENT: return sd_glue_activate_gradient(own);
+    case SD_GLUE_COMBINE: sd_glue_combine(own); break;
+    }
+    return 0;
+}
+
+SD_INLINE bool sd_glue_has_sum(const sd_glue_problem *p) {
+    return p->step == SD_GLUE_ACTIVATE_GRADIENT;
+}
+
+SD_INLINE void sd_end_glue(const sd_glue_problem *p, int64_t item, double sum) {
+    const int64_t pair = p->routing.pair_in[item], pairs = p->routing.pairs;
+    sd_put_at(sd_token_row(p, SD_OF_DWEIGHTS, pair / pairs), pair % pairs, (float)sum);
+}
+
+#endif
