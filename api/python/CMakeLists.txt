@@ -2,7 +2,7 @@ find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 
 # One module for every Python from 3.11 on, with the library inside it.
 add_library(softdot_python MODULE
-    native/arrays.c native/call.c native/contexts.c native/module.c native/request.c native/tensors.c)
+    native/arrays.c native/call.c native/contexts.c native/model_steps.c native/module.c native/request.c native/tensors.c)
 set_target_properties(softdot_python PROPERTIES
     PREFIX "" OUTPUT_NAME _native SUFFIX .abi3.so LINKER_LANGUAGE C)
 target_include_directories(softdot_python PRIVATE ${PROJECT_SOURCE_DIR})

@@ -50,6 +50,7 @@ class Use(NamedTuple):
     ours: Callable
     theirs: Callable
     differentiable: bool = True
+    cut: bool = True  # its rows may lie on different devices
 
 
 def total(x):
@@ -100,6 +101,97 @@ def round_trip(w, x):
     return softdot.quantize(w.math.floor(x * 2) / 2 + (x - x), "mxfp8", "rceil").dequantize()
 
 
+def one_hot(w, scores):
+    """Of each row's largest score."""
+    return scores >= w.math.amax(scores, -1)[..., None]
+
+
+def targets_of(w, scores):
+    """Some are ignored."""
+    return w.math.where(scores[..., 0] > 1, -100, w.math.argmax(scores, -1))
+
+
+def their_loss(w, z, scores):
+    """With smoothing and z-loss."""
+    logsumexp = w.math.log(total(w.math.exp(z)))
+    picked = total(w.math.where(one_hot(w, scores), z - logsumexp, 0))
+    loss = -0.75 * picked - 0.25 * total(z - logsumexp) / z.shape[-1] + 0.125 * logsumexp**2
+    return w.math.where(scores[..., 0] > 1, 0, loss[..., 0])
+
+
+LOSS = {"reduction": "none", "label_smoothing": 0.25, "z_loss": 0.125}
+
+
+def our_log_probs(w, x, bias, scale):
+    options = {"scale": 1 + scale * scale, "softcap": 3.0, "bias": bias, "mask": w.mask}
+    targets = w.math.argmax(w.math.where(w.mask, x, -9), -1)
+    log_probs, entropy = softdot.log_probs(x, targets, entropy=True, **options)
+    return log_probs + 2 * entropy
+
+
+def their_log_probs(w, x, bias, scale):
+    z = 3 * w.math.tanh((1 + scale * scale) * x / 3) + bias
+    weights = w.math.where(w.mask, w.math.exp(z), 0)
+    logs, picked = z - w.math.log(total(weights)), one_hot(w, w.math.where(w.mask, x, -9))
+    return total((w.math.where(picked, 1, 0) - 2 * weights / total(weights)) * logs)[..., 0]
+
+
+def our_linear_loss(w, hidden, weight, bias):
+    targets = targets_of(w, hidden[..., :12])
+    return softdot.linear_cross_entropy(
+        hidden, matrix_of(w, weight), targets, linear_bias=bias, **LOSS
+    )
+
+
+def matrix_of(w, vector):
+    return w.weight_values * vector / 8
+
+
+def their_router(w, x, renormalize):
+    first = one_hot(w, x)
+    second = one_hot(w, w.math.where(first, -9, x))
+    pair = w.math.stack(
+        [total(w.math.where(m, w.math.exp(x), 0))[..., 0] for m in (first, second)], -1
+    )
+    return pair / total(pair if renormalize else w.math.exp(x))
+
+
+def layer_of(w, vector):
+    """Four experts of six units, and their bias."""
+    down = w.expert_values[:, :6].mT * vector[:, None] / 8
+    return down, w.expert_values[:, 0] * vector
+
+
+def our_experts(w, x, scores, vector):
+    down, bias = layer_of(w, vector)
+    indices = w.math.stack([w.math.argmax(x[..., :4], -1), w.math.argmax(x[..., 4:9], -1)], -1)
+    return softdot.experts(x / 8, indices, scores, w.experts, down, down_bias=bias)
+
+
+def their_experts(w, x, scores, vector):
+    down, bias = layer_of(w, vector)
+    shares = (
+        one_hot(w, x[..., :4]) * scores[..., :1]
+        + one_hot(w, x[..., 4:9])[..., :4] * scores[..., 1:]
+    )
+    both = (x[..., None, None, :] / 8 * w.expert_values).sum(-1)
+    gate, up = both[..., :6], both[..., 6:]
+    outputs = ((gate / (1 + w.math.exp(-gate)) * up)[..., None, :] * down).sum(-1) + bias
+    return (shares[..., None] * outputs).sum(-2)
+
+
+def our_groups(w, a, vector):
+    b, bias = w.expert_values * vector, w.expert_values[..., 0] * vector[:12]
+    products = [softdot.scaled_dot(rows, b, bias=bias, offsets=[1, 1, 4, 5]) for rows in a]
+    return w.math.stack(products)
+
+
+def their_groups(w, a, vector):
+    b, bias = w.expert_values * vector, w.expert_values[..., 0] * vector[:12]
+    rows = [a[:, i] @ b[g].mT + bias[g] for i, g in enumerate([0, 2, 2, 2, 3])]
+    return w.math.stack([*rows, 0 * rows[0]], 1)
+
+
 ALL_OPTIONS = SCORES, KEYS, LINES, LINES
 USES = {
     "softmax": Use(
@@ -144,6 +236,43 @@ USES = {
         ((4, 1, 6, 64),),
         lambda w, b: softdot.scaled_dot(w.experts, b),
         lambda w, b: w.expert_values @ b.mT,
+    ),
+    "loss": Use(
+        "loss loss_backward",
+        (SCORES,),
+        lambda w, x: softdot.cross_entropy(x, targets_of(w, x), **LOSS),
+        lambda w, x: their_loss(w, x, x),
+    ),
+    "log_probs": Use(
+        "loss loss_stats loss_backward", (SCORES, KEYS, LINES), our_log_probs, their_log_probs
+    ),
+    "linear_loss": Use(
+        "linear_loss linear_loss_stats linear_loss_backward",
+        (TOKENS, (64,), (12,)),
+        our_linear_loss,
+        lambda w, x, v, bias: their_loss(w, x @ matrix_of(w, v).mT + bias, x[..., :12]),
+    ),
+    "router": Use(
+        "top_k_softmax top_k_softmax_backward",
+        (SCORES,),
+        lambda w, x: (
+            softdot.top_k_softmax(x, 2).weights
+            + softdot.top_k_softmax(x, 2, renormalize=False, log=True).weights
+        ),
+        lambda w, x: their_router(w, x, True) + w.math.log(their_router(w, x, False)),
+    ),
+    "experts": Use(
+        "experts experts_backward", (TOKENS, (4, 6, 2), (64,)), our_experts, their_experts
+    ),
+    "groups": Use(
+        "grouped_dot grouped_dot_backward", (TOKENS, (64,)), our_groups, their_groups, cut=False
+    ),
+    "sample": Use(
+        "sample",
+        (SCORES,),
+        lambda w, x: softdot.sample(x, 7, top_k=1).cutoff,
+        lambda w, x: w.math.amax(x, -1),
+        False,
     ),
     "round_trip": Use(
         "quantize dequantize", (TOKENS,), round_trip, lambda w, x: w.math.floor(x * 2) / 2, False

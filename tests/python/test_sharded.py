@@ -96,6 +96,46 @@ def check_options_over_ranks(rank, device):
         (found[1].sum() + scale.sum()).backward()
 
 
+def check_loss_over_ranks(rank, device):
+    """Against the same calls on the whole vocabulary. The second rank has no classes."""
+    own, targets = slice(*[0, 4, 4, 11][rank : rank + 2]), [10, -100, 3]
+    values = torch.linspace(-9, 9, 11 * 5, device=device).reshape(11, 5).sin()
+    hidden, weight, bias, scale = (
+        t.clone().requires_grad_() for t in (values[:3], values, values[:, 0], 2 + values[:3, :1])
+    )
+    logits, whole, cut = hidden.detach() @ values.T, softdot, softdot.distributed
+    logits.requires_grad_()
+
+    def check(call, leaves, sliced):
+        exact, found = call(whole, slice(None)), call(cut, own)
+        torch.testing.assert_close(found, exact)
+        gradients = (torch.autograd.grad(y.sum(), leaves) for y in (found, exact))
+        for index, a, b in zip(sliced, *gradients, strict=True):
+            torch.testing.assert_close(a[index], b[index])
+
+    options, everything = {"scale": scale, "softcap": 4.0}, slice(None)
+    check(
+        lambda m, s: m.cross_entropy(logits[:, s], targets, bias=bias[s], z_loss=0.1, **options),
+        (logits, bias, scale),
+        ((everything, own), own, everything),
+    )
+    check(
+        lambda m, s: sum(m.log_probs(logits[:, s], targets, entropy=True)),
+        (logits,),
+        ((everything, own),),
+    )
+    for call in (
+        lambda m, s: m.linear_cross_entropy(
+            hidden, weight[s], targets, linear_bias=bias[s], label_smoothing=0.1, **options
+        ),
+        lambda m, s: m.linear_log_probs(hidden, weight[s], targets, linear_bias=bias[s], **options),
+    ):
+        check(call, (hidden, weight, bias, scale), (everything, own, own, everything))
+    x = torch.arange(4.0, device=device)[None, slice(*[0, 2, 2, 4][rank : rank + 2])]
+    smoothed = cut.cross_entropy(x, [3], label_smoothing=0.1, first_class=min(2 * rank, 2))
+    assert smoothed.item() == pytest.approx(0.5901897)
+
+
 def rank_main(rank, folder, device):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     store, timeout = dist.FileStore(f"{folder}/store", 3), datetime.timedelta(seconds=120)
@@ -122,6 +162,7 @@ def rank_main(rank, folder, device):
         y.backward(dy)
         results |= {f"y{case}": y.detach(), f"dx{case}": x.grad, f"dbias{case}": bias.grad}
     check_options_over_ranks(rank, device)
+    check_loss_over_ranks(rank, device)
     pair = dist.new_group([0, 1])
     if rank == 2:
         with pytest.raises(ValueError, match="not in the group"):
@@ -150,3 +191,15 @@ def test_three_uneven_gloo_ranks(device, rng, tmp_path):
         check_softmax(y, logits(x, 0.5, bias, mask), axis, log=log)
         check_backward(dx, y, dy, axis, 0.5, log, mask)
         check_backward(dbias, y, dy, axis, 1, log, mask)
+
+
+def test_the_loss_on_nccl(gpu, tmp_path):
+    dist.init_process_group(
+        "nccl", store=dist.FileStore(f"{tmp_path}/store", 1), rank=0, world_size=1
+    )
+    try:
+        x = torch.arange(4.0, device="cuda")[None]
+        loss = softdot.distributed.cross_entropy(x, [3], label_smoothing=0.1)
+        assert loss.item() == pytest.approx(0.5901897)
+    finally:
+        dist.destroy_process_group()

@@ -382,6 +382,8 @@ def test_transform(device, rng, use, name):
     if name.startswith("jax_mesh"):
         if device != "cpu":
             pytest.skip("a mesh needs several devices")
+        if "sharded" in name and not use.cut:
+            pytest.skip("its rows cannot be cut")
         Jax(device).to(np.zeros(1))
         math, to = jnp, np.asarray
     else:

@@ -2,7 +2,7 @@
 
 enum { DLPACK_CPU = 1, DLPACK_CUDA = 2, DLPACK_PINNED = 3, DLPACK_MANAGED = 13 };
 
-/* All types but the floats come as bytes. */
+/* All types but the numbers come as bytes. */
 static Py_ssize_t item_bytes_of(softdot_dtype dtype) {
     return sd_is_number(dtype) ? sd_unit_bytes(dtype) : 1;
 }
@@ -53,9 +53,11 @@ static bool from_dlpack(const dlpack_tensor *t, softdot_dtype dtype, borrowed *t
 }
 
 bool borrow_dlpack(const dlpack_tensor *t, borrowed *to) {
-    enum { UNSIGNED = 1, FLOAT = 2, BRAIN_FLOAT = 4, BOOLEAN = 6 };
+    enum { SIGNED = 0, UNSIGNED = 1, FLOAT = 2, BRAIN_FLOAT = 4, BOOLEAN = 6 };
     switch (t->type_code << 8 | t->type_bits) {
     case UNSIGNED << 8 | 8: return from_dlpack(t, SOFTDOT_INT8, to);
+    case SIGNED << 8 | 32: return from_dlpack(t, SOFTDOT_I32, to);
+    case SIGNED << 8 | 64: return from_dlpack(t, SOFTDOT_I64, to);
     case FLOAT << 8 | 16: return from_dlpack(t, SOFTDOT_F16, to);
     case FLOAT << 8 | 32: return from_dlpack(t, SOFTDOT_F32, to);
     case FLOAT << 8 | 64: return from_dlpack(t, SOFTDOT_F64, to);

@@ -105,7 +105,9 @@ static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "softdot._nati
 PyMODINIT_FUNC PyInit__native(void) { // NOLINT(bugprone-reserved-identifier)
     PyObject *module = PyModule_Create(&definition);
     if (module && (PyModule_AddStringConstant(module, "version", softdot_version()) != 0 ||
-                   PyModule_AddIntConstant(module, "SWIZZLED", SWIZZLED) != 0))
+                   PyModule_AddIntConstant(module, "SWIZZLED", SWIZZLED) != 0 ||
+                   PyModule_AddIntConstant(module, "LOSS_STATS", SOFTDOT_LOSS_STATS(0)) != 0 ||
+                   PyModule_AddIntConstant(module, "MAX_TOP_K", SOFTDOT_MAX_TOP_K) != 0))
         Py_CLEAR(module);
     return module;
 }

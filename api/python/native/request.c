@@ -1,10 +1,7 @@
 #include "request.h"
 
-#include "backends/failure.h"
+#include "arguments.h"
 #include "contexts.h"
-
-#define ARRAY(name) r->array[ARRAY_##name]
-#define OPTION(name) r->option[OPTION_##name]
 
 const binding *binding_in(const void *bytes, size_t size) {
     const binding *b = bytes;
@@ -13,20 +10,6 @@ const binding *binding_in(const void *bytes, size_t size) {
     for (int i = 0; valid && i < MOST_ARGUMENTS; i++)
         valid = b->option[i] <= OPTION_COUNT && b->array[i] < ARRAY_COUNT;
     return valid ? b : NULL;
-}
-
-/* A number beyond `limit` stays beyond all that the library accepts. */
-static int64_t integer(double value, int64_t limit) {
-    return value > (double)-limit && value < (double)limit ? (int64_t)value
-           : value > 0                                     ? limit
-                                                           : -limit;
-}
-
-/* An array without axes broadcasts like one of a single element. */
-static softdot_tensor *with_axis(softdot_tensor *t) {
-    if (t && t->rank == 0)
-        t->shape[t->rank++] = 1;
-    return t;
 }
 
 static softdot_status call_softmax(const softdot_context *ctx, const request *r) {
@@ -69,9 +52,8 @@ static softdot_tensor or_unset(const softdot_tensor *t) {
     return t ? *t : (softdot_tensor)SOFTDOT_NO_TENSOR;
 }
 
-/* From an operand's three arrays and two options. */
-static softdot_status make_operand(softdot_tensor *const *arrays, const double *options,
-                                   softdot_operand *q) {
+softdot_status make_operand(softdot_tensor *const *arrays, const double *options,
+                            softdot_operand *q) {
     const int64_t format = integer(options[0], INT32_MAX), k = integer(options[1], INT64_MAX);
     *q = (softdot_operand){sizeof *q, or_unset(arrays[0]), or_unset(arrays[1]),
                            format & SWIZZLED ? SOFTDOT_SCALES_SWIZZLED : SOFTDOT_SCALES_PLAIN,
@@ -92,8 +74,6 @@ static softdot_status make_operand(softdot_tensor *const *arrays, const double *
                    "an MXTensor's arrays must be uint8, with k elements in each row of data");
 }
 
-#define MAKE_OPERAND(name) make_operand(&ARRAY(name), &OPTION(name##_format), &(name))
-
 static softdot_status call_conversion(const softdot_context *ctx, const request *r) {
     softdot_operand q;
     SD_TRY(MAKE_OPERAND(q));
@@ -112,11 +92,11 @@ static softdot_status call_dot(const softdot_context *ctx, const request *r) {
     SD_TRY(MAKE_OPERAND(a));
     SD_TRY(MAKE_OPERAND(b));
     const softdot_scaled_dot_options o = {sizeof o, integer(OPTION(precision), INT32_MAX),
-                                          with_axis(ARRAY(bias))};
-    return r->call == CALL_scaled_dot
-               ? softdot_scaled_dot(ctx, &a, &b, ARRAY(c), &o, &r->exec)
-               : softdot_scaled_dot_backward(ctx, &a, &b, ARRAY(dc), ARRAY(da), ARRAY(db), NULL, &o,
-                                             &r->exec);
+                                          with_axis(ARRAY(bias)), OPTION(reproducible) != 0,
+                                          ARRAY(offsets)};
+    return ARRAY(c) ? softdot_scaled_dot(ctx, &a, &b, ARRAY(c), &o, &r->exec)
+                    : softdot_scaled_dot_backward(ctx, &a, &b, ARRAY(dc), ARRAY(da), ARRAY(db),
+                                                  ARRAY(dbias), &o, &r->exec);
 }
 
 static softdot_status call(const request *r) {
@@ -126,7 +106,20 @@ static softdot_status call(const request *r) {
     case CALL_quantize:
     case CALL_dequantize: return call_conversion(ctx, r);
     case CALL_scaled_dot:
-    case CALL_scaled_dot_backward: return call_dot(ctx, r);
+    case CALL_scaled_dot_backward:
+    case CALL_grouped_dot:
+    case CALL_grouped_dot_backward: return call_dot(ctx, r);
+    case CALL_loss:
+    case CALL_loss_stats:
+    case CALL_loss_backward:
+    case CALL_linear_loss:
+    case CALL_linear_loss_stats:
+    case CALL_linear_loss_backward: return call_loss(ctx, r);
+    case CALL_sample: return call_sample(ctx, r);
+    case CALL_top_k_softmax:
+    case CALL_top_k_softmax_backward: return call_top_k(ctx, r);
+    case CALL_experts:
+    case CALL_experts_backward: return call_experts(ctx, r);
     default: return call_softmax(ctx, r);
     }
 }

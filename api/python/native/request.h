@@ -10,12 +10,18 @@
 #define CALLS(X)                                                                                   \
     X(softmax) X(softmax_backward) X(logsumexp) X(logsumexp_backward)                              \
     X(softmax_stats) X(softmax_finish) X(softmax_backward_stats) X(softmax_backward_finish)        \
-    X(quantize) X(dequantize) X(scaled_dot) X(scaled_dot_backward)
+    X(quantize) X(dequantize) X(scaled_dot) X(scaled_dot_backward)                                 \
+    X(grouped_dot) X(grouped_dot_backward) X(experts) X(experts_backward)                          \
+    X(loss) X(loss_stats) X(loss_backward) X(linear_loss) X(linear_loss_stats)                     \
+    X(linear_loss_backward) X(sample) X(top_k_softmax) X(top_k_softmax_backward)
 
 /* An operand's format is its dtype, plus SWIZZLED if its scales are; it is 0 for floats. */
 #define OPTIONS(X)                                                                                 \
     X(axis) X(log) X(scale) X(softcap) X(causal) X(window) X(zero_empty) X(reproducible)           \
     X(rounding) X(precision)                                                                       \
+    X(ignore_index) X(losses) X(with_entropy) X(label_smoothing) X(z_loss) X(first_class)          \
+    X(seed_low) X(seed_high) X(step_low) X(step_high) X(temperature) X(top_k) X(top_p) X(min_p)    \
+    X(whole_row) X(activation)                                                                     \
     X(q_format) X(q_k) X(a_format) X(a_k) X(b_format) X(b_k)
 
 /* Each operand is three neighbours, and its two options are neighbours too. */
@@ -24,7 +30,10 @@
     X(logsumexp) X(dlogsumexp) X(max) X(sum)                                                       \
     X(q) X(q_scales) X(q_tensor_scale) X(given_tensor_scale)                                       \
     X(a) X(a_scales) X(a_tensor_scale) X(b) X(b_scales) X(b_tensor_scale)                          \
-    X(c) X(da) X(db) X(dc)
+    X(c) X(da) X(db) X(dc) X(dbias) X(offsets)                                                     \
+    X(targets) X(stats) X(out) X(dout) X(entropy) X(dentropy) X(linear_bias) X(dlinear_bias)       \
+    X(seeds) X(steps) X(temperatures) X(top_ks) X(top_ps) X(min_ps) X(streams) X(tokens) X(cutoff) \
+    X(indices) X(weights) X(dweights) X(gate_up_bias) X(dgate_up_bias) X(down_bias) X(ddown_bias)
 /* clang-format on */
 
 #define CALL_NUMBER(name) CALL_##name,
@@ -36,7 +45,7 @@ enum { ARRAYS(ARRAY_NUMBER) ARRAY_COUNT };
 
 #define SWIZZLED 0x100
 #define ON_HOST (-1)
-#define MOST_ARGUMENTS 14 /* options, or arrays, of one call */
+#define MOST_ARGUMENTS 18 /* options, or arrays, of one call */
 
 /* Says which option or array each of a caller's arguments is. Outputs follow inputs. An option with
  * the number OPTION_COUNT is the caller's own, and is not read. */

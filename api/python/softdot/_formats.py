@@ -26,7 +26,8 @@ GGUF, NVFP4 = CODES["e2m1_gguf"], CODES["nvfp4"]
 
 # The codes of the dtypes that arrays have, by NumPy's names. Quantised data travels as bytes.
 FLOATS = {t.name.replace("f", "float"): t.code for t in DTYPES.values() if t.kind == "FLOAT"}
-ARRAY_TYPES = FLOATS | {"bool": CODES["bool"], "uint8": CODES["int8"]}
+INTEGERS = {t.name.replace("i", "int"): t.code for t in DTYPES.values() if t.kind == "INTEGER"}
+ARRAY_TYPES = FLOATS | INTEGERS | {"bool": CODES["bool"], "uint8": CODES["int8"]}
 FLOAT_NAMES = {
     spelling: name
     for name in FLOATS

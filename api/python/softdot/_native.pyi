@@ -2,6 +2,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 version: str
+LOSS_STATS: int  # the numbers in a row's statistics, beside one for each target
+MAX_TOP_K: int
 SWIZZLED: int
 
 def bind(call: str, options: tuple[str, ...], arrays: tuple[str, ...], inputs: int, /) -> bytes:

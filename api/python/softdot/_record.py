@@ -5,7 +5,7 @@ absent. They line up at their last axes, as in broadcasting. The options are a n
 values, which a compiler treats as constants. `xp` is the arrays' Framework.
 """
 
-from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -37,6 +37,7 @@ class Axes(NamedTuple):
 class Cut(NamedTuple):
     start: Array
     extent: int  # of all pieces together
+    arrays: Collection[str]  # those that have the axis, and do not broadcast along it
 
 
 @dataclass(frozen=True)
@@ -57,8 +58,8 @@ class Rules:
 
 @dataclass(eq=False)
 class Op:
-    name: str  # of the C function, without softdot_
-    inputs: tuple[str, ...]  # these names, and those of the options, are in native/request.h
+    name: str  # this, and the names of the arrays and options, are in native/request.h
+    inputs: tuple[str, ...]
     outputs: tuple[str, ...]
     options: type[Any]
     # Makes the outputs with xp.empty and xp.empty_like, for any inputs: C then finds what is wrong.
@@ -66,6 +67,10 @@ class Op:
     axes: Callable[[Options], Axes]
     # From the inputs that vmap maps, those that must then have its axis too. The rest broadcast.
     mapped: Callable[[Collection[str]], Collection[str]]
+    # Inputs that all tokens share, such as weights. They do not line up with the others. If one is
+    # mapped, or a result is a sum over the tokens, vmap makes a call for each of its steps.
+    shared: Collection[str] = ()
+    sums_tokens: Callable[[Options], bool] = lambda options: False
     differentiable: Collection[str] = ()  # a derivative for any other input raises
     rules: Rules | None = None
     # In place of rules: the operation in the framework's own arithmetic, for it to differentiate.
@@ -116,17 +121,25 @@ def ordered(names: Sequence[str], arrays: Named) -> Arrays:
     return tuple(map(arrays.get, names))
 
 
+def bits_of(names: Iterable[str], chosen: Collection[str]) -> int:
+    return sum(1 << bit for bit, name in enumerate(names) if name in chosen)
+
+
 def call_mapped(
     xp: "Framework", op: Op, arrays: Arrays, mapped: Sequence[int | None], options: Options
 ) -> Arrays:
-    """The rule for vmap: one call, in which the mapped axis is the first of every output."""
+    """The rule for vmap: the mapped axis is the first of every output."""
     moved = {
         name: xp.to_front(x, axis)
         for name, x, axis in zip(op.inputs, arrays, mapped, strict=True)
         if axis is not None
     }
     inputs, size = named(op.inputs, arrays), next(iter(moved.values())).shape[0]
-    rank = max(x.ndim - (name in moved) for name, x in inputs.items())
+    if op.sums_tokens(options) or any(name in op.shared for name in moved):
+        steps = [inputs | {name: x[i] for name, x in moved.items()} for i in range(size)]
+        each = [xp.call(op, ordered(op.inputs, step), options) for step in steps]
+        return tuple(None if y[0] is None else xp.math.stack(y) for y in zip(*each, strict=True))
+    rank = max(x.ndim - (name in moved) for name, x in inputs.items() if name not in op.shared)
     for name in {*moved, *op.mapped(moved)} & inputs.keys():
         x = moved[name] if name in moved else inputs[name][None]
         x = x[(slice(None), *[None] * (rank + 1 - x.ndim))]

@@ -1,8 +1,8 @@
-"""Softmax of rows that are sharded over a torch.distributed group, with autograd.
+"""Softmax and the loss of rows that are sharded over a torch.distributed group, with autograd.
 
 Every rank of the group makes the same calls, on its own slice of each row. Slices may differ in
-length, and be empty. A rank sends two numbers a row going forward, and one going backward. The
-gradient of a `scale` that is a tensor takes one more.
+length, and be empty. Going forward, a rank sends two numbers a row for a softmax, and seven for a
+loss. There is no forward mode and no second derivative.
 """
 
 from typing import Any
@@ -12,18 +12,33 @@ import torch.distributed as dist
 from torch import Tensor
 
 from softdot._frameworks.torch import framework as _xp
-from softdot._ops import logits, slices
+from softdot._ops import linear_loss, logits, loss, slices
 from softdot._ops.logits import EmptyRows, Options
 from softdot._ops.softmax import SOFTMAX, input_gradients
-from softdot._record import Arrays, Named, as_gradient, named, ordered
+from softdot._record import Arrays, Named, Op, as_gradient, named, ordered
 
-__all__ = ["log_softmax", "softmax"]
+__all__ = [
+    "cross_entropy",
+    "linear_cross_entropy",
+    "linear_log_probs",
+    "log_probs",
+    "log_softmax",
+    "softmax",
+]
 
 
 def _gather(own: Tensor, axis: int, group: Any) -> Tensor:
     parts = [torch.empty_like(own) for _ in range(dist.get_world_size(group))]
     dist.all_gather(parts, own, group=group)
     return torch.cat(parts, axis)
+
+
+def _rank_in(group: Any) -> int:
+    # Outside the group a collective would do nothing, and leave the statistics unwritten.
+    rank = dist.get_rank(group)
+    if rank < 0:
+        raise ValueError("this process is not in the group")
+    return rank
 
 
 class _FirstOrder(torch.autograd.Function):
@@ -86,9 +101,7 @@ def _run(
     log: bool,
     dtype: object,
 ) -> Tensor:
-    # Outside the group a collective would do nothing, and leave the statistics unwritten.
-    if dist.get_rank(group) < 0:
-        raise ValueError("this process is not in the group")
+    _rank_in(group)
     x = _xp.take_floats(x, "x", None, _xp.float64)
     number, line_scale = logits.read_scale(_xp, scale, x, False)
     own = _xp.dtype(dtype) if dtype is not None else _xp.wide(x.dtype) if _xp.autocasts(x) else None
@@ -135,3 +148,132 @@ def log_softmax(
 ) -> Tensor:
     """The logarithm of `softmax`, with the same arguments."""
     return _run(x, axis, dim, group, scale, softcap, bias, mask, sink, empty_rows, True, dtype)
+
+
+# ---- The loss ----
+
+
+class _Loss(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, group: Any, op: Op, o: loss.Options, *arrays: Tensor | None) -> Arrays:
+        inputs = named(op.inputs, arrays)
+        own = (loss if op is loss.LOSS else linear_loss).STATS.call(_xp, inputs, o)["stats"]
+        inputs["stats"] = _gather(own[None], 0, group)
+        ctx.save_for_backward(*inputs.values())
+        ctx.set_materialize_grads(False)
+        needs = zip(op.inputs, ctx.needs_input_grad[3:], strict=True)
+        wanted = {n: (inputs[n].shape, inputs[n].dtype) for n, needed in needs if needed}
+        for name in wanted.keys() - op.differentiable:
+            raise RuntimeError(op.refusal(name))
+        ctx.call = group, op, o, wanted, tuple(inputs)
+        return ordered(op.outputs, op.call(_xp, inputs, o))
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor | None) -> Arrays:
+        group, op, o, wanted, names = ctx.call
+        saved, given = named(names, ctx.saved_tensors), named(op.outputs, gradients)
+        # Each rank finds its share of these, which is rounded only once all are added.
+        summed = ["line_scale"] if op is loss.LOSS else ["line_scale", "x"]
+        own = o if op is loss.LOSS else o._replace(dtype=torch.float32)
+        with torch.no_grad():
+            found = op.rules.gradient(_xp, saved, given, own, wanted)
+            for name in filter(wanted.__contains__, summed):
+                found[name] = found[name].contiguous()
+                dist.all_reduce(found[name], group=group)
+            found = {name: as_gradient(_xp, found[name], kind) for name, kind in wanted.items()}
+        if torch.is_grad_enabled():
+            sources = *saved.values(), *given.values()
+            found = {name: _FirstOrder.apply(g, *sources) for name, g in found.items()}
+        return None, None, None, *ordered(op.inputs, found)
+
+
+def _run_loss(
+    x: Tensor, weight: Any, targets: Tensor, group: Any, first_class: int | None, keywords: Any
+) -> Any:
+    rank, linear_bias = _rank_in(group), keywords.pop("linear_bias", None)
+    given = loss.Settings(**keywords)
+    if weight is None:
+        x = _xp.take_floats(x, "logits", None, _xp.float64)
+        arrays, o, shape = loss.read(_xp, x, "logits", targets, given)
+        op, arrays["x"], classes = loss.LOSS, x, x.shape[-1]
+    else:
+        _, arrays, o, shape = linear_loss.read(x, weight, linear_bias, targets, given)
+        op, classes = linear_loss.LOSS, len(weight)
+    if first_class is None:
+        sizes = _gather(torch.tensor([classes], device=arrays["x"].device), 0, group)
+        first_class = int(sizes[:rank].sum())
+    if first_class < 0:
+        raise ValueError(f"first_class is {first_class}, but must not be negative")
+    own = o._replace(first_class=first_class)
+    results = named(op.outputs, _Loss.apply(group, op, own, *ordered(op.inputs, arrays)))
+    return loss.finish(_xp, results, arrays["targets"], shape, given)
+
+
+def _keywords(model: Any, given: dict[str, Any]) -> dict[str, Any]:
+    """With the defaults of the call on whole rows."""
+    for name in given.keys() - model.__kwdefaults__:
+        raise TypeError(f"{model.__name__}() got an unexpected keyword argument {name!r}")
+    return dict(model.__kwdefaults__ | given)
+
+
+def cross_entropy(
+    logits: Tensor,
+    targets: Tensor,
+    *,
+    group: Any = None,
+    first_class: int | None = None,
+    **options: Any,
+) -> Tensor:
+    """`softdot.cross_entropy` of whole rows, of which this rank has a slice of the logits.
+
+    Every rank passes the same targets and `scale`, and gets the same loss. The slices lie in the
+    order of the ranks. `first_class` says where this one starts, which spares the ranks an exchange
+    of their lengths and a wait for the device.
+    """
+    keywords = _keywords(loss.cross_entropy, options)
+    result: Tensor = _run_loss(logits, None, targets, group, first_class, keywords)
+    return result
+
+
+def log_probs(
+    logits: Tensor,
+    targets: Tensor,
+    *,
+    group: Any = None,
+    first_class: int | None = None,
+    **options: Any,
+) -> Any:
+    """`softdot.log_probs`, with slices as in `cross_entropy`."""
+    return _run_loss(logits, None, targets, group, first_class, _keywords(loss.log_probs, options))
+
+
+def linear_cross_entropy(
+    hidden: Tensor,
+    weight: Any,
+    targets: Tensor,
+    *,
+    group: Any = None,
+    first_class: int | None = None,
+    **options: Any,
+) -> Tensor:
+    """`softdot.linear_cross_entropy`, where this rank has some rows of the weight.
+
+    Every rank passes the same `hidden`, and gets its whole gradient.
+    """
+    keywords = _keywords(linear_loss.linear_cross_entropy, options)
+    result: Tensor = _run_loss(hidden, weight, targets, group, first_class, keywords)
+    return result
+
+
+def linear_log_probs(
+    hidden: Tensor,
+    weight: Any,
+    targets: Tensor,
+    *,
+    group: Any = None,
+    first_class: int | None = None,
+    **options: Any,
+) -> Any:
+    """`softdot.linear_log_probs`, with slices as in `linear_cross_entropy`."""
+    keywords = _keywords(linear_loss.linear_log_probs, options)
+    return _run_loss(hidden, weight, targets, group, first_class, keywords)

@@ -24,6 +24,12 @@ def first_item(x: object) -> object:
     return (first_item(x[0]) if x else False) if isinstance(x, (list, tuple)) else x
 
 
+def all_integers(x: object) -> bool:
+    if isinstance(x, (list, tuple)):
+        return all(all_integers(item) for item in x)
+    return isinstance(x, (int, np.integer))
+
+
 def not_an_array(x: object, name: str) -> TypeError:
     return TypeError(
         f"{name} is a {type(x).__name__}, but must be a NumPy, PyTorch, JAX or CuPy array"
@@ -40,10 +46,12 @@ class Framework(ABC):
     math: Any  # a module with NumPy's exp, tanh, where, isinf, zeros_like and broadcast_to
     float32: DType
     float64: DType
+    int32: DType
     uint8: DType
     bool_: DType
     floats: Any  # a container of the four float dtypes
     takes_numpy = False
+    compiles_options = False  # each new value of an option costs a compilation
 
     def register(self, *classes: type) -> None:
         FRAMEWORKS.append(self)
@@ -94,6 +102,10 @@ class Framework(ABC):
         """The type in which one of floats is computed."""
         return dtype if dtype == self.float64 else self.float32
 
+    def index_dtype(self) -> DType:
+        """That of the library's own argmax."""
+        return self.own_dtype("int64")
+
     def autocasts(self, x: Array) -> bool:
         """Whether the library's own softmax would now widen x."""
         return False
@@ -115,6 +127,17 @@ class Framework(ABC):
     def varies(self, number: float) -> bool:
         """Whether a compiler has made this number an input of its graph."""
         return False
+
+    def is_symbol(self, x: object) -> bool:
+        """Whether a compiler has put this in place of a number."""
+        return False
+
+    def is_mapping(self) -> bool:
+        """Whether vmap may be under way."""
+        return False
+
+    def detach(self, x: Array) -> Array:
+        return x
 
     @abstractmethod
     def arange(self, beside: Array, count: int) -> Array: ...
@@ -167,3 +190,14 @@ class Framework(ABC):
         if array.dtype not in self.floats:
             raise not_a_float(array.dtype, name)
         return array
+
+    def take_integers(self, x: object, name: str, beside: Array) -> Array:
+        """As int32 or int64."""
+        if is_literal(x) and not all_integers(x):
+            raise TypeError(f"{name} must hold integers")
+        array = self.take(x, name, beside, self.index_dtype())
+        if array.dtype == self.int32 or array.dtype == self.index_dtype():
+            return array
+        if not str(array.dtype).removeprefix("torch.").startswith(("int", "uint")):
+            raise TypeError(f"{name} has dtype {array.dtype}, but must hold integers")
+        return self.cast(array, self.index_dtype())

@@ -52,7 +52,7 @@ class Jax(NumPyTypes, Framework):
     name = "JAX"
     array = jax.Array
     math = jnp
-    takes_numpy = True
+    takes_numpy = compiles_options = True
 
     def call(self, op: Op, arrays: Arrays, options: Options, out: Arrays | None = None) -> Arrays:
         if out:
@@ -82,6 +82,12 @@ class Jax(NumPyTypes, Framework):
         if not placed or not beside.committed:
             return x
         return jax.device_put(x, jax_sharding.replicated(beside.sharding))
+
+    def is_mapping(self) -> bool:
+        return True
+
+    def detach(self, x: Array) -> Array:
+        return jax.lax.stop_gradient(x)
 
     def arange(self, beside: Array, count: int) -> Array:
         return jnp.arange(count)
@@ -168,13 +174,15 @@ def with_tangents(
         )
         return list(pair[0]), list(pair[1])
     results = primitive.bind(*operands, op=op, inputs=inputs, options=options)
+    zeros = [ad.Zero(jax.typeof(y).to_tangent_aval()) for y in results]
     if not moving:
-        return results, [ad.Zero(jax.typeof(y).to_tangent_aval()) for y in results]
+        return results, zeros
     assert op.rules
     rules, outputs = op.rules, ordered(op.outputs, named(names, results))
     saved = op.saved(ordered(op.inputs, arrays), outputs, options, moving)
     # The two rules run later, so they may keep types and names, but no array.
-    kept, result_types = tuple(saved), named(names, [jax.typeof(y) for y in results])
+    floats = [jax.typeof(y) if y.dtype in framework.floats else None for y in results]
+    kept, result_types = tuple(saved), named(names, floats)
     moving_types = {name: jax.typeof(t) for name, t in moving.items()}
 
     def forward(saved: Sequence[Array], tangents: Sequence[Array]) -> list[Array]:
@@ -187,9 +195,8 @@ def with_tangents(
 
     def backward(saved: Sequence[Array], gradients: Sequence[Array]) -> list[Array]:
         kinds = {name: (own.shape, own.dtype) for name, own in moving_types.items()}
-        found = rules.gradient(
-            framework, named(kept, saved), named(names, gradients), options, kinds
-        )
+        given = named(tuple(result_types), gradients)
+        found = rules.gradient(framework, named(kept, saved), given, options, kinds)
         return [
             jax_sharding.shard_as(as_gradient(framework, found[name], kinds[name]), own)
             if name in found
@@ -198,7 +205,10 @@ def with_tangents(
         ]
 
     types = [own.to_tangent_aval() for own in result_types.values()]
-    return results, linear_call(forward, backward, types, saved.values(), moving.values())
+    found = iter(linear_call(forward, backward, types, saved.values(), moving.values()))
+    return results, [
+        next(found) if n in result_types else z for n, z in zip(names, zeros, strict=True)
+    ]
 
 
 def register() -> None:

@@ -133,7 +133,9 @@ def in_pieces(
         def run_piece(*piece: Array) -> list[Array]:
             places = {
                 label: Cut(
-                    jax.lax.axis_index(over) * (extents[label] // counts[label]), extents[label]
+                    jax.lax.axis_index(over) * (extents[label] // counts[label]),
+                    extents[label],
+                    [name for name in names if label in labels[name]],
                 )
                 for label, over in cuts.items()
             }

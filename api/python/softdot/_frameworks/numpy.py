@@ -27,6 +27,7 @@ class NumPyTypes:
     """For the libraries that use NumPy's dtypes."""
 
     float32, float64, uint8, bool_ = map(np.dtype, ("float32", "float64", "uint8", "bool"))
+    int32 = np.dtype("int32")
     floats = FLOAT_TYPES
 
     def code(self, dtype: DType) -> int:
@@ -58,7 +59,8 @@ class NumPy(NumPyTypes, Eager):
         return np.empty_like(x, dtype, "K", False)
 
     def constant(self, beside: Array, value: object, dtype: DType) -> Array:
-        return np.asarray(value).astype(dtype, casting="same_kind")
+        values = np.asarray(value)  # an empty list becomes floats
+        return values.astype(dtype, casting="same_kind" if values.size else "unsafe")
 
     def arange(self, beside: Array, count: int) -> Array:
         return np.arange(count)

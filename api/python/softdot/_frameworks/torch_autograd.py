@@ -85,6 +85,10 @@ def tangents_of(arrays: Arrays) -> Arrays:
     return tuple(None if x is None else forward_ad.unpack_dual(x, level=0).tangent for x in arrays)
 
 
+def is_float(y: Any) -> bool:
+    return y is not None and y.is_floating_point()
+
+
 def differentiate(
     xp: Framework, op: Op, arrays: Arrays, options: Options, run: Callable[[Arrays], Arrays]
 ) -> Arrays:
@@ -116,7 +120,7 @@ def differentiate(
         return results
     found = op.rules.tangent(xp, op.saved(primals, results, options, moving), moving, options)
     tangents: Arrays = tuple(
-        None if y is None else as_tangent(xp, found[name], y).contiguous()
+        as_tangent(xp, found[name], y).contiguous() if is_float(y) else None
         for name, y in zip(op.outputs, results, strict=True)
     )
     # With both modes at once, the tangents' gradient goes through `results`. The gradient's own
@@ -124,4 +128,4 @@ def differentiate(
     if wanted:
         return run_and_attach(arrays, tangents)
     pairs = zip(results, tangents, strict=True)
-    return tuple(None if y is None else torch._make_dual(y, t, 0) for y, t in pairs)
+    return tuple(y if t is None else torch._make_dual(y, t, 0) for y, t in pairs)

@@ -24,6 +24,7 @@ class TorchEager(Eager):
     array = torch.Tensor
     math = torch
     float32, float64, uint8, bool_ = torch.float32, torch.float64, torch.uint8, torch.bool
+    int32 = torch.int32
     floats = tuple(getattr(torch, name) for name in FLOATS)
 
     def export(self, x: Array) -> Exported:
@@ -51,6 +52,9 @@ class TorchEager(Eager):
             return given
         return getattr(torch, given if isinstance(given, str) else np.dtype(given).name, None)
 
+    def index_dtype(self) -> DType:
+        return torch.int64
+
     def autocasts(self, x: Array) -> bool:
         return bool(x.is_cuda) and torch.is_autocast_enabled()
 
@@ -64,7 +68,9 @@ class TorchEager(Eager):
         # torch.full would make a compiler's symbol a constant again.
         if self.varies(value):
             return torch.ones((), dtype=dtype, device=device) * value
-        return torch.full((), float(value), dtype=dtype, device=device)
+        return torch.full(
+            (), float(value) if dtype.is_floating_point else int(value), dtype=dtype, device=device
+        )
 
     def follow(self, x: Array, beside: Array) -> Array:
         return x.to(beside.device) if x.ndim == 0 and x.is_cpu else x
@@ -72,7 +78,16 @@ class TorchEager(Eager):
     def varies(self, number: float) -> bool:
         if is_dynamo_compiling():
             return bool(torch.ops.softdot.empty_unless_symbol(number).shape[0])
-        return isinstance(number, (torch.SymFloat, torch.SymInt))
+        return self.is_symbol(number)
+
+    def is_symbol(self, x: object) -> bool:
+        return isinstance(x, (torch.SymFloat, torch.SymInt))
+
+    def is_mapping(self) -> bool:
+        return torch._C._are_functorch_transforms_active()
+
+    def detach(self, x: Array) -> Array:
+        return x.detach()
 
     def arange(self, beside: Array, count: int) -> Array:
         return torch.arange(count, device=beside.device)

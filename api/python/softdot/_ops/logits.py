@@ -11,7 +11,7 @@ from softdot._frameworks.base import Framework, first_item
 from softdot._record import Array, Axes, Cut, Named
 
 EmptyRows = Literal["nan", "zero"]
-INF = float("inf")
+INF, NAN = float("inf"), float("nan")
 
 
 class DefaultScale(float):
@@ -43,6 +43,12 @@ def axis_or_dim(axis: Any, dim: Any) -> Any:
     return axis if dim is None else dim
 
 
+def read_softcap(softcap: Any) -> float:
+    if softcap is not None and not isinstance(softcap, (float, int, numbers.Real, np.ndarray)):
+        raise TypeError(f"softcap is a {type(softcap).__name__}, but must be a number")
+    return 0.0 if softcap is None else float(softcap)
+
+
 def read_options(
     x: Array,
     axis: int,
@@ -66,12 +72,10 @@ def read_options(
         window = window if isinstance(window, int) else operator.index(window)
         if window < 1:
             raise ValueError(f"window is {window}, but must be at least 1, or None for no window")
-    if softcap is not None and not isinstance(softcap, (float, int, numbers.Real, np.ndarray)):
-        raise TypeError(f"softcap is a {type(softcap).__name__}, but must be a number")
     return Options(
         axis,
         scale,
-        0.0 if softcap is None else float(softcap),
+        0.0 if softcap is None else read_softcap(softcap),
         bool(causal),
         window or 0,
         empty_rows != "nan" and choose("empty_rows", empty_rows, {"nan": False, "zero": True}),
@@ -162,7 +166,7 @@ def kept(xp: Framework, x: Array, mask: Array, o: Options, cut: Cut | None = Non
     if not o.causal:
         return mask
     queries, keys = x.shape[-2:]
-    start, all_queries = cut or (0, queries)
+    start, all_queries = cut[:2] if cut else (0, queries)
     own_key = xp.arange(x, queries)[:, None] + (start + keys - all_queries)
     behind = own_key - xp.arange(x, keys)
     seen = (behind >= 0) & (behind < min(o.window, 2**31 - 1)) if o.window else behind >= 0

@@ -7,6 +7,7 @@ from softdot._formats import Shape, choose
 from softdot._frameworks import framework_for
 from softdot._frameworks.base import BY_TYPE, Framework, not_a_float
 from softdot._native import SWIZZLED
+from softdot._ops import grouped_dot
 from softdot._record import Array, Arrays, Axes, Kind, Named, Op, Rules
 from softdot._tensor import MXTensor
 
@@ -24,6 +25,7 @@ class Options(NamedTuple):
     b_k: int
     dtype: Any  # of the result
     summed: int  # of a gradient: bit i is set if it is summed over batch axis i from the end
+    reproducible: bool
 
 
 def scaled_dot(
@@ -31,6 +33,8 @@ def scaled_dot(
     b: MXTensor[A] | A,
     *,
     bias: A | None = None,
+    offsets: A | None = None,
+    reproducible: bool = False,
     precision: Literal["exact", "fast"] = "exact",
     dtype: object = None,
     out: A | None = None,
@@ -40,11 +44,14 @@ def scaled_dot(
     Each operand is an MXTensor, or float32, float16 or bfloat16. As in matmul, one of shape [K]
     leaves its axis out of the result. The result is float32 unless `dtype` or `out` asks for 16
     bits. "exact" rounds no operand and sums in float32; "fast" allows a relative error of 5e-4
-    where that is faster.
+    where that is faster. With `reproducible`, a row's bits do not depend on the other rows.
+
+    With integer `offsets` [G] the product is grouped: rows offsets[g - 1] to offsets[g] of a [T, K]
+    meet b[g] of [G, N, K] and bias[g] of [G, N]. Rows after the last offset are 0.
     """
     left, a_format, a_k = parts_of(a)
     right, b_format, b_k = parts_of(b)
-    xp = framework_for(left[0], right[0], bias, out)
+    xp = framework_for(left[0], right[0], bias, offsets, out)
     if type(left[0]) is not type(right[0]) or type(left[0]) not in BY_TYPE:
         left = read_operand(xp, left, a_format, "a", right[0])
         right = read_operand(xp, right, b_format, "b", left[0])
@@ -55,9 +62,13 @@ def scaled_dot(
     added = None if bias is None else xp.take_floats(bias, "bias", left[0], xp.float32)
     choice = 0 if precision == "exact" else choose("precision", precision, PRECISIONS)
     own = xp.float32 if dtype is None and out is None else xp.result_dtype(dtype, out)
-    o = Options(choice, a_format, a_k, b_format, b_k, own, 0)
+    o = Options(choice, a_format, a_k, b_format, b_k, own, 0, bool(reproducible))
     c: A
-    if left[0].ndim == 1 or right[0].ndim == 1:
+    if offsets is not None:
+        arrays = (*left, *right, added, xp.take_integers(offsets, "offsets", left[0]))
+        grouped = grouped_dot.Options(*o[1:6], o.reproducible)
+        c = xp.call(grouped_dot.GROUPED, arrays, grouped, None if out is None else (out,))[0]
+    elif left[0].ndim == 1 or right[0].ndim == 1:
         c = of_vectors(xp, left, right, added, o, out)
     else:
         c = xp.call(DOT, (*left, *right, added), o, None if out is None else (out,))[0]
@@ -75,6 +86,13 @@ def read_operand(xp: Framework, parts: Arrays, format: int, name: str, beside: A
     if format:
         return xp.own(parts[0], name), *parts[1:]
     return xp.take(parts[0], name, beside, xp.float32), None, None
+
+
+def read_weights(xp: Framework, parts: Arrays, format: int, name: str, beside: Array) -> Arrays:
+    parts = read_operand(xp, parts, format, name, beside)
+    if not format and parts[0].dtype not in xp.floats:
+        raise not_a_float(parts[0].dtype, name)
+    return parts
 
 
 def of_vectors(xp: Framework, a: Arrays, b: Arrays, bias: Array, o: Options, out: Array) -> Array:
@@ -130,9 +148,8 @@ def other_operand(arrays: Named, side: str) -> Named:
 
 def with_floats(arrays: Named, o: Options, side: str, x: Array) -> tuple[Named, Options]:
     """The same operands, but with x as the one on that side."""
-    return other_operand(arrays, side) | {side: x}, o._replace(
-        **{f"{side}_format": 0, f"{side}_k": 0}
-    )
+    floats = o._replace(a_format=0, a_k=0) if side == "a" else o._replace(b_format=0, b_k=0)
+    return other_operand(arrays, side) | {side: x}, floats
 
 
 def operand_gradient(

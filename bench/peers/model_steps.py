@@ -1,0 +1,177 @@
+"""The loss, the sampler, the router and experts, each beside what a PyTorch user would write.
+
+Run it as `python -m bench.peers.model_steps`. Each listed problem is followed by random neighbours,
+whose sizes are within a quarter of its own.
+"""
+
+import argparse
+import itertools
+import random
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+import softdot
+
+from .timing import race
+
+BF16 = torch.bfloat16
+
+
+class Pair(NamedTuple):
+    peer: str
+    ours: Callable[[], Any]
+    theirs: Callable[[], Any]
+    tolerance: float | None  # of the relative difference; None if the two compute different things
+
+
+def with_gradients(loss: Callable[..., Tensor], *leaves: Tensor) -> Callable[[], Tensor]:
+    for x in leaves:
+        x.requires_grad_()
+    return lambda: torch.autograd.grad(loss(*leaves), leaves)[0]
+
+
+def loss(dtype: torch.dtype, rows: int, classes: int) -> Pair:
+    x, targets = torch.randn(rows, classes, dtype=dtype), torch.randint(classes, (rows,))
+    return Pair(
+        "cross_entropy",
+        with_gradients(lambda x: softdot.cross_entropy(x, targets), x),
+        with_gradients(lambda x: functional.cross_entropy(x, targets), x),
+        2e-2,
+    )
+
+
+def linear_loss(dtype: torch.dtype, ignored: float, rows: int, k: int, classes: int) -> Pair:
+    hidden, weight = (
+        torch.randn(rows, k, dtype=dtype),
+        torch.randn(classes, k, dtype=dtype) / k**0.5,
+    )
+    targets = torch.randint(classes, (rows,)).masked_fill(torch.rand(rows) < ignored, -100)
+    return Pair(
+        "linear and cross_entropy",
+        with_gradients(lambda h, w: softdot.linear_cross_entropy(h, w, targets), hidden, weight),
+        with_gradients(
+            lambda h, w: functional.cross_entropy((h @ w.T).float(), targets), hidden, weight
+        ),
+        2e-2,
+    )
+
+
+def sample(
+    dtype: torch.dtype, kind: str, top_k: int, top_p: float, rows: int, classes: int
+) -> Pair:
+    x = 3 * torch.randn(rows, classes)
+    x = {"normal": x, "tied": x.round().clamp(max=4), "equal": 0 * x}[kind].to(dtype)
+    return Pair(
+        "our softmax",
+        lambda: softdot.sample(x, 1, top_k=top_k, top_p=top_p),
+        lambda: softdot.softmax(x),
+        None,
+    )
+
+
+def router(rows: int, experts: int) -> Pair:
+    x = torch.randn(rows, experts)
+    return Pair(
+        "topk and softmax",
+        lambda: softdot.top_k_softmax(x, 8).weights,
+        lambda: x.topk(8).values.softmax(-1),
+        1e-6,
+    )
+
+
+def experts(count: int, top: int, tokens: int, hidden: int, inner: int) -> Pair:
+    """The calls take turns at several routings, so that the weights leave the caches."""
+    shapes = (2 * inner, hidden), (hidden, inner)
+    ours: list[Any] = [
+        softdot.quantize(torch.randn(count, *s, dtype=BF16) / s[1] ** 0.5, "mxfp4") for s in shapes
+    ]
+    gate_up, down = (q.dequantize(BF16) for q in ours)
+    x = torch.randn(tokens, hidden, dtype=BF16)
+    routings = [softdot.top_k_softmax(torch.randn(tokens, count), top) for _ in range(16)]
+    our_turns, their_turns = itertools.cycle(routings), itertools.cycle(routings)
+
+    def layer() -> Tensor:
+        weights, indices = next(our_turns)
+        y: Tensor = softdot.experts(x, indices, weights, *ours)
+        return y
+
+    def loop() -> Tensor:
+        (weights, indices), y = next(their_turns), torch.zeros_like(x)
+        for e in indices.unique().tolist():
+            rows, places = torch.where(indices == e)
+            gate, up = functional.linear(x[rows], gate_up[e]).chunk(2, -1)
+            own = functional.linear(functional.silu(gate) * up, down[e])
+            y.index_add_(0, rows, (own * weights[rows, places, None]).to(BF16))
+        return y
+
+    return Pair("a loop over bf16 experts", layer, loop, 2e-2)
+
+
+# A function, its arguments that stay, and its sizes.
+Problem = tuple[Callable[..., Pair], tuple[Any, ...], tuple[int, ...]]
+FILTERS = (0, 1.0), (0, 0.9), (50, 0.9)
+
+
+def suites(gpu: bool) -> dict[str, list[Problem]]:
+    floats = (BF16,) if gpu else (torch.float32, BF16)
+    logits = [(8192, 32768), (8192, 128256), (4096, 262144)] if gpu else [(256, 49152)]
+    product = (8192, 4096, 128256) if gpu else (1024, 576, 49152)
+    return {
+        "loss": [(loss, (t,), shape) for t in floats for shape in [*logits, (4096, 10)]],
+        "linear_loss": [(linear_loss, (floats[0], share), product) for share in (0, 0.75)],
+        "sample": [
+            *(
+                (sample, (torch.float32, "normal", *f), (n, 151936))
+                for n in (1, 16)
+                for f in FILTERS
+            ),
+            (sample, (BF16, "normal", 50, 0.9), (1, 151936)),
+            *((sample, (torch.float32, kind, 50, 0.9), (1, 151936)) for kind in ("tied", "equal")),
+        ],
+        "router": [(router, (), (rows, 128)) for rows in (1, 8192)],
+        "experts": [(experts, (32, 4), (tokens, 2048, 768)) for tokens in (1, 128)],
+    }
+
+
+def report(problem: Problem, device: str, repeats: int) -> None:
+    function, kept, sizes = problem
+    pair = function(*kept, *sizes)
+    words = " ".join(str(word).removeprefix("torch.") for word in (function.__name__, *kept))
+    name = f"{words} {'x'.join(map(str, sizes))}"
+    ours, theirs = pair.ours(), pair.theirs()
+    if pair.tolerance is not None:
+        difference = (ours.double() - theirs.double()).norm() / theirs.double().norm()
+        if not difference <= pair.tolerance:
+            raise SystemExit(f"{name} differs from its peer by {difference:.3g}")
+    own, other = race([pair.ours, pair.theirs], device, repeats)
+    print(f"{name:52} {own * 1e6:10.1f} µs {other / own:6.2f}  {pair.peer}", flush=True)
+
+
+def main() -> None:
+    device = "cuda" if torch.cuda.is_available() and len(softdot.devices()) > 1 else "cpu"
+    known = suites(device == "cuda")
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("suites", nargs="*", help=f"of {', '.join(known)}; default all")
+    parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--neighbours", type=int, default=2)
+    parser.add_argument("--repeats", type=int, default=7)
+    args = parser.parse_args()
+    for name in set(args.suites) - set(known):
+        parser.error(f"there is no suite {name}")
+    rng = random.Random(args.seed)
+    torch.manual_seed(args.seed)
+    torch.set_default_device(device if device == "cuda" else None)
+    print(f"{device}, seed {args.seed}: our time, and the peer's over ours")
+    for function, kept, sizes in (p for name in args.suites or known for p in known[name]):
+        report((function, kept, sizes), device, args.repeats)
+        for _ in range(args.neighbours):
+            near = tuple(round(n * rng.uniform(0.75, 1.25)) for n in sizes)
+            report((function, kept, near), device, args.repeats)
+
+
+if __name__ == "__main__":
+    main()
