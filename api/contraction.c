@@ -43,7 +43,9 @@ static void fold_into_depth(walk *w, int axis) {
     const int64_t along_axis[] = {c->floats.stride[axis],
                                   batch_stride(w, &c->operand.elements, axis),
                                   batch_stride(w, &c->operand.scales, axis)};
-    bool follows = !c->operand.swizzled && batch_stride(w, &c->operand.tensor_scale, axis) == 0;
+    bool follows = !c->operand.swizzled && c->operand.blocks.row_shift == 0 &&
+                   c->operand.tensor_scale.stride[w->rows] == 0 &&
+                   batch_stride(w, &c->operand.tensor_scale, axis) == 0;
     for (int v = 0; v < 3 && depth > 1; v++)
         follows &= along_axis[v] == depth * *along_depth[v];
     for (int v = 0; v < 3 && follows && depth == 1; v++)
@@ -74,7 +76,7 @@ static softdot_dtype panel_type_of(const walk *w) {
     if (w->extent[w->depth] == 0)
         return SOFTDOT_NONE;
     if (sd_is_quantized(type))
-        return c->operand.tensor_scale.data ? SOFTDOT_F32 : SOFTDOT_BF16;
+        return c->operand.tensor_scale.data || type == SOFTDOT_FP8 ? SOFTDOT_F32 : SOFTDOT_BF16;
     if (c->operand.scales.data)
         return SOFTDOT_F32;
     return w->extent[w->depth] > 1 && c->operand.elements.stride[w->rows] == 0 ? type

@@ -55,9 +55,9 @@ static softdot_status check_shapes(const grouped *g) {
         if (sd_is_present(right[i]))
             SD_TRY(check_shape(right[i], "[G, N, K]", 3, (int64_t[]){groups, n, k}));
     }
-    if (g->a.swizzled)
+    if (g->a.swizzled || g->a.blocks.row_shift > 0)
         return sd_fail(SOFTDOT_ERROR_ARGUMENT,
-                       "a.scales are swizzled, but with options.offsets must be plain");
+                       "a's rows share their scales, but with options.offsets each needs its own");
     return sd_is_present(&g->gradient[DBIAS])
                ? check_shape(&g->gradient[DBIAS], "[G, N]", 2, (int64_t[]){groups, n})
                : SOFTDOT_OK;

@@ -36,6 +36,40 @@ static softdot_status check_swizzled_scales(const sd_view *elements, const sd_vi
     return sd_check_same_shape(scales, &tiles);
 }
 
+static softdot_status check_block(int64_t extent, int64_t least, const char *name,
+                                  const char *field, uint8_t *shift) {
+    for (*shift = 0; least << *shift <= SD_BAND_ROWS; ++*shift)
+        if (extent == least << *shift)
+            return SOFTDOT_OK;
+    *shift = SD_WHOLE_AXIS;
+    return extent == 0 ? SOFTDOT_OK
+                       : sd_fail(SOFTDOT_ERROR_ARGUMENT,
+                                 "%s.%s is %" PRId64 ", but must be a power of two from %d to 128, "
+                                 "or 0 for the whole axis",
+                                 name, field, extent, (int)least);
+}
+
+static softdot_status check_fp8_scales(const softdot_operand *o, sd_operand_names names,
+                                       sd_checked_operand *to) {
+    sd_blocks *blocks = &to->blocks;
+    SD_TRY(check_block(o->block_rows, 1, names.operand, "block_rows", &blocks->row_shift));
+    SD_TRY(check_block(o->block_columns, SOFTDOT_MX_BLOCK, names.operand, "block_columns",
+                       &blocks->column_shift));
+    if (to->swizzled)
+        return sd_fail(SOFTDOT_ERROR_ARGUMENT, "%s is swizzled, but those of fp8 must be plain",
+                       names.scales);
+    SD_TRY(sd_check_view(&o->scales, names.scales, SD_FLOAT_TYPES | SD_TYPE(SOFTDOT_E8M0),
+                         to->scales));
+    blocks->scale_type = (uint8_t)to->scales->dtype;
+    sd_view grid = *to->elements;
+    grid.name = "its blocks";
+    int64_t *last = &grid.shape[grid.rank - 1];
+    *last = sd_ceil_div(*last, (int64_t)SOFTDOT_MX_BLOCK << blocks->column_shift);
+    if (grid.rank > 1)
+        last[-1] = sd_ceil_div(last[-1], INT64_C(1) << blocks->row_shift);
+    return sd_check_same_shape(to->scales, &grid);
+}
+
 static softdot_status check_scales(const softdot_operand *o, const char *name,
                                    const sd_checked_operand *to) {
     const sd_view *elements = to->elements;
@@ -75,15 +109,14 @@ static softdot_status check_tensor_scale(const softdot_tensor *t, const char *na
         view->shape[d] = own < 0 ? 1 : given.shape[own];
         view->stride[d] = own < 0 ? 0 : given.stride[own];
         fits &=
-            view->shape[d] == 1 || (d < elements->rank - 2 && view->shape[d] == elements->shape[d]);
+            view->shape[d] == 1 || (d < elements->rank - 1 && view->shape[d] == elements->shape[d]);
     }
     view->rank = elements->rank;
     if (fits)
         return SOFTDOT_OK;
     return sd_fail(SOFTDOT_ERROR_ARGUMENT,
-                   "%s has shape %s, but must be one number, or [..., 1, 1] with batch axes that "
-                   "broadcast to those of %s, %s",
-                   name, sd_list_text(given.rank, given.shape).text, elements->name,
+                   "%s has shape %s, but must broadcast to [..., rows, 1] of %s, %s", name,
+                   sd_list_text(given.rank, given.shape).text, elements->name,
                    sd_list_text(elements->rank, elements->shape).text);
 }
 
@@ -105,7 +138,12 @@ softdot_status sd_check_operand(const softdot_operand *operand, sd_operand_names
                        ", but must be SOFTDOT_SCALES_PLAIN or SOFTDOT_SCALES_SWIZZLED",
                        names.operand, o.scale_layout);
     checked->swizzled = o.scale_layout == SOFTDOT_SCALES_SWIZZLED;
-    SD_TRY(check_scales(&o, names.scales, checked));
+    checked->blocks = (sd_blocks){0};
+    if (o.elements.dtype != SOFTDOT_FP8 && (o.block_rows || o.block_columns))
+        return sd_fail(SOFTDOT_ERROR_ARGUMENT, "%s has a block size, but %s is %s, and not fp8",
+                       names.operand, names.elements, sd_dtype_name(o.elements.dtype));
+    SD_TRY(o.elements.dtype == SOFTDOT_FP8 ? check_fp8_scales(&o, names, checked)
+                                           : check_scales(&o, names.scales, checked));
     return check_tensor_scale(&o.tensor_scale, names.tensor_scale, checked->elements,
                               checked->tensor_scale);
 }
@@ -123,6 +161,8 @@ sd_matrix sd_matrix_of(const sd_checked_operand *operand) {
         .scale_row_stride = last > 0 ? scales->stride[last - 1] : 0,
         .scale_stride = scales->shape[last] == 1 ? 1 : scales->stride[last],
         .swizzled = operand->swizzled,
+        .blocks = operand->blocks,
         .tensor_scale = (float *)operand->tensor_scale->data,
+        .tensor_scale_stride = last > 0 ? operand->tensor_scale->stride[last - 1] : 0,
     };
 }

@@ -16,6 +16,7 @@ typedef struct sd_operand_names {
 typedef struct sd_checked_operand {
     sd_view *elements, *scales, *tensor_scale;
     bool swizzled;
+    sd_blocks blocks;
 } sd_checked_operand;
 
 softdot_status sd_check_operand(const softdot_operand *operand, sd_operand_names names,

@@ -5,7 +5,8 @@
 #include "api/problems.h"
 #include "backends/loops.h"
 
-static void reduce(const sd_view *plain, const sd_checked_operand *q, sd_convert_problem *p) {
+static void reduce(const sd_view *plain, const sd_checked_operand *q, bool by_blocks,
+                   sd_convert_problem *p) {
     const int last = plain->rank - 1;
     p->matrix_rows = last > 0 ? plain->shape[last - 1] : 1;
     p->plain = plain->data;
@@ -13,29 +14,39 @@ static void reduce(const sd_view *plain, const sd_checked_operand *q, sd_convert
     p->k = plain->shape[last];
     p->plain_stride = p->k > 1 ? plain->stride[last] : sd_unit_bytes(plain->dtype);
     p->q = sd_matrix_of(q);
+    p->q.tensor_scale_stride = 0; /* the loops have it */
+    p->plain_row_stride = last > 0 ? plain->stride[last - 1] : 0;
     for (int d = 0; d < last; d++) {
-        const bool counted = q->swizzled && d == last - 1;
-        const int64_t stride[SD_MAX_VIEWS] = {[SD_PLAIN] = plain->stride[d],
-                                              [SD_ELEMENTS] = q->elements->stride[d],
-                                              [SD_SCALES] = counted ? 0 : q->scales->stride[d],
+        const bool counted = d == last - 1 && (by_blocks || sd_rows_share_scales(&p->q));
+        const int64_t rows =
+            counted && by_blocks ? sd_min(sd_block_rows(&p->q), plain->shape[d]) : 1;
+        const int64_t stride[SD_MAX_VIEWS] = {[SD_PLAIN] = plain->stride[d] * rows,
+                                              [SD_ELEMENTS] = q->elements->stride[d] * rows,
+                                              [SD_SCALES] =
+                                                  counted && !by_blocks ? 0 : q->scales->stride[d],
                                               [SD_TENSOR_SCALE] = q->tensor_scale->stride[d],
-                                              [SD_ROW] = counted};
-        sd_add_loop(&p->rows, plain->shape[d], stride);
+                                              [SD_ROW] = counted ? rows : 0};
+        sd_add_loop(&p->rows, by_blocks ? q->scales->shape[d] : plain->shape[d], stride);
     }
     sd_finish_loops(&p->rows);
 }
 
 static softdot_status check_options(const softdot_quantize_options *o,
                                     const sd_checked_operand *q) {
-    if (o->rounding != SOFTDOT_ROUNDING_FLOOR && o->rounding != SOFTDOT_ROUNDING_RCEIL)
+    const softdot_dtype dtype = q->elements->dtype;
+    if (o->rounding < SOFTDOT_ROUNDING_FLOOR || o->rounding > SOFTDOT_ROUNDING_EVEN)
         return sd_fail(SOFTDOT_ERROR_ARGUMENT,
-                       "options.rounding is %" PRId32
-                       ", but must be SOFTDOT_ROUNDING_FLOOR or SOFTDOT_ROUNDING_RCEIL",
+                       "options.rounding is %" PRId32 ", but must be a softdot_rounding",
                        o->rounding);
-    if (o->rounding == SOFTDOT_ROUNDING_RCEIL && q->elements->dtype == SOFTDOT_NVFP4)
-        return sd_fail(
-            SOFTDOT_ERROR_ARGUMENT,
-            "options.rounding is rceil, but the scales of nvfp4 always round to nearest");
+    if (o->rounding != SOFTDOT_ROUNDING_FLOOR && (dtype == SOFTDOT_NVFP4 || dtype == SOFTDOT_FP8))
+        return sd_fail(SOFTDOT_ERROR_ARGUMENT,
+                       "options.rounding is %s, but the scales of %s always round to nearest",
+                       o->rounding == SOFTDOT_ROUNDING_EVEN ? "even" : "rceil",
+                       sd_dtype_name(dtype));
+    if (dtype == SOFTDOT_FP8 && q->scales->dtype != SOFTDOT_F32)
+        return sd_fail(SOFTDOT_ERROR_DTYPE,
+                       "q.scales.dtype is %s, but quantising to fp8 writes f32",
+                       sd_dtype_name(q->scales->dtype));
     if (o->keep_tensor_scale && q->elements->count && !q->tensor_scale->count)
         return sd_fail(SOFTDOT_ERROR_ARGUMENT,
                        "options.keep_tensor_scale is set, but q.tensor_scale is not");
@@ -47,7 +58,7 @@ softdot_status softdot_quantize(const softdot_context *ctx, const softdot_tensor
                                 const softdot_exec *exec) {
     sd_enter(__func__);
     sd_view views[4], *plain = &views[3];
-    sd_checked_operand to = {&views[0], &views[1], &views[2], false};
+    sd_checked_operand to = {&views[0], &views[1], .tensor_scale = &views[2]};
     SD_TRY(sd_check_view(x, "x", SD_FLOAT_TYPES, plain));
     SD_TRY(sd_check_operand(q, SD_OPERAND_NAMES("q"), SD_QUANTIZED_TYPES, &to));
     SD_TRY(sd_check_same_shape(to.elements, plain));
@@ -56,8 +67,8 @@ softdot_status softdot_quantize(const softdot_context *ctx, const softdot_tensor
                           "options", "SOFTDOT_QUANTIZE_OPTIONS_INIT"));
     SD_TRY(check_options(&o, &to));
 
-    sd_problem problem = {SD_QUANTIZE, .convert = {.rceil = o.rounding == SOFTDOT_ROUNDING_RCEIL}};
-    reduce(plain, &to, &problem.convert);
+    sd_problem problem = {SD_QUANTIZE, .convert = {.rounding = (softdot_rounding)o.rounding}};
+    reduce(plain, &to, to.elements->dtype == SOFTDOT_FP8, &problem.convert);
     sd_loops measured;
     const bool measures = to.tensor_scale->count && !o.keep_tensor_scale;
     if (measures) {
@@ -74,7 +85,7 @@ softdot_status softdot_quantize(const softdot_context *ctx, const softdot_tensor
 
 void sd_make_dequantize(const sd_checked_operand *q, const sd_view *x, sd_problem *problem) {
     *problem = (sd_problem){SD_DEQUANTIZE, .convert = {0}};
-    reduce(x, q, &problem->convert);
+    reduce(x, q, false, &problem->convert);
 }
 
 softdot_status softdot_dequantize(const softdot_context *ctx, const softdot_operand *q,
@@ -83,7 +94,7 @@ softdot_status softdot_dequantize(const softdot_context *ctx, const softdot_oper
                                   const softdot_exec *exec) {
     sd_enter(__func__);
     sd_view views[4], *plain = &views[0];
-    sd_checked_operand from = {&views[1], &views[2], &views[3], false};
+    sd_checked_operand from = {&views[1], &views[2], .tensor_scale = &views[3]};
     SD_TRY(sd_check_operand(q, SD_OPERAND_NAMES("q"), SD_OPERAND_TYPES, &from));
     SD_TRY(sd_check_view(x, "x", SD_FLOAT_TYPES, plain));
     SD_TRY(sd_check_same_shape(plain, from.elements));

@@ -43,8 +43,9 @@ static void fold_batch_into_rows(sd_dot_problem *p) {
     sd_loops *batch = &p->batch;
     const int last = batch->rank - 1;
     int64_t *stride = batch->stride[last];
-    if (batch->extent[last] == 1 || p->a.swizzled || stride[SD_A_TENSOR_SCALE] != 0 ||
-        stride[SD_B] != 0 || stride[SD_B_SCALES] != 0 || stride[SD_B_TENSOR_SCALE] != 0)
+    if (batch->extent[last] == 1 || sd_rows_share_scales(&p->a) || p->a.tensor_scale_stride != 0 ||
+        stride[SD_A_TENSOR_SCALE] != 0 || stride[SD_B] != 0 || stride[SD_B_SCALES] != 0 ||
+        stride[SD_B_TENSOR_SCALE] != 0)
         return;
     const int views[] = {SD_C, SD_C_BIAS, SD_A, SD_A_SCALES};
     int64_t *const row_stride[] = {&p->out.c.row_stride, &p->out.bias.row_stride, &p->a.row_stride,
@@ -106,9 +107,10 @@ softdot_status softdot_scaled_dot(const softdot_context *ctx, const softdot_oper
     if (o.offsets)
         return sd_grouped_dot((sd_call){__func__, ctx, .exec = exec}, a, b, c, &o);
     sd_view views[SD_DOT_VIEWS];
-    sd_checked_operand left = {&views[SD_A], &views[SD_A_SCALES], &views[SD_A_TENSOR_SCALE], false};
-    sd_checked_operand right = {&views[SD_B], &views[SD_B_SCALES], &views[SD_B_TENSOR_SCALE],
-                                false};
+    sd_checked_operand left = {&views[SD_A], &views[SD_A_SCALES],
+                               .tensor_scale = &views[SD_A_TENSOR_SCALE]};
+    sd_checked_operand right = {&views[SD_B], &views[SD_B_SCALES],
+                                .tensor_scale = &views[SD_B_TENSOR_SCALE]};
     SD_TRY(sd_check_operand(a, SD_OPERAND_NAMES("a"), SD_OPERAND_TYPES, &left));
     SD_TRY(sd_check_operand(b, SD_OPERAND_NAMES("b"), SD_OPERAND_TYPES, &right));
     SD_TRY(sd_check_view(c, "c", SD_FLOAT_TYPES, &views[SD_C]));

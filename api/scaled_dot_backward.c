@@ -14,12 +14,12 @@ typedef struct gradients {
 static softdot_status operand_gradient(sd_chain *chain, const gradients *g, int output) {
     const sd_own_operand *other = output == DA ? &g->b : &g->a;
     const int rank = g->views[DC].rank;
-    const sd_contraction c = {sd_with_rank(&g->views[output], rank),
-                              output == DB ? sd_transposed(g->views[DC]) : g->views[DC],
-                              {sd_with_rank(&other->elements, rank),
-                               sd_with_rank(&other->scales, rank),
-                               sd_with_rank(&other->tensor_scale, rank), other->swizzled},
-                              .fast = g->fast};
+    const sd_contraction c = {
+        sd_with_rank(&g->views[output], rank),
+        output == DB ? sd_transposed(g->views[DC]) : g->views[DC],
+        {sd_with_rank(&other->elements, rank), sd_with_rank(&other->scales, rank),
+         sd_with_rank(&other->tensor_scale, rank), other->swizzled, other->blocks},
+        .fast = g->fast};
     return sd_contract(chain, &c);
 }
 

@@ -6,12 +6,12 @@ softdot_status sd_check_own_operand(const softdot_operand *operand, sd_operand_n
                                     sd_own_operand *own) {
     sd_checked_operand parts = sd_parts_of(own);
     SD_TRY(sd_check_operand(operand, names, SD_OPERAND_TYPES, &parts));
-    own->swizzled = parts.swizzled;
+    own->swizzled = parts.swizzled, own->blocks = parts.blocks;
     return SOFTDOT_OK;
 }
 
 sd_own_operand sd_floats_operand(sd_view floats) {
-    return (sd_own_operand){floats, {.rank = floats.rank}, {.rank = floats.rank}, false};
+    return (sd_own_operand){floats, .scales.rank = floats.rank, .tensor_scale.rank = floats.rank};
 }
 
 sd_view sd_with_rank(const sd_view *view, int rank) {
@@ -45,6 +45,8 @@ sd_own_operand sd_operand_rows(sd_own_operand operand, int64_t first, int64_t co
     operand.elements = sd_slice_of(operand.elements, operand.elements.rank - 2, first, count);
     if (operand.scales.data)
         operand.scales.data += sd_scale_row_offset(&whole, first);
+    if (operand.tensor_scale.data)
+        operand.tensor_scale.data += first * whole.tensor_scale_stride;
     return operand;
 }
 

@@ -15,10 +15,11 @@ static inline bool sd_is_present(const sd_view *view) {
 typedef struct sd_own_operand {
     sd_view elements, scales, tensor_scale;
     bool swizzled;
+    sd_blocks blocks;
 } sd_own_operand;
 
 static inline sd_checked_operand sd_parts_of(sd_own_operand *o) {
-    return (sd_checked_operand){&o->elements, &o->scales, &o->tensor_scale, o->swizzled};
+    return (sd_checked_operand){&o->elements, &o->scales, &o->tensor_scale, o->swizzled, o->blocks};
 }
 
 softdot_status sd_check_own_operand(const softdot_operand *operand, sd_operand_names names,

@@ -14,7 +14,8 @@ typedef enum sd_kind {
     SD_KIND_MX,       /* as the OCP standard packs it */
     SD_KIND_UNPACKED, /* an MX element in each byte */
     SD_KIND_GGUF,     /* MX blocks that include their scale */
-    SD_KIND_NVFP4
+    SD_KIND_NVFP4,
+    SD_KIND_FP8 /* whose blocks are a multiple of the table's, with scales of several types */
 } sd_kind;
 
 /* `bits` are those that an element takes in memory, and `element` is the type whose codes it holds.
@@ -40,6 +41,7 @@ typedef enum sd_kind {
     X(arg, E2M1_UNPACKED, "e2m1_unpacked", UNPACKED, 8,   E2M1,   32,   E8M0) \
     X(arg, E2M1_GGUF,     "e2m1_gguf",     GGUF,     4,   E2M1,   32,   NONE) \
     X(arg, NVFP4,         "nvfp4",         NVFP4,    4,   E2M1,   16,   E4M3) \
+    X(arg, FP8,           "fp8",           FP8,      8,   E4M3,   32,   F32) \
     X(arg, I32,           "i32",           INTEGER,  32,  I32,    1,    NONE) \
     X(arg, I64,           "i64",           INTEGER,  64,  I64,    1,    NONE)
 // clang-format on
@@ -57,7 +59,8 @@ typedef enum sd_kind {
 /* The floats that are computed in f32. */
 #define SD_FLOAT_TYPES (SD_TYPES_OF(SD_KIND_FLOAT) & ~SD_TYPE(SOFTDOT_F64))
 #define SD_OTHER_STORAGE_TYPES                                                                     \
-    (SD_TYPES_OF(SD_KIND_UNPACKED) | SD_TYPES_OF(SD_KIND_GGUF) | SD_TYPES_OF(SD_KIND_NVFP4))
+    (SD_TYPES_OF(SD_KIND_UNPACKED) | SD_TYPES_OF(SD_KIND_GGUF) | SD_TYPES_OF(SD_KIND_NVFP4) |      \
+     SD_TYPES_OF(SD_KIND_FP8))
 #define SD_QUANTIZED_TYPES (SD_TYPES_OF(SD_KIND_MX) | SD_OTHER_STORAGE_TYPES)
 
 SD_CONSTEXPR bool sd_is_among(softdot_dtype dtype, unsigned types) {

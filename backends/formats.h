@@ -116,12 +116,15 @@ SD_INLINE float sd_decode(softdot_dtype dtype, uint32_t code) {
 
 /* The scale byte of a block. `amax` is the largest of its values' bits less the sign: comparing
  * bits keeps a NaN, which fmax would drop. */
-SD_INLINE uint32_t sd_block_scale(softdot_dtype dtype, uint32_t amax, bool rceil) {
+SD_INLINE uint32_t sd_block_scale(softdot_dtype dtype, uint32_t amax, softdot_rounding rounding) {
     const sd_format f = sd_mx_format(dtype);
     /* Of the subnormals only those from 2^-127 up can reach a nonzero byte. This gives them an
      * exponent field of 0 and a normalised fraction. */
     const int32_t bits = amax < 1U << 23 ? (int32_t)(2 * amax) - (1 << 23) : (int32_t)amax;
-    const int32_t carry = rceil ? 0x7FFFFF - (int32_t)(sd_bits(f.largest) & 0x7FFFFF) : 0;
+    const int32_t carry = rounding == SOFTDOT_ROUNDING_RCEIL
+                              ? 0x7FFFFF - (int32_t)(sd_bits(f.largest) & 0x7FFFFF)
+                          : rounding == SOFTDOT_ROUNDING_EVEN ? 1 << (22 - f.mantissa)
+                                                              : 0;
     const int32_t byte = (int32_t)(((int64_t)bits + carry) >> 23) - f.emax;
     return amax >= SD_F32_INF ? SD_SCALE_NAN : byte < 0 ? 0 : byte > 254 ? 254 : (uint32_t)byte;
 }
@@ -131,7 +134,7 @@ SD_INLINE int sd_overflow_exponent(softdot_dtype plain) {
     return plain == SOFTDOT_F16 ? 16 : 128;
 }
 
-/* Only under this scale byte, which takes rceil, can a value round up to that power. */
+/* Only under this scale byte, which floor never gives, can a value round up to that power. */
 SD_INLINE uint32_t sd_top_scale(softdot_dtype dtype, softdot_dtype plain) {
     return (uint32_t)(SD_SCALE_ONE + sd_overflow_exponent(plain) - sd_mx_format(dtype).emax);
 }

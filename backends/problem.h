@@ -8,24 +8,30 @@
 #include "backends/scaled_dot/problem.h"
 #include "backends/select/problem.h"
 
-/* SD_ROW has no memory. If the scales are swizzled, its offset is the row's index in its matrix,
+/* SD_ROW has no memory. If rows share their scales, its offset is the row's index in its matrix,
  * and that of SD_SCALES leads to the start of that matrix. */
 enum { SD_PLAIN, SD_ELEMENTS, SD_SCALES, SD_TENSOR_SCALE, SD_ROW, SD_CONVERT_VIEWS };
 
 static_assert(SD_CONVERT_VIEWS <= SD_MAX_VIEWS, "the loops must hold every view");
 
-/* Quantise or dequantise. Rows are the steps of `rows`, so q.row_stride is unused. */
+/* Quantise or dequantise. Rows are the steps of `rows`, so the row strides are unused. But when
+ * quantising to FP8, a step is the first row of a block, and SD_SCALES leads to that row's scales.
+ */
 typedef struct sd_convert_problem {
     char *plain;
     softdot_dtype plain_type;
-    int64_t plain_stride;
+    int64_t plain_stride, plain_row_stride;
     sd_matrix q;
     int64_t k;
     sd_loops rows;
-    bool rceil;
+    softdot_rounding rounding;
     int64_t matrix_rows;
     const sd_loops *measured; /* over the tensor scales that quantising writes, or NULL */
 } sd_convert_problem;
+
+SD_INLINE int64_t sd_fp8_blocks(const sd_convert_problem *p) {
+    return p->rows.count * sd_ceil_div(p->k, sd_block_columns(&p->q));
+}
 
 typedef enum sd_operation {
     SD_SOFTMAX,

@@ -126,7 +126,7 @@ struct sd_select_row;
 typedef struct sd_patch {
     const sd_matrix *matrix;
     int64_t row, rows, k, depth;
-    float tensor_scale; /* of NVFP4 */
+    float tensor_scale; /* of NVFP4, unless its matrix has one for each row */
 } sd_patch;
 
 /* The part of a patch that starts `row` rows and `k` elements into it. */
@@ -254,6 +254,7 @@ typedef struct sd_cpu_kernels {
     /* Quantises the start of `from`, the problem's plain elements or their floats, into a patch of
      * one row. */
     void (*quantize)(const sd_convert_problem *p, const sd_matrix *from, const sd_patch *to);
+    void (*quantize_fp8)(const sd_convert_problem *p, int64_t block);
     /* The bits of the largest finite magnitude among the first `count` of some such rows. */
     uint32_t (*finite_amax)(const sd_matrix *plain, int64_t rows, int64_t count);
 } sd_cpu_kernels;
@@ -269,7 +270,8 @@ void sd_cpu_select_kernels(sd_isa cap, sd_cpu_kernels *kernels);
 #define SD_KERNEL_FILES(X, level) \
     X(long_rows, level) X(short_rows, level) X(gradient, level) X(columns, level) X(panel, level) \
     X(partials, level) X(logits, level) X(reproducible, level) X(moments, level) X(f64, level) \
-    X(sample, level) X(top_k, level) X(pack, level) X(multiply, level) X(stream, level) X(convert, level)
+    X(sample, level) X(top_k, level) X(pack, level) X(multiply, level) X(stream, level) X(convert, level) \
+    X(fp8, level)
 // clang-format on
 #define SD_DECLARE_INSTALL(file, level) void sd_install_##file##_##level(sd_cpu_kernels *kernels);
 

@@ -14,6 +14,8 @@ void sd_stage_output(sd_patch *w, sd_patch_copy *staging) {
     m->scale_row_stride = sd_round_up(sd_scale_count(m->type, w->depth), SD_TILE_COLUMNS);
     m->scale_stride = 1;
     m->swizzled = false;
+    if (m->tensor_scale)
+        m->tensor_scale = (float *)((char *)m->tensor_scale + w->row * m->tensor_scale_stride);
     w->matrix = m;
     w->row = w->k = 0;
 }
@@ -35,11 +37,30 @@ static void fetch_next_band(const sd_matrix *m, int64_t row, int64_t first, int6
     prefetch_bytes((const char *)from + row % SD_BAND_ROWS * count, NEIGHBOURS * count);
 }
 
+static void stage_fp8(const sd_matrix *m, int64_t row, int64_t rows, int64_t first, int64_t count,
+                      sd_patch_copy *staging) {
+    const bool alike = row >> m->blocks.row_shift == (row + rows - 1) >> m->blocks.row_shift;
+    const int64_t within = (INT64_C(1) << m->blocks.column_shift) - 1;
+    staging->matrix.scale_stride = sizeof(float);
+    staging->matrix.scale_row_stride = alike ? 0 : count * (int64_t)sizeof(float);
+    for (int64_t r = 0; r < (alike ? 1 : rows); r++)
+        for (int64_t c = 0; c < count;) {
+            const float factor = sd_fp8_scale_at(m, scale_at(m, row + r, first + c));
+            for (const int64_t end = sd_min(((first + c) | within) + 1 - first, count); c < end;
+                 c++)
+                staging->factors[r * count + c] = factor;
+        }
+}
+
 void sd_stage_input(sd_patch *w, sd_patch_copy *staging) {
     const sd_matrix m = *w->matrix;
     const int64_t row = w->row, first = sd_scale_count(m.type, w->k),
                   count = sd_scale_count(m.type, w->depth);
     sd_stage_output(w, staging);
+    if (m.type == SOFTDOT_FP8) {
+        stage_fp8(&m, row, w->rows, first, count, staging);
+        return;
+    }
     const int64_t pitch = staging->matrix.scale_row_stride;
     for (int64_t r = 0; r < w->rows; r++) {
         uint8_t *to = staging->scales + r * pitch;

@@ -1,5 +1,6 @@
 /* From an operand to the patches that kernels take. A patch whose scales are swizzled, or strided
- * while its elements are read along K, gets a plain copy of them. */
+ * while its elements are read along K, gets a plain copy of them. That of FP8 has a float for
+ * each 32 elements. */
 #ifndef SOFTDOT_CPU_OPERAND_H
 #define SOFTDOT_CPU_OPERAND_H
 
@@ -11,7 +12,10 @@
 /* Where a patch's copy of its scales lives. */
 typedef struct sd_patch_copy {
     sd_matrix matrix;
-    uint8_t scales[SD_PATCH_SCALES];
+    union {
+        uint8_t scales[SD_PATCH_SCALES];
+        float factors[SD_PATCH_SCALES / 2];
+    };
 } sd_patch_copy;
 
 /* A patch on the operand as it lies. */
@@ -31,7 +35,8 @@ void sd_stage_input(sd_patch *w, sd_patch_copy *staging);
 static inline void sd_open_patch(sd_patch *w, const sd_matrix *m, int64_t row, int64_t rows,
                                  int64_t k, int64_t depth, sd_patch_copy *staging) {
     *w = sd_patch_of(m, row, rows, k, depth);
-    if (m->swizzled || (m->scales && m->scale_stride != 1 && !sd_rows_are_adjacent(m)))
+    if (m->swizzled || m->type == SOFTDOT_FP8 ||
+        (m->scales && m->scale_stride != 1 && !sd_rows_are_adjacent(m)))
         sd_stage_input(w, staging);
 }
 

@@ -8,7 +8,7 @@ endif()
 
 softdot_add_objects(softdot_cuda
     backend.c driver.c glue.cu launch.c probe.cu scratch.c survey.c
-    quantize/convert.cu quantize/packed.cu
+    quantize/convert.cu quantize/fp8.cu quantize/packed.cu
     scaled_dot/launch.c scaled_dot/tokens.cu scaled_dot/mma/mma.cu scaled_dot/stream/stream.cu
     scaled_dot/wgmma/wgmma.cu scaled_dot/wgmma/wgmma_small.cu
     scaled_dot/cublas/across.cu scaled_dot/cublas/alpha.cu scaled_dot/cublas/calls.c

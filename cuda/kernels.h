@@ -31,7 +31,7 @@ typedef struct sd_packed_args {
     int64_t stride[SD_SCALES + 1]; /* between rows */
     sd_divisor per_row;            /* chunks */
     uint32_t chunks;
-    bool rceil;
+    softdot_rounding rounding;
 } sd_packed_args;
 
 typedef struct sd_loss_args {
@@ -64,6 +64,7 @@ const void *sd_sample_kernel(void);
 const void *sd_top_k_kernel(void);
 const void *sd_glue_kernel(void);
 const void *sd_quantize_kernel(void);
+const void *sd_quantize_fp8_kernel(void);
 const void *sd_dequantize_kernel(void);
 const void *sd_amax_kernel(void);
 const void *sd_measured_kernel(void);

@@ -47,7 +47,7 @@ static cudaError_t launch_packed(const sd_launch *l, const sd_problem *problem) 
                                  {stride[SD_PLAIN], stride[SD_ELEMENTS], stride[SD_SCALES]},
                                  sd_divisor_of(per_row),
                                  (uint32_t)(per_row * p->rows.count),
-                                 p->rceil};
+                                 p->rounding};
     return sd_start(
         l, sd_packed_kernel(problem->operation == SD_QUANTIZE, p->plain_type, p->q.type), &args);
 }
@@ -69,6 +69,8 @@ cudaError_t sd_launch_convert(const sd_launch *l, const sd_problem *problem,
     if (plan->kernel == SD_CUDA_QUANTIZE_PACKED || plan->kernel == SD_CUDA_DEQUANTIZE_PACKED)
         return launch_packed(l, problem);
     const sd_convert_problem *p = &problem->convert;
+    if (plan->kernel == SD_CUDA_FP8_QUANTIZE)
+        return sd_start(l, sd_quantize_fp8_kernel(), p);
     const sd_matrix plain = {
         .data = p->plain, .type = p->plain_type, .unit_stride = p->plain_stride};
     const sd_convert_args args = {sd_is_packed(&plain, &p->rows, SD_PLAIN),

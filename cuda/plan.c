@@ -56,6 +56,7 @@ const sd_cuda_variant sd_cuda_variants[] = {
     {"dequantize", .kernel = SD_CUDA_DEQUANTIZE},
     {"quantize_packed", .kernel = SD_CUDA_QUANTIZE_PACKED},
     {"dequantize_packed", .kernel = SD_CUDA_DEQUANTIZE_PACKED},
+    {"fp8_quantize", .kernel = SD_CUDA_FP8_QUANTIZE},
     {"dot_mma_16x64", .kernel = SD_CUDA_DOT_MMA_16X64},
     {"dot_mma_64x64", .kernel = SD_CUDA_DOT_MMA_64X64},
     {"dot_mma_128x64", .kernel = SD_CUDA_DOT_MMA_128X64},
@@ -95,6 +96,13 @@ static bool suits_packed(const sd_convert_problem *p) {
 
 static void plan_convert(const sd_problem *problem, sd_cuda_plan *plan) {
     const sd_convert_problem *p = &problem->convert;
+    if (problem->operation == SD_QUANTIZE && p->q.type == SOFTDOT_FP8) {
+        plan->kernel = SD_CUDA_FP8_QUANTIZE;
+        plan->blocks = sd_fp8_blocks(p);
+        plan->threads =
+            p->q.blocks.row_shift + p->q.blocks.column_shift > 2 ? CONVERT_THREADS : SD_WARP;
+        return;
+    }
     const int64_t chunks = p->rows.count * SOFTDOT_MX_SCALES(p->k) * (SOFTDOT_MX_BLOCK / SD_CHUNK);
     const bool packed = suits_packed(p);
     if (problem->operation == SD_QUANTIZE)

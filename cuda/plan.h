@@ -47,6 +47,7 @@ typedef enum sd_cuda_kernel {
     SD_CUDA_DEQUANTIZE,
     SD_CUDA_QUANTIZE_PACKED,
     SD_CUDA_DEQUANTIZE_PACKED,
+    SD_CUDA_FP8_QUANTIZE,
     SD_CUDA_DOT_MMA_16X64, /* mma.sync, for any strides */
     SD_CUDA_DOT_MMA_64X64,
     SD_CUDA_DOT_MMA_128X64,

@@ -39,6 +39,7 @@ struct operand_row {
     SD_DEVICE operand_row(const sd_matrix &matrix, int64_t row) : m(matrix) {
         if (m.scales)
             m.scales += sd_scale_row_offset(&m, row);
+        m.tensor_scale += row * m.tensor_scale_stride / 4;
     }
 
     /* The scale byte of chunk `index`. */
@@ -76,7 +77,37 @@ struct operand_row {
         return c;
     }
 
-    /* Calls put(plane, pairs) for a chunk, with all of its scales but tensor_factors::rest. */
+    /* A chunk of NVFP4, or as E4M3 one of FP8, with all of its scales. Missing elements are 0. */
+    template <softdot_dtype Type>
+    SD_DEVICE void decode_floats(int64_t index, int count, bool packed,
+                                 float (&values)[SD_CHUNK]) const {
+        const chunk<8> c = load<Type>(index, count, packed);
+        const float block = count <= 0 ? 0
+                            : Type == SOFTDOT_NVFP4
+                                ? sd_decode(SOFTDOT_E4M3, scale<Type>(index, count))
+                                : sd_fp8_scale_at(&m, scale_at<Type>(index));
+        const float tensor_scale = sd_tensor_scale_of(&m, 0);
+#pragma unroll
+        for (int i = 0; i < SD_CHUNK; i++)
+            values[i] = i < count ? pack<SOFTDOT_BF16, 2>{{decode_pair<Type>(c, i / 2)}}[i % 2] *
+                                        block * tensor_scale
+                                  : 0;
+    }
+
+    /* Calls put(plane, pairs) for each of the most planes, with float scales. */
+    template <class Put>
+    SD_DEVICE void for_each_float_plane(int64_t index, int count, bool packed, Put put) const {
+        float values[SD_CHUNK];
+        if (m.type == SOFTDOT_FP8)
+            decode_floats<SOFTDOT_E4M3>(index, count, packed, values);
+        else
+            decode_floats<SOFTDOT_NVFP4>(index, count, packed, values);
+#pragma unroll
+        for (int plane = 0; plane < most_planes; plane++)
+            put(plane, take_plane(values));
+    }
+
+    /* The same for any other chunk, with all of its scales but tensor_factors::rest. */
     template <class Put>
     SD_DEVICE void for_each_plane(int64_t index, int count, bool packed, Put put) const {
         with_any_type(m.type, [&](auto type) {

@@ -6,7 +6,7 @@ add_executable(softdot-tests
     experts/groups.c experts/layer.c
     loss/case.c loss/expected.c loss/linear.c loss/logits.c
     select/model.c select/sample.c select/top_k.c
-    mx/conversion.c mx/gradients.c mx/operand.c mx/product.c mx/quantize.c mx/scaled_dot.c
+    mx/conversion.c mx/fp8.c mx/gradients.c mx/operand.c mx/product.c mx/quantize.c mx/scaled_dot.c
     mx/storage.c
     softmax/check.c softmax/expected.c softmax/large.c softmax/logits.c softmax/masks.c softmax/random.c
     softmax/reproducible.c softmax/shapes.c softmax/slices.c softmax/thresholds.c softmax/values.c)
@@ -51,7 +51,7 @@ endfunction()
 
 set(options softmax_logits softmax_masks softmax_slices softmax_reproducible storage storage_products)
 set(operations softmax_values softmax_shapes softmax_thresholds quantize scaled_dot dot_gradients
-    loss linear_loss sample top_k groups experts properties ${options})
+    fp8 loss linear_loss sample top_k groups experts properties ${options})
 
 set(levels portable avx2 avx512)
 if(TARGET softdot_cpu_neon)

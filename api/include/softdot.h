@@ -143,7 +143,8 @@ typedef enum softdot_dtype {
     SOFTDOT_NVFP4 = 17,     /* packed as E2M1, with an E4M3 scale for each 16 elements */
     /* Indices. */
     SOFTDOT_I32 = 18,
-    SOFTDOT_I64 = 19
+    SOFTDOT_I64 = 19,
+    SOFTDOT_FP8 = 20 /* E4M3, with a float scale for each block of rows and columns */
 } softdot_dtype;
 
 #define SOFTDOT_MAX_RANK 8
@@ -364,7 +365,8 @@ typedef enum softdot_scale_layout {
 } softdot_scale_layout;
 
 /* A tensor [..., rows, K] whose value at k is elements[..., k] * scales[..., k / 32], or for NVFP4
- * elements[..., k] * scales[..., k / 16] * tensor_scale.
+ * elements[..., k] * scales[..., k / 16] * tensor_scale. FP8 has a scale for each block of its
+ * matrices, as the checkpoints of DeepSeek and Qwen do.
  *
  * F32, F16 and BF16 elements may leave `scales` as SOFTDOT_OPERAND_INIT set it. E2M1_GGUF must, and
  * its K is a multiple of 32. All other types need scales. The views take any strides, so a matrix
@@ -373,10 +375,13 @@ typedef enum softdot_scale_layout {
 typedef struct softdot_operand {
     size_t size;
     softdot_tensor elements;
-    softdot_tensor scales; /* E8M0, or E4M3 for NVFP4 */
+    softdot_tensor scales; /* E8M0; E4M3 for NVFP4; also F32, F16 or BF16 for FP8 */
     int64_t scale_layout;  /* a softdot_scale_layout; default plain */
-    /* For NVFP4 only, and 1 if it is not set. F32: one number, or [..., 1, 1] for a batch. */
+    /* For NVFP4 only, and 1 if it is not set. F32 that broadcasts to [..., rows, 1]. */
     softdot_tensor tensor_scale;
+    /* For FP8 only: the elements that share a scale, where 0 means the whole axis. Otherwise rows
+     * are a power of two up to 128, and columns 32, 64 or 128. Blocks at the edges may be short. */
+    int64_t block_rows, block_columns;
 } softdot_operand;
 
 /* A view that is not set. */
@@ -389,7 +394,7 @@ typedef struct softdot_operand {
 #define SOFTDOT_OPERAND_INIT                                                                       \
     {                                                                                              \
         sizeof(softdot_operand), SOFTDOT_NO_TENSOR, SOFTDOT_NO_TENSOR, SOFTDOT_SCALES_PLAIN,       \
-            SOFTDOT_NO_TENSOR                                                                      \
+            SOFTDOT_NO_TENSOR, 0, 0                                                                \
     }
 
 /* A contiguous [rows, k] operand. `scales` is NULL if it has none. */
@@ -425,12 +430,13 @@ static inline softdot_operand softdot_operand_swizzled(const void *elements, con
 /* How an MX block's scale follows from its largest magnitude. Elements round to nearest even. */
 typedef enum softdot_rounding {
     SOFTDOT_ROUNDING_FLOOR = 0, /* the OCP rule; a block's largest values may saturate */
-    SOFTDOT_ROUNDING_RCEIL = 1  /* the smallest power of two that covers the largest value */
+    SOFTDOT_ROUNDING_RCEIL = 1, /* the smallest power of two that covers the largest value */
+    SOFTDOT_ROUNDING_EVEN = 2   /* floor, once the largest value is rounded to the element's bits */
 } softdot_rounding;
 
 typedef struct softdot_quantize_options {
     size_t size;
-    int32_t rounding; /* a softdot_rounding; default floor, at which NVFP4 must leave it */
+    int32_t rounding; /* a softdot_rounding; default floor, at which NVFP4 and FP8 must leave it */
     /* Nonzero reads q.tensor_scale, such as a calibrated one. By default the call writes it. */
     int32_t keep_tensor_scale;
 } softdot_quantize_options;
@@ -439,7 +445,7 @@ typedef struct softdot_quantize_options {
     { sizeof(softdot_quantize_options), SOFTDOT_ROUNDING_FLOOR, 0 }
 
 /* Quantises x (F32, F16 or BF16) along its last axis into q, whose elements have x's shape and an
- * MX type or NVFP4. Every backend writes the same bytes. */
+ * MX type, NVFP4, or FP8 with F32 scales. Every backend writes the same bytes. */
 SOFTDOT_API softdot_status softdot_quantize(const softdot_context *ctx, const softdot_tensor *x,
                                             const softdot_operand *q,
                                             const softdot_quantize_options *options,

@@ -79,7 +79,7 @@ typedef struct batch {
     const char *next; /* input to prefetch, at `block_bytes` a block */
     int64_t block_bytes;
     softdot_dtype plain_type;
-    bool rceil;
+    softdot_rounding rounding;
     float tensor_scale;
 } batch;
 
@@ -92,13 +92,13 @@ SD_INLINE uint32_t choose_scales(softdot_dtype dtype, const batch *in, uint32_t 
     float amax[MOST_SCALES];
     for (int64_t b = 0; b < count; b += VL)
         find_amax(size, in->values + b * size, amax + b);
-    const bool rceil = in->rceil;
+    const softdot_rounding rounding = in->rounding;
     uint32_t largest = 0;
 #pragma omp simd reduction(max : largest)
     for (int64_t b = 0; b < count; b++) {
         const uint32_t byte = dtype == SOFTDOT_NVFP4
                                   ? sd_nvfp4_block_scale(sd_bits(amax[b]), tensor_scale, plain_type)
-                                  : sd_block_scale(dtype, sd_bits(amax[b]), rceil);
+                                  : sd_block_scale(dtype, sd_bits(amax[b]), rounding);
         /* The inverse of byte 254 is subnormal, and a NaN block's codes are replaced. */
         const uint32_t power = byte < 254 ? (254 - byte) << 23 : 1U << 22;
         scales[b] = byte;
@@ -202,7 +202,7 @@ static void quantize(const sd_convert_problem *p, const sd_matrix *from, const s
                           first + 2 * BATCH * from->unit_stride,
                           BLOCK * from->unit_stride,
                           p->plain_type,
-                          p->rceil,
+                          p->rounding,
                           to->tensor_scale};
         quantize_batch(&in, to->matrix);
     }

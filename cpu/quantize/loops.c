@@ -21,7 +21,7 @@ typedef struct conversion {
 
 typedef struct piece {
     sd_matrix plain, q; /* from the piece's first row on; `plain` also from its first element */
-    int64_t row;        /* 0 unless the scales are swizzled, which alone need it */
+    int64_t row;        /* 0 unless rows share their scales */
     int64_t rows, k, count;
 } piece;
 
@@ -31,7 +31,8 @@ static void join_rows(sd_convert_problem *p) {
     int64_t *stride = p->rows.stride[last];
     const sd_matrix *q = &p->q;
     if (p->rows.count == 0 || p->k % SOFTDOT_MX_BLOCK != 0 || q->swizzled ||
-        stride[SD_TENSOR_SCALE] != 0 || stride[SD_PLAIN] != p->k * p->plain_stride ||
+        q->type == SOFTDOT_FP8 || stride[SD_TENSOR_SCALE] != 0 ||
+        stride[SD_PLAIN] != p->k * p->plain_stride ||
         stride[SD_ELEMENTS] != sd_units(q->type, p->k) * q->unit_stride ||
         (q->scales && stride[SD_SCALES] != sd_scale_count(q->type, p->k) * q->scale_stride))
         return;
@@ -48,7 +49,7 @@ static conversion conversion_of(const sd_cpu_job *job) {
     const bool turned = job->problem->operation == SD_QUANTIZE
                             ? sd_abs(stride[SD_PLAIN]) < sd_abs(c.p.plain_stride)
                             : sd_abs(stride[SD_ELEMENTS]) < sd_abs(c.p.q.unit_stride);
-    if (turned && extent > 1 && stride[SD_TENSOR_SCALE] == 0 && !c.p.q.swizzled)
+    if (turned && extent > 1 && stride[SD_TENSOR_SCALE] == 0 && !sd_rows_share_scales(&c.p.q))
         c.rows = TURNED_ROWS, c.depth = TURNED_DEPTH;
     c.down = sd_ceil_div(extent, c.rows), c.along = sd_ceil_div(c.p.k, c.depth);
     return c;
@@ -198,8 +199,28 @@ static void run_quantize(const sd_cpu_job *job) {
     sd_parallel(job->plan->threads, pieces, quantize_task, &c);
 }
 
+/* ---- FP8, whose blocks have several rows ---- */
+
+static void fp8_task(const void *argument, int thread, int64_t begin, int64_t end) {
+    (void)thread;
+    const sd_cpu_job *job = argument;
+    for (int64_t item = begin; item < end; item++)
+        job->kernels->quantize_fp8(&job->problem->convert, item);
+}
+
+static void run_fp8(const sd_cpu_job *job) {
+    sd_parallel(job->plan->threads, sd_fp8_blocks(&job->problem->convert), fp8_task, job);
+}
+
 void sd_cpu_plan_convert(const sd_cpu *cpu, const sd_problem *problem, sd_cpu_plan *plan) {
     const sd_convert_problem *p = &problem->convert;
+    if (problem->operation == SD_QUANTIZE && p->q.type == SOFTDOT_FP8) {
+        const int64_t rows = p->rows.count * sd_min(sd_block_rows(&p->q), p->matrix_rows);
+        plan->kernel = "fp8_quantize";
+        plan->run = run_fp8;
+        plan->threads = sd_threads_for(cpu, (double)rows * (double)p->k, GRAIN);
+        return;
+    }
     plan->kernel = problem->operation == SD_QUANTIZE ? "quantize" : "dequantize";
     plan->run = problem->operation == SD_QUANTIZE ? run_quantize : run_dequantize;
     plan->stream =

@@ -32,7 +32,7 @@ SD_INLINE vf decode_along_k(softdot_dtype dtype, const char *block, int64_t j) {
     if (bits > 8)
         return vf_load_as(dtype, from);
     if (bits == 8 && !sd_is_unpacked(dtype))
-        return vf_decode_bytes(dtype, from);
+        return vf_decode_bytes(sd_element_type(dtype), from);
     return decode_codes(sd_element_type(dtype),
                         bits == 8 ? vi_load_bytes(from) : vi_load_packed(bits, from));
 }
@@ -45,13 +45,16 @@ SD_INLINE int64_t block_bytes_of(softdot_dtype dtype) {
 typedef struct scaled_block {
     const char *data;
     uint8_t scale[2];
+    float factor; /* of FP8, in place of those */
 } scaled_block;
 
 /* `scale` is the block's first, and its second is `step` from there. */
 SD_INLINE scaled_block with_scales(softdot_dtype dtype, const char *block, const uint8_t *scale,
                                    int64_t step) {
+    if (dtype == SOFTDOT_FP8)
+        return (scaled_block){block, .factor = *(const float *)scale};
     const uint8_t first = dtype == SOFTDOT_E2M1_GGUF ? (uint8_t)*block : *scale;
-    return (scaled_block){block, {first, dtype == SOFTDOT_NVFP4 ? scale[step] : first}};
+    return (scaled_block){block, {first, dtype == SOFTDOT_NVFP4 ? scale[step] : first}, 0};
 }
 
 /* A contiguous block, times its E8M0 scale. With `scrambled`, a level that has SD_E2M1_SCRAMBLE
@@ -87,8 +90,13 @@ SD_INLINE void decode_nvfp4(const char *block, bool scrambled, vf *out) {
 #endif
 }
 
-/* Either of them, times the block's scales, which is exact. */
+/* Any of them, times the block's scales. That is exact but for FP8. */
 SD_INLINE void decode_block(softdot_dtype dtype, scaled_block block, bool scrambled, vf *out) {
+    if (dtype == SOFTDOT_FP8) {
+        EACH (j, BLOCK_VECTORS)
+            out[j] = vf_mul(decode_along_k(dtype, block.data, j), vf_set(block.factor));
+        return;
+    }
     if (dtype != SOFTDOT_NVFP4) {
         decode_mx(dtype, block.data, block.scale[0], scrambled, out);
         return;

@@ -28,6 +28,7 @@ static sd_dot_problem group_problem(const sd_dot_problem *p, int g) {
     sd_loop_offsets(&p->batch, g, SD_DOT_VIEWS, offset);
     offset[SD_A] += first * (p->groups.along_k ? p->a.unit_stride : p->a.row_stride);
     offset[SD_A_SCALES] += first * p->a.scale_row_stride;
+    offset[SD_A_TENSOR_SCALE] += first * p->a.tensor_scale_stride;
     offset[SD_B] += p->groups.along_k ? first * p->b.unit_stride : 0;
     own.out = sd_output_at(&p->out, offset + SD_C, p->groups.along_k ? 0 : first, 0);
     if (own.k > 0)

@@ -14,6 +14,12 @@ SD_INLINE void store_block(softdot_dtype dtype, scaled_block block, float tensor
         vf_store(out + j * VL, dtype == SOFTDOT_NVFP4 ? vf_mul(v[j], vf_set(tensor_scale)) : v[j]);
 }
 
+SD_INLINE float tensor_scale_at(softdot_dtype dtype, const sd_patch *w, int64_t r) {
+    return dtype == SOFTDOT_NVFP4 && w->matrix->tensor_scale_stride
+               ? sd_tensor_scale_of(w->matrix, w->row + r)
+               : w->tensor_scale;
+}
+
 /* To out[row * pitch + k], up to the end of the last block. */
 SD_INLINE void along_k_as(softdot_dtype dtype, const sd_patch *given, float *out, int64_t pitch) {
     const sd_patch w = *given;
@@ -23,6 +29,7 @@ SD_INLINE void along_k_as(softdot_dtype dtype, const sd_patch *given, float *out
     for (int64_t r = 0; in_place && r < w.rows; r++) {
         const char *block = block_at(dtype, &m, w.row + r, w.k);
         const uint8_t *scale = scale_at(dtype, &m, w.row + r, w.k);
+        const float tensor_scale = tensor_scale_at(dtype, &w, r);
         if (w.rows > 1 && w.depth <= SD_DOT_DEPTH) {
             prefetch_bytes(block + ROWS_AHEAD * m.row_stride,
                            in_place / BLOCK * block_bytes + SD_CACHE_LINE - 1);
@@ -30,7 +37,7 @@ SD_INLINE void along_k_as(softdot_dtype dtype, const sd_patch *given, float *out
         }
         for (int64_t k = 0; k < in_place;
              k += BLOCK, block += block_bytes, scale += sd_scale_count(dtype, BLOCK) * step)
-            store_block(dtype, with_scales(dtype, block, scale, step), w.tensor_scale,
+            store_block(dtype, with_scales(dtype, block, scale, step), tensor_scale,
                         out + r * pitch + k);
     }
     /* Several rows are gathered before any is decoded: a load would wait for stores just before it.
@@ -45,9 +52,11 @@ SD_INLINE void along_k_as(softdot_dtype dtype, const sd_patch *given, float *out
                 blocks[r] = gather_scaled(dtype, &m, w.row + first + r, w.k + k, count, spare[r]);
             for (int64_t r = 0; r < rows; r++) {
                 float *to = out + (first + r) * pitch + k;
-                store_block(dtype, blocks[r], w.tensor_scale, to);
-                /* An infinite tensor scale turns the padding into NaN. */
-                if (dtype == SOFTDOT_NVFP4 && !isfinite(w.tensor_scale))
+                const float factor =
+                    dtype == SOFTDOT_FP8 ? blocks[r].factor : tensor_scale_at(dtype, &w, first + r);
+                store_block(dtype, blocks[r], factor, to);
+                /* An infinite scale turns the padding into NaN. */
+                if ((dtype == SOFTDOT_NVFP4 || dtype == SOFTDOT_FP8) && !isfinite(factor))
                     memset(to + count, 0, (size_t)(BLOCK - count) * sizeof(float));
             }
         }
@@ -55,7 +64,9 @@ SD_INLINE void along_k_as(softdot_dtype dtype, const sd_patch *given, float *out
 
 static void read_along_k(sd_patch w, float *out, int64_t pitch) {
     const softdot_dtype dtype = w.matrix->type;
-    if (sd_is_other_storage(dtype))
+    if (dtype == SOFTDOT_FP8)
+        along_k_as(SOFTDOT_FP8, &w, out, pitch);
+    else if (sd_is_other_storage(dtype))
         SD_WITH_STORAGE_TYPE(dtype, along_k_as, &w, out, pitch);
     else
         SD_WITH_OPERAND_TYPE(dtype, along_k_as, &w, out, pitch);

@@ -19,7 +19,7 @@ _Static_assert(MOST_ROWS *DEPTH / SOFTDOT_NVFP4_BLOCK <= SD_PATCH_SCALES &&
 typedef struct decoded {
     const void *sources[4]; /* what these rows were made from, or NULL */
     int64_t count;          /* of these rows */
-    bool buffered;          /* they could not take the right operand's tensor scale */
+    bool buffered;          /* the right operand must be decoded with all of its scales */
     _Alignas(SD_CACHE_LINE) float rows[];
 } decoded;
 
@@ -27,8 +27,19 @@ static int64_t pitch_of(const sd_dot_problem *p) {
     return sd_round_up(sd_min(p->k, DEPTH), SOFTDOT_MX_BLOCK) + 16;
 }
 
+/* Whether products with NVFP4's values stay in range while they lack their tensor scale. */
+static bool is_moderate(const float *rows, int64_t count, int64_t pitch, int64_t depth) {
+    int extreme = 0;
+    for (int64_t i = 0; i < count; i++)
+        for (int64_t k = 0; k < depth; k++) {
+            const float size = fabsf(rows[i * pitch + k]);
+            extreme |= (size > 0x1p100F) | ((size > 0) & (size < 0x1p-100F));
+        }
+    return !extreme;
+}
+
 /* NVFP4's tensor scale goes to the decoded rows, which makes it free, unless they lack the range.
- */
+ * One for each row goes to the sums instead. */
 static void decode_left(const sd_cpu_job *job, const sd_dot_tile *t, int64_t k, int64_t depth) {
     const sd_cpu_kernels *kernels = job->kernels;
     const sd_matrix *right = &t->right;
@@ -45,11 +56,18 @@ static void decode_left(const sd_cpu_job *job, const sd_dot_tile *t, int64_t k, 
     sd_patch w;
     sd_open_patch(&w, &t->left, 0, t->rows, k, depth, &staging);
     kernels->decode_rows(&w, left->rows, pitch);
-    bool lost = false;
-    for (int64_t i = 0; i < t->rows && t->right.tensor_scale; i++)
-        lost |= !kernels->stream_scale(*t->right.tensor_scale, left->rows + i * pitch, depth);
-    if (lost)
-        kernels->decode_rows(&w, left->rows, pitch);
+    /* The zeros after a short block must not meet an infinite scale. */
+    bool lost = right->type == SOFTDOT_FP8 && depth % SOFTDOT_MX_BLOCK != 0;
+    if (right->tensor_scale_stride != 0) {
+        lost = !is_moderate(left->rows, t->rows, pitch, depth);
+        for (int64_t row = 0; row < sd_right_rows(&job->problem->dot, job->plan); row++)
+            lost |= !(fabsf(sd_tensor_scale_of(right, row)) * (6 * 448) < INFINITY);
+    } else if (right->tensor_scale) {
+        for (int64_t i = 0; i < t->rows; i++)
+            lost |= !kernels->stream_scale(*right->tensor_scale, left->rows + i * pitch, depth);
+        if (lost)
+            kernels->decode_rows(&w, left->rows, pitch);
+    }
     left->buffered = lost;
     for (int64_t i = 0; i < t->rows && !left->buffered && !sd_rows_are_adjacent(right); i++)
         kernels->stream_order(right->type, left->rows + i * pitch, depth);
@@ -69,6 +87,19 @@ static void stream_patch(const sd_cpu_job *job, const sd_dot_tile *t, const sd_p
         kernels[end - i - 1](w, left + i * pitch + k, pitch, t->sums + i * t->pitch + column,
                              t->pitch);
     }
+}
+
+/* The same for rows with tensor scales of their own. */
+static void stream_and_scale(const sd_cpu_job *job, const sd_dot_tile *t, const sd_patch *w,
+                             int64_t column, int64_t k) {
+    float sums[MOST_ROWS * GROUP] = {0};
+    sd_dot_tile own = *t;
+    own.sums = sums, own.pitch = GROUP;
+    stream_patch(job, &own, w, 0, k);
+    for (int64_t r = 0; r < w->rows; r++)
+        for (int64_t i = 0; i < t->rows; i++)
+            t->sums[i * t->pitch + column + r] +=
+                sums[i * GROUP + r] * sd_tensor_scale_of(w->matrix, w->row + r);
 }
 
 /* The same through floats, which get the tensor scale, two rows at a time. */
@@ -99,8 +130,11 @@ static void stream_slab(const sd_cpu_job *job, const sd_dot_tile *t, int64_t k, 
             sd_patch w;
             sd_open_patch(&w, &t->right, t->column + j, sd_min(group, t->columns - j), k + first,
                           sd_min(slice, depth - first), &staging);
-            (((const decoded *)t->rest)->buffered ? stream_buffered : stream_patch)(job, t, &w, j,
-                                                                                    first);
+            if (((const decoded *)t->rest)->buffered)
+                stream_buffered(job, t, &w, j, first);
+            else
+                (t->right.tensor_scale_stride ? stream_and_scale : stream_patch)(job, t, &w, j,
+                                                                                 first);
         }
 }
 

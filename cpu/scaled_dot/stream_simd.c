@@ -74,7 +74,9 @@ SD_INLINE void along_as(softdot_dtype dtype, int64_t a_rows, const sd_patch *w, 
                         int64_t a_pitch, float *c, int64_t c_pitch) {
     const sd_matrix m = *w->matrix;
     const int64_t block_bytes = block_bytes_of(dtype), blocks = w->depth / BLOCK;
-    const int64_t step = sd_dtype_bits(dtype) <= 8 || m.scales, ahead = ROWS_AHEAD * m.row_stride;
+    const int64_t step = dtype == SOFTDOT_FP8 ? (int64_t)sizeof(float)
+                                              : sd_dtype_bits(dtype) <= 8 || m.scales,
+                  ahead = ROWS_AHEAD * m.row_stride;
     const int together = TOGETHER(a_rows);
     const int64_t at_once = sd_dtype_bits(dtype) == 4 && a_rows == 1 ? 4 : 1; /* blocks */
     const int64_t per_block = sd_scale_count(dtype, BLOCK);
@@ -164,7 +166,7 @@ SD_INLINE void across_as(softdot_dtype dtype, int64_t a_rows, const sd_patch *gi
     X(way, E2M1) X(way, INT8)
 #define ALONG_TYPES(X, way) \
     PLAIN_TYPES(X, way) X(way, E3M2_UNPACKED) X(way, E2M3_UNPACKED) X(way, E2M1_UNPACKED) \
-    X(way, E2M1_GGUF) X(way, NVFP4)
+    X(way, E2M1_GGUF) X(way, NVFP4) X(way, FP8)
 
 #define KERNEL(way, type, rows) \
     static void way##_##type##_##rows(const sd_patch *b, const float *a, int64_t a_pitch, \

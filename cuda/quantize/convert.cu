@@ -9,7 +9,7 @@ template <int Chunks>
 struct place_of {
     char *plain;
     sd_matrix q;
-    int64_t row;   /* in its matrix, if the scales are swizzled */
+    int64_t row;   /* in its matrix, if rows share their scales */
     int64_t index; /* of the chunk in its row */
     int64_t per_row;
     int count; /* 0 past the end of a row, or of the tensor */
@@ -105,7 +105,7 @@ __global__ void __launch_bounds__(256) quantize(const __grid_constant__ sd_conve
             for (float &value : values)
                 value = value * sd_nvfp4_lift(tensor_scale) * inverse;
         } else {
-            power = scale = sd_block_scale(element_of<Type>, amax, a.p.rceil);
+            power = scale = sd_block_scale(element_of<Type>, amax, a.p.rounding);
             limit_to_type<element_of<Type>>(values, scale, a.p.plain_type);
         }
         store_codes<Type>(at, to, encode<element_of<Type>>(values, power), a.elements_packed);
@@ -184,7 +184,7 @@ __global__ void __launch_bounds__(256) dequantize(const __grid_constant__ sd_con
     for (int j = 0; j < chunks; j++)
         count[j] = chunk_count(a.p.k, index(j));
     float values[chunks][SD_CHUNK];
-    with_any_type(at.q.type, [&](auto type) {
+    const auto decode_all = [&](auto type) {
         constexpr softdot_dtype Type = decltype(type)::value;
         const float tensor_scale = Type != SOFTDOT_NVFP4 || !at.q.tensor_scale ? 1
                                    : a.for_product ? tensor_factors(at.q.tensor_scale).power
@@ -199,7 +199,14 @@ __global__ void __launch_bounds__(256) dequantize(const __grid_constant__ sd_con
 #pragma unroll
         for (int j = 0; j < chunks; j++)
             decode_chunk<Type>(in[j], byte[j], tensor_scale, values[j]);
-    });
+    };
+    if (at.q.type != SOFTDOT_FP8) {
+        with_any_type(at.q.type, decode_all);
+    } else {
+#pragma unroll
+        for (int j = 0; j < chunks; j++)
+            from.decode_floats<SOFTDOT_E4M3>(index(j), count[j], a.elements_packed, values[j]);
+    }
     with_float_type(a.p.plain_type, [&](auto type) {
         using output = pack<decltype(type)::value, SD_CHUNK>;
 #pragma unroll

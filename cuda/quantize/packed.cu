@@ -46,8 +46,8 @@ __global__ void __launch_bounds__(256) quantize_packed(const __grid_constant__ s
             amax = max(amax, __float_as_uint(v) & ~SD_F32_SIGN);
         }
         amax = max(amax, __shfl_xor_sync(all_lanes, amax, 1));
-        const uint32_t scale = sd_block_scale(Type, amax, a.rceil);
-        if (a.rceil) {
+        const uint32_t scale = sd_block_scale(Type, amax, a.rounding);
+        if (a.rounding != SOFTDOT_ROUNDING_FLOOR) {
             limit_to_type<Type>(value[0], scale, Plain);
             limit_to_type<Type>(value[1], scale, Plain);
         }

@@ -261,8 +261,8 @@ static void bad_options(void) {
                 "must be finite and positive");
     }
     const softdot_operand q = mx(2, SOFTDOT_E4M3, 4, 8), b = mx(4, SOFTDOT_E4M3, 8, 8);
-    const softdot_quantize_options rounding = {sizeof rounding, 2, 0};
-    REFUSED(softdot_quantize(target, &x, &q, &rounding, NULL), ARGUMENT, "options.rounding is 2");
+    const softdot_quantize_options rounding = {sizeof rounding, 3, 0};
+    REFUSED(softdot_quantize(target, &x, &q, &rounding, NULL), ARGUMENT, "options.rounding is 3");
     const softdot_scaled_dot_options precision = {sizeof precision, .precision = -1};
     REFUSED(softdot_scaled_dot(target, &q, &b, &y, &precision, NULL), ARGUMENT,
             "options.precision is -1");
@@ -317,8 +317,8 @@ static void bad_storage(void) {
                                    keep = {sizeof keep, SOFTDOT_ROUNDING_FLOOR, 1};
     REFUSED(softdot_quantize(target, &x, &q, &rceil, NULL), ARGUMENT, "always round to nearest");
     REFUSED(softdot_quantize(target, &x, &q, &keep, NULL), ARGUMENT, "but q.tensor_scale is not");
-    q.tensor_scale = matrix(3, SOFTDOT_F32, 4, 1);
-    REFUSED(dot(q, q, x), ARGUMENT, "a.tensor_scale has shape [4, 1], but must be one number");
+    q.tensor_scale = matrix(3, SOFTDOT_F32, 4, 2);
+    REFUSED(dot(q, q, x), ARGUMENT, "a.tensor_scale has shape [4, 2], but must broadcast");
     q.tensor_scale = matrix(3, SOFTDOT_BF16, 1, 1);
     REFUSED(dot(q, q, x), DTYPE, "a.tensor_scale.dtype is bf16, but must be f32");
     q.tensor_scale = matrix(0, SOFTDOT_F32, 1, 1);

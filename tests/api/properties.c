@@ -71,7 +71,7 @@ static void stored_conversion(bool quantizes) {
     if (quantizes) {
         operand x = random_operand(plain, shape_of(&q.elements), random_layout());
         set_random_codes(&x.elements, random_below(20));
-        quantize_into(&x.elements, &q, dtype != SOFTDOT_NVFP4 && random_below(2), false);
+        quantize_into(&x.elements, &q, dtype == SOFTDOT_NVFP4 ? 0 : (int)random_below(3), false);
         free_operand(&x);
     } else {
         fill_operand(&q);

@@ -70,10 +70,14 @@ static sd_problem random_other(void) {
                           .dot = {.m = 0}};
     const int64_t k = sd_round_up(log_uniform(1, 1e6), random_below(4) ? 32 : 1);
     if (problem.operation != SD_SCALED_DOT) {
-        problem.convert =
-            (sd_convert_problem){NULL, SOFTDOT_F32,
-                                 4,    random_matrix(2, k),
-                                 k,    .rows = {.rank = 1, .count = log_uniform(1, 1e5)}};
+        problem.convert = (sd_convert_problem){NULL,
+                                               SOFTDOT_F32,
+                                               4,
+                                               4 * k,
+                                               random_matrix(2, k),
+                                               k,
+                                               .rows = {.rank = 1, .count = log_uniform(1, 1e5)}};
+        problem.convert.q.type = random_below(20) ? problem.convert.q.type : SOFTDOT_FP8;
         return problem;
     }
     sd_dot_problem *p = &problem.dot;
@@ -91,6 +95,20 @@ static sd_problem random_other(void) {
         .fast = random_below(2)};
     describe("dot %d x %d, %" PRId64 " x %" PRId64 " x %" PRId64 " x %" PRId64, p->a.type,
              p->b.type, batch, m, n, k);
+    return problem;
+}
+
+static sd_problem random_model_step(void) {
+    static const sd_operation operations[] = {SD_LOSS_ROWS, SD_SAMPLE, SD_TOP_K, SD_GLUE};
+    static const sd_loss loss = {.steps = SD_LOSS_PICK};
+    const int64_t rows = log_uniform(1, 1e6), columns = log_uniform(1, 1e6);
+    sd_problem problem = {operations[random_below(COUNT(operations))], .loss = &loss};
+    if (problem.operation == SD_GLUE)
+        problem.glue = (sd_glue_problem){(sd_glue_step)random_below(SD_GLUE_COMBINE + 1), rows,
+                                         .columns = columns};
+    else
+        problem.softmax = (sd_softmax_problem){.length = columns, .lines.count = rows};
+    describe("operation %d on %" PRId64 " x %" PRId64, problem.operation, rows, columns);
     return problem;
 }
 
@@ -167,7 +185,9 @@ static void check_dot_plan(const sd_gpu *gpu, const sd_dot_problem *p, const sd_
 static void check_device(const sd_gpu *gpu, bool whole) {
     bool reached[128] = {false};
     for (int trial = 0; trial < (whole ? 200000 : 40000); trial++) {
-        const sd_problem problem = trial % 10 ? random_softmax() : random_other();
+        const sd_problem problem = trial % 100 == 1 ? random_model_step()
+                                   : trial % 10     ? random_softmax()
+                                                    : random_other();
         sd_cuda_plan plan;
         sd_cuda_make_plan(gpu, &problem, &plan);
         const sd_cuda_variant *variant = sd_cuda_variant_of(&plan);

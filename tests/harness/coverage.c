@@ -43,6 +43,7 @@ void check_reached(const char *prefix) {
                                               "softmax_f64_scalar",
                                               "quantize",
                                               "dequantize",
+                                              "fp8_quantize",
                                               "dot_stream",
                                               "dot_stream_across",
                                               "dot_packed",

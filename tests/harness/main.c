@@ -16,7 +16,7 @@ extern const test_case softmax_value_cases[], softmax_shape_cases[], softmax_thr
     property_cases[], allocation_cases[], dot_kernel_cases[], option_kernel_cases[],
     gpu_allocation_cases[], storage_cases[], storage_product_cases[], dot_gradient_cases[],
     exact_sum_cases[], gpu_surroundings_cases[], ptx_only_cases[], loss_cases[],
-    linear_loss_cases[], sample_cases[], top_k_cases[], group_cases[], layer_cases[];
+    linear_loss_cases[], sample_cases[], top_k_cases[], group_cases[], layer_cases[], fp8_cases[];
 
 static const struct {
     const char *name;
@@ -36,6 +36,7 @@ static const struct {
     {"storage", storage_cases},
     {"storage_products", storage_product_cases},
     {"dot_gradients", dot_gradient_cases},
+    {"fp8", fp8_cases},
     {"loss", loss_cases},
     {"linear_loss", linear_loss_cases},
     {"sample", sample_cases},

@@ -48,6 +48,7 @@ __attribute__((constructor)) static void tabulate(void) {
 }
 
 double oracle_decode(softdot_dtype dtype, uint64_t code) {
+    dtype = dtype == SOFTDOT_FP8 ? SOFTDOT_E4M3 : dtype;
     const union {
         uint64_t code;
         double f64;
@@ -109,7 +110,7 @@ static int nearest_code(softdot_dtype dtype, double value) {
                : code + (1 << (floats[dtype].exponent_bits + floats[dtype].mantissa_bits));
 }
 
-int oracle_quantize(softdot_dtype dtype, softdot_dtype plain, bool rceil, const double *values,
+int oracle_quantize(softdot_dtype dtype, softdot_dtype plain, int rounding, const double *values,
                     int count, int *codes) {
     const double largest = oracle_decode(dtype, (uint64_t)floats[dtype].largest_code);
     double amax = 0;
@@ -119,9 +120,15 @@ int oracle_quantize(softdot_dtype dtype, softdot_dtype plain, bool rceil, const 
     }
     if (isinf(amax))
         return 255;
+    if (rounding == SOFTDOT_ROUNDING_EVEN && amax > 0) {
+        const double step =
+            power_of_two(ilogb(amax) - (dtype == SOFTDOT_INT8 ? 6 : floats[dtype].mantissa_bits));
+        amax = floor(amax / step + 0.5) * step;
+    }
     int exponent = -127;
-    while (exponent < 127 && (rceil ? amax > largest * power_of_two(exponent)
-                                    : amax >= power_of_two(exponent + 1 + ilogb(largest))))
+    while (exponent < 127 && (rounding == SOFTDOT_ROUNDING_RCEIL
+                                  ? amax > largest * power_of_two(exponent)
+                                  : amax >= power_of_two(exponent + 1 + ilogb(largest))))
         exponent++;
     for (int i = 0; i < count; i++) {
         codes[i] = nearest_code(dtype, values[i] / power_of_two(exponent));

@@ -15,7 +15,7 @@ double oracle_round(softdot_dtype dtype, double value);
 bool oracle_accepts(softdot_dtype dtype, double actual, double exact, double bound);
 
 /* Quantises one block of values of the type `plain`, and returns its scale byte. */
-int oracle_quantize(softdot_dtype dtype, softdot_dtype plain, bool rceil, const double *values,
+int oracle_quantize(softdot_dtype dtype, softdot_dtype plain, int rounding, const double *values,
                     int count, int *codes);
 int oracle_quantize_nvfp4(softdot_dtype plain, double tensor_scale, const double *values, int count,
                           int *codes);

@@ -18,7 +18,7 @@ static void compare_tensor_scales(const array *x, const operand *q) {
     free(amax);
 }
 
-static void compare_blocks(const array *x, const operand *q, bool rceil) {
+static void compare_blocks(const array *x, const operand *q, int rounding) {
     const softdot_dtype dtype = q->elements.view.dtype;
     const int64_t k = x->view.shape[x->view.rank - 1], size = sd_block_size(dtype),
                   blocks = sd_ceil_div(k, size);
@@ -35,7 +35,7 @@ static void compare_blocks(const array *x, const operand *q, bool rceil) {
         const int scale = dtype == SOFTDOT_NVFP4
                               ? oracle_quantize_nvfp4(x->view.dtype, tensor_scale_of(q, first),
                                                       values, count, codes)
-                              : oracle_quantize(sd_element_type(dtype), x->view.dtype, rceil,
+                              : oracle_quantize(sd_element_type(dtype), x->view.dtype, rounding,
                                                 values, count, codes);
         bool right = CHECK(get_scale(q, b) == scale, "block %" PRId64 " has scale %d, not %d", b,
                            get_scale(q, b), scale);
@@ -50,12 +50,11 @@ static void compare_blocks(const array *x, const operand *q, bool rceil) {
     CHECK(!q->swizzled || padding == 0, "the padding of the swizzled scales is not zero");
 }
 
-void quantize_into(array *x, operand *q, bool rceil, bool keep_tensor_scale) {
-    describe("quantize %s %s to %s, K stride %" PRId64 ", rceil %d, swizzled %d",
+void quantize_into(array *x, operand *q, int rounding, bool keep_tensor_scale) {
+    describe("quantize %s %s to %s, K stride %" PRId64 ", rounding %d, swizzled %d",
              shape_text(shape_of(x)), dtype_name(x->view.dtype), dtype_name(q->elements.view.dtype),
-             q->elements.view.strides[x->view.rank - 1], rceil, q->swizzled);
-    const softdot_quantize_options options = {
-        sizeof options, rceil ? SOFTDOT_ROUNDING_RCEIL : SOFTDOT_ROUNDING_FLOOR, keep_tensor_scale};
+             q->elements.view.strides[x->view.rank - 1], rounding, q->swizzled);
+    const softdot_quantize_options options = {sizeof options, rounding, keep_tensor_scale};
     const softdot_tensor from = upload(x);
     const softdot_operand to = upload_operand(q);
     softdot_plan plan;
@@ -73,15 +72,14 @@ void quantize_into(array *x, operand *q, bool rceil, bool keep_tensor_scale) {
         download(&q->tensor_scale);
         compare_tensor_scales(x, q);
     }
-    compare_blocks(x, q, rceil);
+    compare_blocks(x, q, rounding);
 }
 
-operand quantized(array *x, softdot_dtype dtype, layout l, bool rceil) {
+operand quantized(array *x, softdot_dtype dtype, layout l, int rounding) {
     operand q = make_operand(dtype, shape_of(x), l, true, OUTPUT);
-    quantize_into(x, &q, rceil, false);
+    quantize_into(x, &q, rounding, false);
     if (golden) {
-        const softdot_quantize_options options = {
-            sizeof options, rceil ? SOFTDOT_ROUNDING_RCEIL : SOFTDOT_ROUNDING_FLOOR, 0};
+        const softdot_quantize_options options = {sizeof options, rounding, 0};
         operand cpu = make_operand(dtype, shape_of(x), l, true, OUTPUT);
         const softdot_operand view = host_operand(&cpu);
         CHECK_OK(softdot_quantize(golden, &x->view, &view, &options, NULL));
@@ -93,8 +91,8 @@ operand quantized(array *x, softdot_dtype dtype, layout l, bool rceil) {
     return q;
 }
 
-void check_quantize(array *x, softdot_dtype dtype, layout l, bool rceil) {
-    operand q = quantized(x, dtype, l, rceil);
+void check_quantize(array *x, softdot_dtype dtype, layout l, int rounding) {
+    operand q = quantized(x, dtype, l, rounding);
     free_operand(&q);
 }
 

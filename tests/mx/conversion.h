@@ -4,12 +4,12 @@
 
 #include "tests/mx/operand.h"
 
-void quantize_into(array *x, operand *q, bool rceil, bool keep_tensor_scale);
-operand quantized(array *x, softdot_dtype dtype, layout l, bool rceil);
+void quantize_into(array *x, operand *q, int rounding, bool keep_tensor_scale);
+operand quantized(array *x, softdot_dtype dtype, layout l, int rounding);
 array dequantized(operand *q, softdot_dtype dtype, layout l);
 
 /* The last two, with the result freed. */
-void check_quantize(array *x, softdot_dtype dtype, layout l, bool rceil);
+void check_quantize(array *x, softdot_dtype dtype, layout l, int rounding);
 void check_dequantize(operand *q, softdot_dtype dtype, layout l);
 
 #endif

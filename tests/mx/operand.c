@@ -58,10 +58,34 @@ operand make_stored(softdot_dtype dtype, shape s, layout l, poison fill) {
     if (o.scaled && s.rank > 1 && (!sd_is_other_storage(dtype) || random_below(2)))
         swizzle_scales(&o, random_below(2) ? DENSE : l);
     for (int d = 0; d < s.rank; d++)
-        s.extent[d] = d < s.rank - 2 && random_below(3) ? s.extent[d] : 1;
+        s.extent[d] = d < s.rank - 1 && random_below(3) ? s.extent[d] : 1;
     if (dtype == SOFTDOT_NVFP4 && random_below(4))
         add_tensor_scale(&o, random_below(3) ? s : SHAPE(1), l);
     return o;
+}
+
+operand make_fp8(shape s, layout l, softdot_dtype scale_type, poison fill) {
+    static const int64_t blocks[][2] = {{128, 128}, {128, 128}, {1, 128}, {1, 0},
+                                        {0, 0},     {16, 32},   {0, 64}};
+    static const softdot_dtype types[] = {SOFTDOT_F32, SOFTDOT_BF16, SOFTDOT_F16, SOFTDOT_E8M0};
+    const int64_t *block = blocks[random_below(COUNT(blocks))];
+    operand o = {make_array(SOFTDOT_FP8, s, l, fill), .scaled = true, .block_rows = block[0],
+                 .block_columns = block[1]};
+    for (int back = 1; back <= 2 && back <= s.rank; back++) {
+        int64_t *extent = &s.extent[s.rank - back];
+        *extent = block[2 - back] ? sd_ceil_div(*extent, block[2 - back]) : *extent > 0;
+    }
+    o.scales = make_array(scale_type ? scale_type : types[random_below(COUNT(types))], s, l, fill);
+    return o;
+}
+
+int64_t fp8_scale_index(const operand *o, int64_t index) {
+    const softdot_tensor *t = &o->elements.view, *grid = &o->scales.view;
+    const int last = t->rank - 1;
+    const int64_t k = t->shape[last], rows = last ? t->shape[last - 1] : 1;
+    const int64_t down = index / k / rows * (last ? grid->shape[last - 1] : 1) +
+                         (o->block_rows ? index / k % rows / o->block_rows : 0);
+    return down * grid->shape[last] + (o->block_columns ? index % k / o->block_columns : 0);
 }
 
 int64_t block_count(const operand *o) {
@@ -100,7 +124,11 @@ void fill_operand(operand *o) {
             else
                 set_value(&o->elements, i, random_normal());
         while (!isfinite(get_value(&o->elements, i)));
-    for (int64_t i = 0, blocks = block_count(o); i < blocks; i++)
+    for (int64_t i = 0; dtype == SOFTDOT_FP8 && i < o->scales.count; i++)
+        o->scales.view.dtype == SOFTDOT_E8M0
+            ? set_code(&o->scales, i, 116 + (uint64_t)random_below(8))
+            : set_value(&o->scales, i, exp(random_normal()) / 256);
+    for (int64_t i = 0, blocks = dtype == SOFTDOT_FP8 ? 0 : block_count(o); i < blocks; i++)
         set_scale(o, i,
                   (int)(dtype == SOFTDOT_NVFP4 ? random_below(0x50) : 120 + random_below(10)));
     for (int64_t i = 0; i < o->tensor_scale.count; i++)
@@ -114,6 +142,7 @@ softdot_operand host_operand(const operand *o) {
         view.scales = o->scales.view;
     view.scale_layout = o->swizzled ? SOFTDOT_SCALES_SWIZZLED : SOFTDOT_SCALES_PLAIN;
     view.tensor_scale = o->tensor_scale.view;
+    view.block_rows = o->block_rows, view.block_columns = o->block_columns;
     return view;
 }
 
@@ -146,7 +175,9 @@ double *operand_values(const operand *o) {
     const int64_t k = t->shape[t->rank - 1], size = sd_block_size(t->dtype);
     const bool scaled = o->scaled || t->dtype == SOFTDOT_E2M1_GGUF;
     double *values = allocate(sizeof(double) * (size_t)o->elements.count);
-    for (int64_t row = 0, block = 0; row < o->elements.count; row += k) {
+    for (int64_t i = 0; t->dtype == SOFTDOT_FP8 && i < o->elements.count; i++)
+        values[i] = get_value(&o->elements, i) * get_value(&o->scales, fp8_scale_index(o, i));
+    for (int64_t row = 0, block = 0; t->dtype != SOFTDOT_FP8 && row < o->elements.count; row += k) {
         const double tensor_scale = tensor_scale_of(o, row);
         for (int64_t first = row; first < row + k; first += size, block++) {
             const double scale =

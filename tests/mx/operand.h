@@ -17,6 +17,7 @@ typedef struct operand {
     bool scaled; /* by the array `scales` */
     bool swizzled;
     array tensor_scale; /* zeroed if there is none */
+    int64_t block_rows, block_columns;
 } operand;
 
 operand make_operand(softdot_dtype dtype, shape s, layout l, bool scaled, poison fill);
@@ -28,6 +29,10 @@ void add_tensor_scale(operand *o, shape s, layout l);
 
 /* With whichever of those two its type and rank allow, each at random. GGUF rounds K up. */
 operand make_stored(softdot_dtype dtype, shape s, layout l, poison fill);
+
+/* With any blocks. A `scale_type` of 0 means any. */
+operand make_fp8(shape s, layout l, softdot_dtype scale_type, poison fill);
+int64_t fp8_scale_index(const operand *o, int64_t index);
 
 /* Finite elements, and scales near 1. */
 void fill_operand(operand *o);

@@ -187,6 +187,11 @@ operand random_stored(softdot_dtype dtype, shape s, layout l) {
 }
 
 operand any_operand(shape s, bool stored) {
+    if (stored && random_below(4) == 0) {
+        operand o = make_fp8(s, any_layout(), (softdot_dtype)0, INPUT);
+        fill_operand(&o);
+        return o;
+    }
     return stored ? random_stored(storage_types[random_below(STORAGE_TYPES)], s, any_layout())
                   : random_operand(operand_types[random_below(OPERAND_TYPES)], s, any_layout());
 }

@@ -80,7 +80,7 @@ static void every_sixteen_bit_code(void) {
         for (int f = 0; f < 3; f++)
             check_dequantize(&q, float_types[f], DENSE);
         for (int f = 0; f < MX_TYPES; f++)
-            check_quantize(&q.elements, operand_types[f], DENSE, (f + t) % 2);
+            check_quantize(&q.elements, operand_types[f], DENSE, (f + t) % 3);
         free_operand(&q);
     }
 }
@@ -127,7 +127,7 @@ static void every_exponent(void) {
             set_value(&x, 3 * row + 1, row % 3 ? amax[row % 4] : -amax[row % 4]);
             set_value(&x, 3 * row + 2, amax[row % 4] * random_normal() / 300);
         }
-        check_quantize(&x, dtype, DENSE, t % 2);
+        check_quantize(&x, dtype, DENSE, t % 3);
         free_array(&x);
     }
 }
@@ -183,7 +183,7 @@ static void every_layout_and_tail(void) {
             operand x = make_operand(plain, shapes[s], other, false, INPUT);
             fill_operand(&x);
             if (sd_is_mx(dtype))
-                check_quantize(&x.elements, dtype, l, random_below(2));
+                check_quantize(&x.elements, dtype, l, (int)random_below(3));
             free_operand(&x);
         }
     check_reached("quantize");

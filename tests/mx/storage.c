@@ -97,7 +97,8 @@ static void conversions_in_every_layout(void) {
             free_operand(&q);
             q = make_stored(dtype, shapes[s], l, OUTPUT);
             if (variant % ALL_TYPES < STORAGE_TYPES + MX_TYPES)
-                quantize_into(&x.elements, &q, dtype != SOFTDOT_NVFP4 && random_below(2), false);
+                quantize_into(&x.elements, &q, dtype == SOFTDOT_NVFP4 ? 0 : (int)random_below(3),
+                              false);
             free_operand(&q);
             free_operand(&x);
         }

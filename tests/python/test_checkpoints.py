@@ -75,7 +75,7 @@ def test_rceil_is_exact_where_torchaos_logarithm_rounds(device):
 
 
 @pytest.mark.parametrize("format", TORCHAO)
-@pytest.mark.parametrize("rounding", ["floor", "rceil"])
+@pytest.mark.parametrize("rounding", ["floor", "rceil", "even"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_quantized_bytes_equal_torchaos(device, rng, format, rounding, dtype):
     x = weights(rng, 256, 2048).to(dtype)

@@ -2,8 +2,10 @@
 
 import copy
 import io
+import pickle
 
 import jax
+import ml_dtypes
 import numpy as np
 import pytest
 import torch
@@ -59,11 +61,10 @@ def test_indexing(kind, x, storage):
             q[index]
 
 
-def test_rows_of_different_tensor_scales_are_not_mixed(x):
+def test_rows_of_different_matrices_keep_their_tensor_scales(x):
     q = softdot.quantize(x, **STORAGES["scale_each"])
     for index in np.s_[:, 0], np.s_[[0, 1], [0, 0]], np.ones((3, 140), bool):
-        with pytest.raises(IndexError, match="its own tensor scale"):
-            q[index]
+        np.testing.assert_array_equal(q[index].dequantize(), q.dequantize()[index])
 
 
 def test_numpy_weights_under_a_traced_index(x):
@@ -171,3 +172,54 @@ def test_out_keeps_a_calibrated_scale(kind, x):
     own = q.tensor_scale
     softdot.quantize(kind.to(2 * x), "nvfp4", out=q)
     assert q.tensor_scale is own and kind.back(own) == 2 * fresh.tensor_scale
+
+
+BLOCKS = {(128, 128): (3, 2), (1, 128): (300, 2), (1, 200): (300, 1), (None, -1): (1, 1)}
+
+
+@pytest.mark.parametrize("block", BLOCKS, ids=str)
+def test_fp8_checkpoints(kind, rng, block):
+    x = rng.normal(size=(2, 300, 200)).astype(np.float32)
+    q = softdot.quantize(kind.to(x), "FP8", block=block)
+    data, scales = kind.back(q.data), kind.back(q.scales)
+    assert (scales.shape, scales.dtype) == ((2, *BLOCKS[block]), np.float32)
+    spread = scales.repeat(128 if block[0] == 128 else 1, 1)[:, :300].repeat(128, 2)
+    values = (
+        data.view(ml_dtypes.float8_e4m3fn).astype(np.float32)
+        * spread[..., [0] * 200 if scales.shape[2] == 1 else slice(200)]
+    )
+    assert 0 < abs(values - x).max() <= abs(x).max() / 16
+    loaded = pickle.loads(pickle.dumps(softdot.MXTensor(q.data, q.scales, "e4m3", block=block)))
+    np.testing.assert_array_equal(kind.back(loaded.dequantize()), values)
+    np.testing.assert_array_equal(kind.back(loaded[1, 127:131].dequantize()), values[1, 127:131])
+    c = kind.back(softdot.scaled_dot(kind.to(x[0, :3]), loaded))
+    np.testing.assert_allclose(c, x[0, :3] @ values.swapaxes(1, 2), rtol=0, atol=2e-4)
+
+
+def test_fp8_scales_of_rows_and_tensors_need_no_block():
+    data = torch.ones(3, 40).to(torch.float8_e4m3fn)
+    for scales, rows in (
+        (2.0, [2] * 3),
+        (torch.tensor([2.0]), [2] * 3),
+        (torch.arange(3.0), [0, 1, 2]),
+    ):
+        assert softdot.MXTensor(data, scales, "e4m3").dequantize()[:, -1].tolist() == rows
+    with pytest.raises(ValueError, match="block must say"):
+        softdot.MXTensor(data, torch.ones(3, 2), "e4m3")
+    with pytest.raises(ValueError, match=r"scales has shape \(3, 2\), but .* needs \(1, 1\)"):
+        softdot.MXTensor(data, torch.ones(3, 2), "e4m3", block=(128, 128))
+    with pytest.raises(ValueError, match="power of two"):
+        softdot.MXTensor(data, torch.ones(3, 2), "e4m3", block=(1, 20))
+
+
+def test_nvfp4_with_a_tensor_scale_for_each_row(kind, rng):
+    parts = [
+        softdot.quantize(rng.normal(0, s, (4, 48)).astype(np.float32), "nvfp4") for s in (1, 99)
+    ]
+    data, scales = (np.concatenate([getattr(q, n) for q in parts]) for n in ("data", "scales"))
+    of_rows = np.repeat([q.tensor_scale for q in parts], 4)[:, None]
+    fused = softdot.MXTensor(kind.to(data), kind.to(scales), "nvfp4", tensor_scale=kind.to(of_rows))
+    values = np.concatenate([q.dequantize() for q in parts])
+    np.testing.assert_array_equal(kind.back(fused[[6, 1]].dequantize()), values[[6, 1]])
+    c = kind.back(softdot.scaled_dot(kind.to(np.eye(48, dtype=np.float32)[:2]), fused))
+    np.testing.assert_allclose(c, values.T[:2], rtol=2e-7)

@@ -106,6 +106,8 @@ PyMODINIT_FUNC PyInit__native(void) { // NOLINT(bugprone-reserved-identifier)
     PyObject *module = PyModule_Create(&definition);
     if (module && (PyModule_AddStringConstant(module, "version", softdot_version()) != 0 ||
                    PyModule_AddIntConstant(module, "SWIZZLED", SWIZZLED) != 0 ||
+                   PyModule_AddIntConstant(module, "BLOCK_ROWS", BLOCK_ROWS) != 0 ||
+                   PyModule_AddIntConstant(module, "BLOCK_COLUMNS", BLOCK_COLUMNS) != 0 ||
                    PyModule_AddIntConstant(module, "LOSS_STATS", SOFTDOT_LOSS_STATS(0)) != 0 ||
                    PyModule_AddIntConstant(module, "MAX_TOP_K", SOFTDOT_MAX_TOP_K) != 0))
         Py_CLEAR(module);

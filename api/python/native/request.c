@@ -55,18 +55,24 @@ static softdot_tensor or_unset(const softdot_tensor *t) {
 softdot_status make_operand(softdot_tensor *const *arrays, const double *options,
                             softdot_operand *q) {
     const int64_t format = integer(options[0], INT32_MAX), k = integer(options[1], INT64_MAX);
-    *q = (softdot_operand){sizeof *q, or_unset(arrays[0]), or_unset(arrays[1]),
+    *q = (softdot_operand){sizeof *q,
+                           or_unset(arrays[0]),
+                           or_unset(arrays[1]),
                            format & SWIZZLED ? SOFTDOT_SCALES_SWIZZLED : SOFTDOT_SCALES_PLAIN,
-                           or_unset(with_axis(arrays[2]))};
+                           or_unset(with_axis(arrays[2])),
+                           format % BLOCK_COLUMNS / BLOCK_ROWS,
+                           format / BLOCK_COLUMNS};
     softdot_tensor *elements = &q->elements;
     if (!format || elements->rank < 1)
         return SOFTDOT_OK;
-    const bool bytes =
-        elements->dtype == SOFTDOT_INT8 && (!arrays[1] || q->scales.dtype == SOFTDOT_INT8);
+    const softdot_dtype dtype = (softdot_dtype)(format % SWIZZLED);
+    const bool byte_scales = !arrays[1] || q->scales.dtype == SOFTDOT_INT8;
+    const bool bytes = elements->dtype == SOFTDOT_INT8 && (byte_scales || dtype == SOFTDOT_FP8);
     const int64_t row_bytes = elements->shape[elements->rank - 1];
-    elements->dtype = (softdot_dtype)(format & ~SWIZZLED);
+    elements->dtype = dtype;
     elements->shape[elements->rank - 1] = k;
-    q->scales.dtype = sd_scale_type(elements->dtype);
+    if (byte_scales)
+        q->scales.dtype = dtype == SOFTDOT_FP8 ? SOFTDOT_E8M0 : sd_scale_type(dtype);
     if (bytes && (int64_t)softdot_row_bytes(elements->dtype, k) == row_bytes)
         return SOFTDOT_OK;
     sd_enter("softdot");

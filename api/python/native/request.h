@@ -15,7 +15,8 @@
     X(loss) X(loss_stats) X(loss_backward) X(linear_loss) X(linear_loss_stats)                     \
     X(linear_loss_backward) X(sample) X(top_k_softmax) X(top_k_softmax_backward)
 
-/* An operand's format is its dtype, plus SWIZZLED if its scales are; it is 0 for floats. */
+/* An operand's format is 0 for floats. Otherwise it is its dtype, plus SWIZZLED if its scales are,
+ * plus BLOCK_ROWS and BLOCK_COLUMNS times those sizes. */
 #define OPTIONS(X)                                                                                 \
     X(axis) X(log) X(scale) X(softcap) X(causal) X(window) X(zero_empty) X(reproducible)           \
     X(rounding) X(precision)                                                                       \
@@ -44,6 +45,8 @@ enum { OPTIONS(OPTION_NUMBER) OPTION_COUNT };
 enum { ARRAYS(ARRAY_NUMBER) ARRAY_COUNT };
 
 #define SWIZZLED 0x100
+#define BLOCK_ROWS 0x200
+#define BLOCK_COLUMNS 0x20000
 #define ON_HOST (-1)
 #define MOST_ARGUMENTS 18 /* options, or arrays, of one call */
 

@@ -1,14 +1,13 @@
 """Indexing an MXTensor's leading axes and rows. Its last axis always stays whole."""
 
 import math
-import numbers
 from typing import Any
 
 import numpy as np
 
-from softdot._formats import scale_count
+from softdot._formats import FP8, block_of, dtype_of, scale_count
 from softdot._frameworks.base import Framework
-from softdot._native import SWIZZLED
+from softdot._native import BLOCK_ROWS, SWIZZLED
 from softdot._record import Array, Arrays
 
 ALL = slice(None)
@@ -18,10 +17,6 @@ def axes_taken(entry: Any) -> int:
     if entry is None or entry is Ellipsis:
         return 0
     return int(entry.ndim) if "bool" in str(getattr(entry, "dtype", "")) else 1
-
-
-def is_integer(entry: Any) -> bool:
-    return isinstance(entry, numbers.Integral) or getattr(entry, "shape", None) == ()
 
 
 def is_all(entry: Any) -> bool:
@@ -58,31 +53,25 @@ def pick_tensor_scale(xp: Framework, tensor_scale: Array, data: Array, entries: 
             else tensor_scale.reshape(())
         )
     of_rows = xp.math.broadcast_to(tensor_scale[..., 0], data.shape[:-1])[tuple(entries)]
-    *batch, rows = entries
-    if not (
-        isinstance(rows, slice)
-        or rows is None
-        or (all(map(is_integer, batch)) and axes_taken(rows) == 1)
-        or (
-            all(isinstance(e, slice) for e in batch)
-            and axes_taken(rows) == 1
-            and not is_integer(rows)
-        )
-    ):
-        raise IndexError(
-            "this index mixes the rows of matrices, each of which has its own tensor scale"
-        )
     if of_rows.ndim == 0:
         return xp.take(of_rows, "tensor_scale", data, xp.float32)
-    return of_rows[..., :1, None] if of_rows.shape[-1] else xp.constant(data, 1.0, xp.float32)
+    if not of_rows.shape[-1]:
+        return xp.constant(data, 1.0, xp.float32)
+    # While the rows still lie in one matrix that has one scale, the faster kernels apply.
+    alike = tensor_scale.shape[-2] == 1 and (isinstance(entries[-1], slice) or entries[-1] is None)
+    return of_rows[..., :1, None] if alike else of_rows[..., None]
 
 
 def pick(xp: Framework, parts: Arrays, code: int, k: int, index: Any) -> tuple[Arrays, int]:
-    """The arrays and the format of the result. Swizzled scales stay so while matrices are whole."""
+    """The result's arrays and format. Rows keep sharing scales while matrices are whole."""
     data, scales, tensor_scale = parts
     entries = read_index(index, data.ndim)
     if code & SWIZZLED and not is_all(entries[-1]):
         scales, code = unswizzled(scales, data.shape[-2], scale_count(code, k)), code & ~SWIZZLED
+    if dtype_of(code) == FP8 and entries and not is_all(entries[-1]):
+        rows = block_of(code)[0]
+        scales = scales[..., xp.arange(data, data.shape[-2]) // (rows or data.shape[-2] + 1), :]
+        code += (1 - rows) * BLOCK_ROWS
     whole = (*entries, ALL)
     picked = data[whole], None if scales is None else scales[whole]
     return (*picked, pick_tensor_scale(xp, tensor_scale, data, entries)), code

@@ -2,6 +2,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 version: str
+BLOCK_COLUMNS: int
+BLOCK_ROWS: int
 LOSS_STATS: int  # the numbers in a row's statistics, beside one for each target
 MAX_TOP_K: int
 SWIZZLED: int

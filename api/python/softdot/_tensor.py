@@ -2,10 +2,11 @@
 
 import math
 import operator
+from collections.abc import Sequence
 from typing import Any, Generic, TypeVar
 
 from softdot import _formats, _indexing
-from softdot._formats import BLOCK_BYTES, BYTE_TYPES, FORMATS, GGUF, SCALE_TYPES, Layout, Shape
+from softdot._formats import BLOCK_BYTES, BYTE_TYPES, FORMATS, FP8, GGUF, SCALE_TYPES, Layout, Shape
 from softdot._frameworks import framework_for, framework_of
 from softdot._frameworks.base import Framework
 from softdot._native import SWIZZLED
@@ -54,6 +55,29 @@ def as_tiles(scales: Array, shape: Shape) -> Array:
     return scales.reshape(shape) if fits and tuple(scales.shape) != shape else scales
 
 
+def read_fp8_scales(xp: Framework, given: Any, data: Array, block: Any) -> tuple[Array, Any]:
+    """Gives them the data's rank. One for each row, or for a whole matrix, shows its own block."""
+    scales = xp.take(given, "scales", data, xp.float32)
+    if dtype_name(scales) in ("uint8", "float8_e8m0fnu"):
+        scales = xp.as_bytes(scales)
+    elif scales.dtype not in xp.floats or scales.dtype == xp.float64:
+        raise TypeError(
+            f"scales has dtype {scales.dtype}, but must be float32, 16-bit floats or E8M0"
+        )
+    if math.prod(scales.shape) == 1 and scales.ndim < data.ndim:
+        one = scales.reshape((1,) * data.ndim)
+        scales = xp.math.broadcast_to(one, (*data.shape[:-2], *one.shape[-2:]))
+    for lacking in 1, 2:
+        if tuple(scales.shape) == tuple(data.shape[:-lacking]):
+            scales = scales[(..., *[None] * min(lacking, data.ndim))]
+    if block is None and scales.shape[-1] != 1:
+        raise ValueError(
+            f"scales are floats of shape {tuple(scales.shape)}, so block must say which elements"
+            " share each, such as block=(128, 128)"
+        )
+    return scales, block or (1 if (1, *scales.shape)[-2] > 1 else None, None)
+
+
 def read_tensor_scale(xp: Framework, given: Any, format: str, beside: Array) -> Array:
     """For an operand whose batch axes are those of `beside`. It has one element or all the axes."""
     if given is None:
@@ -63,11 +87,9 @@ def read_tensor_scale(xp: Framework, given: Any, format: str, beside: Array) -> 
     array = xp.follow(xp.take(given, "tensor_scale", beside, xp.float32), beside)
     if array.dtype != xp.float32:
         raise TypeError(f"tensor_scale has dtype {array.dtype}, but must be float32")
-    shape, full = tuple(array.shape), (*beside.shape[:-2], 1, 1)
+    shape, full = tuple(array.shape), (*beside.shape[:-1], 1)
     if len(shape) > beside.ndim or any(shape[d] not in (1, full[d]) for d in range(-len(shape), 0)):
-        raise ValueError(
-            f"tensor_scale has shape {shape}, but must broadcast to {full[-beside.ndim :]}"
-        )
+        raise ValueError(f"tensor_scale has shape {shape}, but must broadcast to {full}")
     missing = beside.ndim - len(shape)
     return array[(None,) * missing] if missing and math.prod(shape) != 1 else array
 
@@ -85,7 +107,10 @@ class MXTensor(Generic[ArrayT]):
     swizzled: the scales of each matrix are cuBLASLt's tiles, in any shape after the batch axes
 
     In the format "nvfp4", each 16 elements share an E4M3 scale, and all are multiplied by
-    `tensor_scale`: a number, or float32 that broadcasts to [..., 1, 1].
+    `tensor_scale`: a number, or float32 that broadcasts to [..., rows, 1].
+
+    FP8 checkpoints are "e4m3" with `block`, the rows and columns that share a scale: such as
+    (128, 128), (1, 128), or (1, K) for a scale in each row. The scales may then be floats.
 
     The arrays are kept, not copied, and may have any strides. They may also have the format's own
     dtype, such as float8_e4m3fn or float4_e2m1fn_x2, and float8_e8m0fnu.
@@ -111,6 +136,7 @@ class MXTensor(Generic[ArrayT]):
         layout: Layout | None = None,
         swizzled: bool = False,
         tensor_scale: ArrayT | float | None = None,
+        block: Sequence[int | None] | None = None,
     ):
         framework_of(data, "data")
         xp, name = framework_for(data, scales, tensor_scale), _formats.format_name(format)
@@ -119,8 +145,16 @@ class MXTensor(Generic[ArrayT]):
         dtype = _formats.dtype_of(code)
         if dtype == GGUF and scales is not None:
             raise ValueError("scales are given, but gguf blocks hold their own")
-        scale_bytes = None if dtype == GGUF else bytes_of(xp, scales, "scales", SCALE_TYPES[dtype])
-        elements = as_rows(bytes_of(xp, data, "data", dtype), scale_bytes, code)
+        floats = isinstance(scales, float) or getattr(scales, "dtype", None) in xp.floats
+        if block is not None or (floats and name == "e4m3"):
+            elements = bytes_of(xp, data, "data", FP8)
+            scale_bytes, block = read_fp8_scales(xp, scales, elements, block)
+            code = _formats.block_code(name, swizzled, block, tuple(elements.shape))
+        else:
+            scale_bytes = (
+                None if dtype == GGUF else bytes_of(xp, scales, "scales", SCALE_TYPES[dtype])
+            )
+            elements = as_rows(bytes_of(xp, data, "data", dtype), scale_bytes, code)
         length = elements.shape[-1] * 32 // BLOCK_BYTES[dtype] if k is None else operator.index(k)
         if length < 0:
             raise ValueError(f"k is {k}, but must not be negative")
@@ -199,6 +233,12 @@ class MXTensor(Generic[ArrayT]):
         return bool(self._code & SWIZZLED)
 
     @property
+    def block(self) -> tuple[int | None, int | None] | None:
+        """Of FP8 with such blocks, where None is a whole axis. For other formats it is None."""
+        rows, columns = _formats.block_of(self._code)
+        return (rows or None, columns or None) if _formats.dtype_of(self._code) == FP8 else None
+
+    @property
     def k(self) -> int:
         return self._k
 
@@ -224,6 +264,7 @@ class MXTensor(Generic[ArrayT]):
         storage = ("" if self.layout == "packed" else f", {self.layout}") + (
             ", swizzled" if self.swizzled else ""
         )
+        storage += f", block={self.block}" if self.block else ""
         return f"MXTensor({self.format}{storage}, shape={self.shape}, {type(self.data).__name__})"
 
     # ---- What it does ----
@@ -263,7 +304,7 @@ class MXTensor(Generic[ArrayT]):
 
     def __getstate__(self) -> dict[str, Any]:
         """The constructor's arguments, so that a pickle depends on nothing private."""
-        names = "format", "k", "layout", "swizzled"
+        names = "format", "k", "layout", "swizzled", *["block"] * bool(self.block)
         arrays = dict(zip(PARTS, self._aligned_parts(), strict=True))
         return arrays | {name: getattr(self, name) for name in names}
 

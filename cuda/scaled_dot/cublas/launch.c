@@ -7,7 +7,8 @@
 
 /* An operand with K contiguous, or with no contiguous axis, is simply dequantised. */
 static cudaError_t dequantize(const sd_launch *l, const sd_panel_args *a, int64_t count) {
-    sd_problem problem = {SD_DEQUANTIZE, .convert = {a->to, SOFTDOT_BF16, 2, a->from, .k = a->k}};
+    sd_problem problem = {SD_DEQUANTIZE,
+                          .convert = {a->to, SOFTDOT_BF16, 2, .q = a->from, .k = a->k}};
     const bool swizzled = a->from.swizzled;
     const int64_t row[SD_MAX_VIEWS] = {
         a->to_pitch, a->from.row_stride,

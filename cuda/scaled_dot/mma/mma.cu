@@ -115,6 +115,15 @@ struct warp_tile {
     }
 };
 
+SD_DEVICE int planes_of(const sd_matrix &m) {
+    return sd_has_float_scales(&m) ? most_planes : sd_planes_of(m.type);
+}
+
+/* What the planes lack of a matrix's tensor scale. */
+SD_DEVICE float rest_of(const sd_matrix &m, int64_t offset) {
+    return sd_has_float_scales(&m) ? 1 : tensor_factors(m.tensor_scale, offset).rest;
+}
+
 template <int M, int N, int Warps, bool Planes>
 SD_DEVICE void multiply_operands(const sd_mma_args &args, int64_t k, const stages &tiles,
                                  const epilogue<2> &out) {
@@ -123,7 +132,7 @@ SD_DEVICE void multiply_operands(const sd_mma_args &args, int64_t k, const stage
     const int warp = static_cast<int>(threadIdx.x) / SD_WARP;
     const int a_row = warp / warps_across * (M / warps_down),
               b_row = warp % warps_across * (N / warps_across);
-    const int a_planes = sd_planes_of(p.a.type), b_planes = sd_planes_of(p.b.type);
+    const int a_planes = planes_of(p.a), b_planes = planes_of(p.b);
     constexpr int down = M / warps_down / 16, across = N / warps_across / 8;
     warp_tile<down, across> recent, total;
     out.prefetch(static_cast<int>(threadIdx.x));
@@ -172,8 +181,7 @@ __global__ void __launch_bounds__((Warps + AWarps + BWarps) * SD_WARP)
             args, k, a_tiles,
             {args.epilogue, offset + SD_C, w,
              Stored && p.k > 0
-                 ? tensor_factors(p.a.tensor_scale, offset[SD_A_TENSOR_SCALE]).rest *
-                       tensor_factors(p.b.tensor_scale, offset[SD_B_TENSOR_SCALE]).rest
+                 ? rest_of(p.a, offset[SD_A_TENSOR_SCALE]) * rest_of(p.b, offset[SD_B_TENSOR_SCALE])
                  : 1});
     else if constexpr (Stored) {
         static_assert(M == N && AWarps == BWarps);

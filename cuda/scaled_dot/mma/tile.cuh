@@ -128,9 +128,13 @@ SD_DEVICE void load_stored(const sd_matrix &m, int64_t first_row, int64_t rows, 
              r += Threads / tile_chunks) {
             operand_row row(m, first_row + r);
             row.m.data += (first_row + r) * m.row_stride;
-            row.for_each_plane(index, chunk_count(k, index), packed, [&](int plane, uint4 pairs) {
+            const auto put = [&](int plane, uint4 pairs) {
                 to.at(step)[tile_slot(r, column) + plane * to.plane_slots] = pairs;
-            });
+            };
+            if (sd_has_float_scales(&m))
+                row.for_each_float_plane(index, chunk_count(k, index), packed, put);
+            else
+                row.for_each_plane(index, chunk_count(k, index), packed, put);
         }
         meet_block();
     }

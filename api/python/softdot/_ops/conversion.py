@@ -2,9 +2,8 @@
 
 from typing import Any, NamedTuple
 
-from softdot._formats import NVFP4, dtype_of, quantized_shapes
+from softdot._formats import FP8, NVFP4, dtype_of, quantized_shapes, ties_rows
 from softdot._frameworks.base import Framework
-from softdot._native import SWIZZLED
 from softdot._record import Arrays, Axes, Op
 
 PARTS = "q", "q_scales", "q_tensor_scale"
@@ -28,14 +27,16 @@ def quantize_results(xp: Framework, arrays: Arrays, o: Options) -> Arrays:
     data, scales = quantized_shapes(x.shape, o.q_format)
     return (
         xp.empty(x, data, xp.uint8),
-        None if scales is None else xp.empty(x, scales, xp.uint8),
+        None
+        if scales is None
+        else xp.empty(x, scales, xp.float32 if dtype_of(o.q_format) == FP8 else xp.uint8),
         xp.empty(x, (*x.shape[:-measured], *[1] * measured), xp.float32) if measured else None,
     )
 
 
 def whole_blocks(o: Options) -> Axes:
-    """Swizzled scales tie rows together too, and a measured tensor scale all of its elements."""
-    return Axes(range(-max(2 if o.q_format & SWIZZLED else 1, o.measured_axes), 0))
+    """Some scales tie rows together too, and a measured tensor scale all of its elements."""
+    return Axes(range(-max(2 if ties_rows(o.q_format) else 1, o.measured_axes), 0))
 
 
 QUANTIZE = Op(

@@ -2,6 +2,7 @@
 
 import math
 import numbers
+from collections.abc import Sequence
 from typing import Any, Literal, TypeVar
 
 from softdot import _formats
@@ -12,25 +13,28 @@ from softdot._record import Array
 from softdot._tensor import MXTensor, read_tensor_scale
 
 A = TypeVar("A")
-ROUNDINGS = {"floor": 0, "rceil": 1}
+ROUNDINGS = {"floor": 0, "rceil": 1, "even": 2}
 LARGEST_FLOAT32 = (2 - 2**-23) * 2.0**127
 
 
 def quantize(
     x: A,
     format: str,
-    rounding: Literal["floor", "rceil"] = "floor",
+    rounding: Literal["floor", "rceil", "even"] = "floor",
     *,
     layout: _formats.Layout = "packed",
     swizzled: bool = False,
     tensor_scale: A | float | None = None,
+    block: Sequence[int | None] | None = None,
     out: MXTensor[A] | None = None,
 ) -> MXTensor[A]:
     """Quantises float32, float16 or bfloat16 along the last axis, to the same bytes everywhere.
 
     "floor" is the OCP rule for a block's scale, under which its largest values may saturate.
-    "rceil" takes the smallest power of two at which none does. `format`, `layout` and `swizzled`
-    are as in MXTensor. "nvfp4" finds one tensor scale for all of x, unless `tensor_scale` gives it.
+    "rceil" takes the smallest power of two at which none does, and "even" is torchao's rule between
+    the two. `format`, `layout`, `swizzled` and `block` are as in MXTensor; "fp8" has blocks of 128
+    by 128 unless `block` says otherwise. "nvfp4" finds one tensor scale for all of x, unless
+    `tensor_scale` gives it.
     """
     name = _formats.format_name(format)
     code = _formats.format_code(name, layout, swizzled)
@@ -40,6 +44,8 @@ def quantize(
     others = None if out is None else out.data, tensor_scale
     xp = framework_for(x, *others)
     values = xp.take_floats(x, "x", others, xp.float32)
+    if block is not None or _formats.spelled(format) == "fp8":
+        code = _formats.block_code(name, swizzled, block or (128, 128), tuple(values.shape))
     if isinstance(tensor_scale, numbers.Real) and not 2.0**-149 <= tensor_scale <= LARGEST_FLOAT32:  # type: ignore[operator]
         raise ValueError(f"tensor_scale is {tensor_scale}, but must be a positive float32")
     given = read_tensor_scale(xp, tensor_scale, name, values)

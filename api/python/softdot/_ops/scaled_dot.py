@@ -3,10 +3,9 @@
 from collections.abc import Collection
 from typing import Any, Literal, NamedTuple, TypeVar
 
-from softdot._formats import Shape, choose
+from softdot._formats import Shape, choose, ties_rows
 from softdot._frameworks import framework_for
 from softdot._frameworks.base import BY_TYPE, Framework, not_a_float
-from softdot._native import SWIZZLED
 from softdot._ops import grouped_dot
 from softdot._record import Array, Arrays, Axes, Kind, Named, Op, Rules
 from softdot._tensor import MXTensor
@@ -133,9 +132,8 @@ LABELS = (
 
 
 def axes(o: Options) -> Axes:
-    """Swizzled scales tie their operand's rows together."""
-    swizzled = [rows for rows, code in (("m", o.a_format), ("n", o.b_format)) if code & SWIZZLED]
-    return Axes({"k", *swizzled}, LABELS)
+    tied = [rows for rows, code in (("m", o.a_format), ("n", o.b_format)) if ties_rows(code)]
+    return Axes({"k", *tied}, LABELS)
 
 
 def mapped_operands(names: Collection[str]) -> list[str]:
