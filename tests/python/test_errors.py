@@ -57,7 +57,7 @@ def test_arrays_that_cannot_be_used():
     with pytest.raises(TypeError, match="mask"):
         softdot.softmax(np.ma.array(x))
     with pytest.raises(ValueError, match="stride of 5 bytes"):
-        softdot.softmax(np.zeros(3, "f4,u1")["f0"])
+        softdot.softmax(x[0, :3], out=np.zeros(3, "f4,u1")["f0"])
     with pytest.raises(ValueError, match="9 axes"):
         softdot.softmax(np.zeros((1,) * 9))
     with pytest.raises(ValueError, match="read-only"):

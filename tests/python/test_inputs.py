@@ -34,6 +34,16 @@ def test_no_axes(kind):
         assert kind.back(x).tolist() == 1
 
 
+@pytest.mark.parametrize("library", [np, torch])
+def test_an_array_that_starts_at_any_byte(library, x):
+    """As the tensors of many safetensors files do."""
+    memory = memoryview(bytearray(b"1" + x.tobytes()))[1:]
+    odd = library.frombuffer(memory, dtype=library.float32).reshape(x.shape)
+    clean = library.asarray(x)
+    for function in softdot.softmax, lambda x: softdot.scaled_dot(x, x, bias=x[0, 0, :4]):
+        np.testing.assert_array_equal(function(odd), function(clean))
+
+
 def test_lists_and_numbers(kind):
     assert softdot.softmax([[1, 1], [0, -np.inf]]).tolist() == [[0.5, 0.5], [1, 0]]
     assert softdot.softmax(np.float32(2)).tolist() == softdot.softmax(2).tolist() == 1

@@ -86,6 +86,8 @@ static outcome borrow_plain(PyObject *x, borrowed *to) {
         !address || address == (uintptr_t)(offset * sd_unit_bytes(to->view.dtype));
     if (lacks_memory && value_of(PyObject_CallMethod(x, "_is_zerotensor", NULL)) != 0)
         return DECLINED;
+    if (address % (uintptr_t)sd_unit_bytes(to->view.dtype))
+        return DECLINED;
     return check_storage(&to->view, bytes, offset) ? DONE : FAILED;
 }
 

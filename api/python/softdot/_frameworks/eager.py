@@ -20,9 +20,14 @@ class Eager(Framework):
     def place(self, x: Array) -> Place:
         """The stream, the threads and the allocator of scratch for a call on x."""
 
+    def aligned(self, x: Array) -> Array:
+        """An array that is mapped from a file may start at any byte, and is then copied."""
+        return x
+
     def call(self, op: Op, arrays: Arrays, options: Options, out: Arrays | None = None) -> Arrays:
         results, export = out or op.results(self, arrays, options), self.export
-        exported = [None if x is None else export(x) for x in arrays + results]
+        exported = [None if x is None else export(self.aligned(x)) for x in arrays]
+        exported += [None if y is None else export(y) for y in results]
         _native.run(op.binding, options, exported, *self.place(arrays[0]))
         return results
 

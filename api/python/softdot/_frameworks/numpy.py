@@ -49,6 +49,9 @@ class NumPy(NumPyTypes, Eager):
             raise TypeError("an array is a masked array, whose mask would be ignored")
         return x, self.code(x.dtype)
 
+    def aligned(self, x: Array) -> Array:
+        return x if x.flags.aligned else x.copy("K")
+
     def place(self, x: Array) -> Place:
         return 0, 0, None
 

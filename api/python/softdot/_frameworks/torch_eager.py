@@ -30,6 +30,9 @@ class TorchEager(Eager):
     def export(self, x: Array) -> Exported:
         return to_dlpack(x), self.code(x.dtype), x.untyped_storage().nbytes(), x.storage_offset()
 
+    def aligned(self, x: Array) -> Array:
+        return x.clone() if x.data_ptr() % x.element_size() else x
+
     def place(self, x: Array) -> Place:
         if x.is_cuda:
             # torch.cuda.current_stream would take longer than all the rest of a small call.
