@@ -1,6 +1,7 @@
 add_executable(softdot-tests
     harness/array.c harness/calls.c harness/coverage.c harness/main.c harness/oracle.c
-    api/allocations.c api/contexts.c api/errors.c api/properties.c api/threads.c
+    api/allocations.c api/contexts.c api/errors.c api/model_calls.c api/model_errors.c
+    api/properties.c api/threads.c
     cpu/fma.c cpu/topology.c
     cuda/pinned_plans.c cuda/planner.c cuda/scheduler.c ../bench/fit/solve.c
     experts/groups.c experts/layer.c
@@ -67,7 +68,8 @@ if(softdot_has_HWLOC) # Small shapes then take the paths of tensors that outgrow
         LABELS cpu ENVIRONMENT "HWLOC_SYNTHETIC=l3:1(size=65536) l2:2(size=16384) core:1 pu:1")
 endif()
 softdot_add_groups(cpu TARGET cpu LABELS cpu
-                   GROUPS allocations errors contexts fma topology planner pinned_plans scheduler)
+                   GROUPS allocations errors model_errors contexts fma topology planner
+                          pinned_plans scheduler)
 if(NOT CMAKE_CROSSCOMPILING) # qemu-user 7 aborts when a forked child starts threads
     softdot_add_groups(cpu TARGET cpu GROUPS fork LABELS cpu)
 endif()
@@ -93,7 +95,7 @@ endif()
 
 if(softdot_has_CUDA)
     list(APPEND operations softmax_kernels option_kernels dot_kernels)
-    softdot_add_groups(cuda TARGET cuda GROUPS ${operations} errors contexts streams
+    softdot_add_groups(cuda TARGET cuda GROUPS ${operations} errors model_errors contexts streams
                        gpu_allocations gpu_surroundings exact_sums LABELS gpu)
     softdot_add_groups(cuda TARGET cuda GROUPS softmax_large softmax_long_sums LABELS gpu large)
     softdot_add_groups(sm80 TARGET cuda GROUPS ${operations} streams exact_sums LABELS gpu
@@ -132,7 +134,7 @@ if(SOFTDOT_SANITIZE)
     foreach(objects softdot_api softdot_backends softdot_cpu)
         target_compile_options(${objects} PRIVATE -fsanitize=fuzzer-no-link)
     endforeach()
-    add_executable(softdot-fuzz api/fuzz.c)
+    add_executable(softdot-fuzz api/fuzz.c api/model_calls.c)
     target_compile_options(softdot-fuzz PRIVATE -fsanitize=fuzzer)
     target_link_libraries(softdot-fuzz PRIVATE softdot::softdot_static -fsanitize=fuzzer)
     add_test(NAME fuzz.arguments COMMAND softdot-fuzz -seed=1 -runs=300000 -max_len=128 -timeout=5)
@@ -140,6 +142,7 @@ else() # compiled all the same, for warnings and static analysis
     add_library(softdot-fuzz OBJECT api/fuzz.c)
     target_link_libraries(softdot-fuzz PRIVATE softdot::softdot)
 endif()
+target_include_directories(softdot-fuzz PRIVATE ${PROJECT_SOURCE_DIR})
 
 # One client of the first release, as an old binary and as old source.
 foreach(kind binary source)

@@ -1,13 +1,14 @@
 /* A libFuzzer target for argument checking, planning and the backend string. Operations are dry
  * runs, so their pointers lead nowhere. */
+#include <math.h>
 #include <stdbool.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
-#include "softdot.h"
+#include "tests/api/model_calls.h"
 
-#define MOST_WORKSPACE ((size_t)512 << 20)
+#define MOST_WORKSPACE 0x1p29
 
 static const uint8_t *next, *end;
 
@@ -58,7 +59,7 @@ static softdot_tensor take_resized(int slot, softdot_dtype dtype, int rank, cons
 
 static softdot_operand take_operand(int slot, int rank, const int64_t *shape) {
     softdot_operand o = SOFTDOT_OPERAND_INIT;
-    const softdot_dtype dtype = (softdot_dtype)(1 + (take() + 4) % SOFTDOT_I64);
+    const softdot_dtype dtype = (softdot_dtype)(1 + (take() + 4) % SOFTDOT_FP8);
     const bool nvfp4 = dtype == SOFTDOT_NVFP4;
     o.elements = take_tensor(slot, dtype, rank, shape);
     o.scale_layout = take() % 3;
@@ -69,6 +70,10 @@ static softdot_operand take_operand(int slot, int rank, const int64_t *shape) {
     if (o.scale_layout && rank > 1) {
         own[rank - 1] = SOFTDOT_SWIZZLED_BYTES(1, own[rank - 1] % ((int64_t)1 << 50));
         own[rank - 2] = own[rank - 2] / 128 + (own[rank - 2] % 128 != 0);
+    }
+    if (dtype == SOFTDOT_FP8) { /* the scales' shape is right for blocks of 1 by 32 */
+        o.block_rows = 1 ^ take_integer();
+        o.block_columns = SOFTDOT_MX_BLOCK ^ take_integer();
     }
     if ((take() == 0) != (dtype == SOFTDOT_E2M1_GGUF))
         o.scales = take_tensor(slot + 1, nvfp4 ? SOFTDOT_E4M3 : SOFTDOT_E8M0, rank, own);
@@ -144,6 +149,45 @@ static softdot_status block_scaled(const softdot_context *ctx, unsigned which, i
     return softdot_scaled_dot(ctx, &a, &b, &plain, &dot, exec);
 }
 
+#define SLOTS 64
+static int slots_used;
+static double longest_extent;
+
+static const softdot_tensor *any_view(const char *name, bool is_output, softdot_dtype dtype,
+                                      int rank, const int64_t *shape) {
+    static softdot_tensor views[SLOTS];
+    (void)name, (void)is_output;
+    const int slot = slots_used++;
+    views[slot] = take_tensor(slot, dtype, rank, shape);
+    for (int d = 0; d < SOFTDOT_MAX_RANK; d++)
+        longest_extent = fmax(longest_extent, (double)views[slot].shape[d]);
+    return take() == UINT8_MAX ? NULL : &views[slot];
+}
+
+static const softdot_operand *any_operand(const char *name, int rank, const int64_t *shape) {
+    static softdot_operand operands[SLOTS];
+    (void)name;
+    const int slot = slots_used;
+    slots_used += 6;
+    operands[slot] = take_operand(slot, rank, shape);
+    return &operands[slot];
+}
+
+static softdot_status model_step(const softdot_context *ctx, int which, const int64_t *shape,
+                                 const softdot_exec *exec) {
+    const model_maker m = {shape[0], shape[1], shape[2], shape[3], any_view, any_operand};
+    slots_used = 0;
+    longest_extent = 0;
+    return model_call(ctx, which, &m, exec);
+}
+
+static double volume_of(const int64_t *shape) {
+    double volume = 1;
+    for (int d = 0; d < 4; d++)
+        volume *= fmax(16, (double)shape[d]);
+    return volume;
+}
+
 static void create(void) {
     char name[64] = "";
     for (size_t i = 0; i + 1 < sizeof name; i++)
@@ -161,21 +205,29 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
         require(softdot_create("cpu", &options, &ctx) == SOFTDOT_OK, "the CPU opens");
     next = data;
     end = data + size;
-    const unsigned which = take() % 10;
+    const unsigned which = take() % (10 + MODEL_CALLS);
     if (which == 9) {
         create();
         return 0;
     }
-    const int rank = 1 + (int)(take() % SOFTDOT_MAX_RANK);
+    const int rank = which > 9 ? 4 : 1 + (int)(take() % SOFTDOT_MAX_RANK);
     int64_t shape[SOFTDOT_MAX_RANK] = {0};
     for (int d = 0; d < rank; d++)
         shape[d] = take_integer();
+    if (which > 9 && has_products((int)which - 10) && volume_of(shape) > 0x1p28)
+        return 0; /* such a plan visits every block of the work */
     softdot_plan plan = SOFTDOT_PLAN_INIT;
     const softdot_exec exec = {.size = sizeof exec, .dry_run = &plan};
-    const softdot_status status = which < 6 ? softmax(ctx, which, rank, shape, &exec)
-                                            : block_scaled(ctx, which, rank, shape, &exec);
+    const softdot_status status = which > 9   ? model_step(ctx, (int)which - 10, shape, &exec)
+                                  : which < 6 ? softmax(ctx, which, rank, shape, &exec)
+                                              : block_scaled(ctx, which, rank, shape, &exec);
+    /* A model's step may also keep a few numbers for each row and each of its k choices, and its
+     * products a band of rows. */
+    const double each = has_products((int)which - 10) ? 16 : 1 + fabs((double)shape[3]);
+    const double more = which < 10 ? 0 : 256 * each * longest_extent;
     if (status == SOFTDOT_OK)
-        require(plan.kernel && plan.workspace_bytes < MOST_WORKSPACE, "a plan is bounded");
+        require(plan.kernel && (double)plan.workspace_bytes < MOST_WORKSPACE + more,
+                "a plan is bounded");
     else
         require((status == SOFTDOT_ERROR_ARGUMENT || status == SOFTDOT_ERROR_DTYPE) &&
                     strncmp(softdot_last_error(), "softdot_", 8) == 0 && !plan.kernel,

@@ -83,3 +83,22 @@ def test_samples(device, rng, info, dtype):
         dy = torch.randn_like(y)
         (dx,) = torch.autograd.grad(y, args[0], dy)
         close(dx, torch.autograd.grad(exact, wide[0], dy.to(exact.dtype))[0])
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64], ids=str)
+def test_cross_entropy(device, rng, dtype):
+    """Less those with class weights or with probabilities as targets, which softdot lacks."""
+    torch.manual_seed(int(rng.integers(1 << 31)))
+    (info,) = (info for info in op_db if info.name == "nn.functional.cross_entropy")
+    samples = [
+        sample
+        for sample in info.sample_inputs(device, dtype, requires_grad=True)
+        if "weight" not in sample.kwargs and not sample.args[0].is_floating_point()
+    ]
+    assert samples
+    for sample in samples:
+        x, wide = sample.input, in_float64(sample.input)
+        loss = softdot.cross_entropy(x.movedim(1, -1), *sample.args, **sample.kwargs)
+        exact = info.op(wide, *sample.args, **sample.kwargs)
+        close(loss, exact)
+        close(torch.autograd.grad(loss.sum(), x)[0], torch.autograd.grad(exact.sum(), wide)[0])
