@@ -1,5 +1,5 @@
 /* The last layer of a language model: quantise its output weights to MXFP8, multiply hidden states
- * by them, and take the softmax over the vocabulary. The same code runs on a GPU or on the CPU.
+ * by them, and draw the next tokens. The same code runs on a GPU or on the CPU.
  *
  *     lm_head           made-up data of GPT-2's size
  *     lm_head FOLDER    the tensors that export_gpt2.py wrote there
@@ -50,15 +50,28 @@ static void *device_alloc(const softdot_context *ctx, size_t bytes, const void *
     return memory;
 }
 
+/* Draws a token for each row of logits. Both are on the context's device. */
+static void draw(const softdot_context *ctx, const softdot_tensor *logits, void *tokens,
+                 const softdot_exec *exec) {
+    const softdot_tensor drawn = softdot_contiguous(tokens, SOFTDOT_I32, 1, logits->shape);
+    softdot_sample_options options = SOFTDOT_SAMPLE_OPTIONS_INIT;
+    options.seed = 2026;
+    options.step = 0; /* count this up for each token of an answer */
+    options.temperature = 0.8;
+    options.top_k = 50;
+    options.top_p = 0.9;
+    check(softdot_sample(ctx, logits, &drawn, &options, exec));
+}
+
 static double seconds(void) {
     struct timespec now;
     timespec_get(&now, TIME_UTC);
     return (double)now.tv_sec + 1e-9 * (double)now.tv_nsec;
 }
 
-/* Returns probabilities [prompts][words]. Unless `rounded` is NULL, it receives the weights as
- * quantising left them. */
-static float *predict(const softdot_context *ctx, const model *m, float *rounded) {
+/* Returns logits [prompts][words], and writes a token for each prompt. Unless `rounded` is NULL, it
+ * receives the weights as quantising left them. */
+static float *predict(const softdot_context *ctx, const model *m, int32_t *tokens, float *rounded) {
     const int64_t words = (int64_t)m->words, prompts = (int64_t)m->prompts;
     const size_t weight_bytes = m->words * WIDTH * sizeof(float);
     const size_t logit_bytes = m->prompts * m->words * sizeof(float);
@@ -66,7 +79,8 @@ static float *predict(const softdot_context *ctx, const model *m, float *rounded
                       device_alloc(ctx, m->words * softdot_row_bytes(SOFTDOT_E4M3, WIDTH), NULL),
                       device_alloc(ctx, m->words * SOFTDOT_MX_SCALES(WIDTH), NULL),
                       device_alloc(ctx, m->prompts * WIDTH * sizeof(float), m->hidden),
-                      device_alloc(ctx, logit_bytes, NULL)};
+                      device_alloc(ctx, logit_bytes, NULL),
+                      device_alloc(ctx, m->prompts * sizeof *tokens, NULL)};
     softdot_tensor weights = softdot_matrix(memory[0], SOFTDOT_F32, words, WIDTH);
     softdot_operand mxfp8 =
         softdot_operand_matrix(memory[1], memory[2], SOFTDOT_E4M3, words, WIDTH);
@@ -82,7 +96,7 @@ static float *predict(const softdot_context *ctx, const model *m, float *rounded
     double start = 0;
     for (int round = 0; round <= REPEATS; round++) {
         check(softdot_scaled_dot(ctx, &hidden, &mxfp8, &logits, NULL, NULL));
-        check(softdot_softmax(ctx, &logits, &logits, NULL, NULL));
+        draw(ctx, &logits, memory[5], NULL);
         if (round == 0 || round == REPEATS)
             check(softdot_synchronize(ctx, NULL));
         if (round == 0)
@@ -91,25 +105,26 @@ static float *predict(const softdot_context *ctx, const model *m, float *rounded
     const double each = (seconds() - start) / REPEATS;
 
     /* A dry run tells what a call does. */
-    softdot_plan dot = SOFTDOT_PLAN_INIT, softmax = SOFTDOT_PLAN_INIT;
+    softdot_plan dot = SOFTDOT_PLAN_INIT, sampler = SOFTDOT_PLAN_INIT;
     softdot_exec exec = SOFTDOT_EXEC_INIT;
     exec.dry_run = &dot;
     check(softdot_scaled_dot(ctx, &hidden, &mxfp8, &logits, NULL, &exec));
-    exec.dry_run = &softmax;
-    check(softdot_softmax(ctx, &logits, &logits, NULL, &exec));
+    exec.dry_run = &sampler;
+    draw(ctx, &logits, memory[5], &exec);
     printf("%s\n  kernels %s and %s: %.3f ms for %zu prompts, %.0f GFLOP/s\n",
-           softdot_describe(ctx), dot.kernel, softmax.kernel, each * 1e3, m->prompts,
+           softdot_describe(ctx), dot.kernel, sampler.kernel, each * 1e3, m->prompts,
            2e-9 * (double)(prompts * words * WIDTH) / each);
 
-    float *probabilities = host_alloc(logit_bytes, 1);
-    check(softdot_copy(ctx, probabilities, logits.data, logit_bytes, NULL));
+    float *on_host = host_alloc(logit_bytes, 1);
+    check(softdot_copy(ctx, on_host, logits.data, logit_bytes, NULL));
+    check(softdot_copy(ctx, tokens, memory[5], m->prompts * sizeof *tokens, NULL));
     if (rounded) {
         check(softdot_dequantize(ctx, &mxfp8, &weights, NULL, NULL));
         check(softdot_copy(ctx, rounded, weights.data, weight_bytes, NULL));
     }
     for (size_t i = 0; i < sizeof memory / sizeof memory[0]; i++)
         check(softdot_free(ctx, memory[i]));
-    return probabilities;
+    return on_host;
 }
 
 /* ---- Data ---- */
@@ -175,10 +190,30 @@ static model made_up_model(void) {
 
 /* ---- Results ---- */
 
-static void print_top(const model *m, const float *probabilities) {
+/* Turns logits into probabilities, in place. */
+static float *normalise(const softdot_context *cpu, const model *m, float *logits) {
+    const softdot_tensor x =
+        softdot_matrix(logits, SOFTDOT_F32, (int64_t)m->prompts, (int64_t)m->words);
+    check(softdot_softmax(cpu, &x, &x, NULL, NULL));
+    return logits;
+}
+
+static void require_the_same_draw(const softdot_context *cpu, const model *m, float *logits,
+                                  const int32_t *tokens) {
+    const softdot_tensor x =
+        softdot_matrix(logits, SOFTDOT_F32, (int64_t)m->prompts, (int64_t)m->words);
+    int32_t *own = host_alloc(m->prompts, sizeof *own);
+    draw(cpu, &x, own, NULL);
+    require(memcmp(own, tokens, m->prompts * sizeof *own) == 0,
+            "the CPU draws other tokens from the same logits", "");
+    puts("From the GPU's logits, the CPU draws the same tokens.");
+    free(own);
+}
+
+static void print_top(const model *m, const float *probabilities, const int32_t *tokens) {
     for (size_t p = 0; p < m->prompts; p++) {
         const float *row = probabilities + p * m->words;
-        printf("\n%s\n", m->prompt[p]);
+        printf("\n%s -> %s\n", m->prompt[p], tokens[p] < 0 ? "no token" : m->word[tokens[p]]);
         float ceiling = INFINITY;
         for (int rank = 0; rank < TOP; rank++) {
             size_t best = m->words;
@@ -239,20 +274,24 @@ int main(int argc, char **argv) {
         m = made_up_model();
     }
 
-    softdot_context *ctx, *cpu = NULL;
+    softdot_context *ctx, *cpu;
     check(softdot_create("auto", NULL, &ctx));
-    if (strncmp(softdot_describe(ctx), "cpu", 3) != 0)
-        check(softdot_create("cpu", NULL, &cpu));
+    check(softdot_create("cpu", NULL, &cpu));
+    int32_t *tokens = host_alloc(2 * m.prompts, sizeof *tokens);
     float *rounded = host_alloc(m.words * WIDTH, sizeof(float));
-    float *ours = predict(ctx, &m, rounded), *on_cpu = cpu ? predict(cpu, &m, NULL) : NULL;
+    float *ours = predict(ctx, &m, tokens, rounded), *on_cpu = NULL;
+    if (strncmp(softdot_describe(ctx), "cpu", 3) != 0) {
+        on_cpu = normalise(cpu, &m, predict(cpu, &m, tokens + m.prompts, NULL));
+        require_the_same_draw(cpu, &m, ours, tokens);
+    }
 
-    print_top(&m, ours);
+    print_top(&m, normalise(cpu, &m, ours), tokens);
     double error = on_cpu ? compare(&m, ours, on_cpu, "the CPU:") : 0;
     error = fmax(error, compare(&m, ours, predict_in_float64(&m, rounded),
                                 "float64 on the quantised weights:"));
     compare(&m, ours, predict_in_float64(&m, m.weights), "the unquantised model:");
 
-    void *memory[] = {ours, rounded, m.weights, m.hidden, m.word, m.prompt};
+    void *memory[] = {ours, tokens, rounded, m.weights, m.hidden, m.word, m.prompt};
     for (size_t i = 0; i < sizeof memory / sizeof memory[0]; i++)
         free(memory[i]);
     softdot_destroy(cpu);
