@@ -36,9 +36,9 @@ typedef struct sd_tile_plan {
 typedef struct sd_cpu_plan {
     const char *kernel;
     void (*run)(const sd_cpu_job *job);
-    int threads;
     int64_t shared_bytes, thread_bytes; /* scratch for all threads together, and for each */
-    bool stream;                        /* output bypasses the caches */
+    int threads;
+    bool stream; /* output bypasses the caches */
     union {
         sd_tile_plan softmax;
         struct {           /* scaled dot */

@@ -23,6 +23,11 @@ SD_INLINE sd_grid sd_from_row(sd_grid grid, int64_t row) {
     return grid;
 }
 
+/* A row of one of the chain's own buffers. */
+SD_INLINE const float *sd_floats_in(sd_grid grid, int64_t row) {
+    return (const float *)(grid.data + row * grid.row_stride);
+}
+
 SD_INLINE sd_grid sd_token_row(const sd_glue_problem *p, int view, int64_t token) {
     int64_t offset[SD_TOKEN_VIEWS];
     sd_loop_offsets(&p->token_loops, p->routing.first_token + token, SD_TOKEN_VIEWS, offset);
@@ -93,7 +98,7 @@ SD_INLINE void sd_move_row(sd_glue_part own, sd_grid to, sd_grid from) {
         SD_EACH_COLUMN (c, own, columns)
             for (int byte = 0; byte < bytes; byte++)
                 to.data[c * to.column_stride + byte] =
-                    from.data ? from.data[c * from.column_stride + byte] : (char)0;
+                    (char)(from.data ? from.data[c * from.column_stride + byte] : 0);
     }
 }
 
@@ -139,7 +144,7 @@ SD_INLINE void sd_glue_combine(sd_glue_part own) {
             if (!sd_is_live(r, slot))
                 continue;
             const float weight = weights.data ? sd_get_at(weights, j) : 1;
-            const float *row = (const float *)sd_from_row(p->from, slot).data;
+            const float *row = sd_floats_in(p->from, slot);
             for (int i = 0; i < RUN; i++)
                 sum[i] += weight * row[sd_min(start + i * own.apart, p->columns - 1)];
         }
@@ -166,7 +171,7 @@ SD_INLINE sd_activated sd_activate(const sd_glue_problem *p, const float *row, i
     const bool gate_held = oss && row[gate_at] > SD_GPT_OSS_LIMIT,
                up_held = oss && fabsf(row[up_at]) > SD_GPT_OSS_LIMIT;
     const float gate = gate_held ? SD_GPT_OSS_LIMIT : row[gate_at];
-    const float up = (up_held ? copysignf(SD_GPT_OSS_LIMIT, row[up_at]) : row[up_at]) + oss;
+    const float up = (up_held ? copysignf(SD_GPT_OSS_LIMIT, row[up_at]) : row[up_at]) + (float)oss;
     const float t = oss ? SD_GPT_OSS_GAIN * gate : gate;
     /* The sigmoids of t and of -t, neither of which cancels. */
     const float e = (float)sd_weight(-fabsf(t)), high = 1 / (1 + e), low = e * high;
@@ -178,7 +183,7 @@ SD_INLINE sd_activated sd_activate(const sd_glue_problem *p, const float *row, i
 }
 
 SD_INLINE void sd_glue_activate(sd_glue_part own) {
-    const float *row = (const float *)sd_from_row(own.p->from, own.item).data;
+    const float *row = sd_floats_in(own.p->from, own.item);
     const sd_grid to = sd_from_row(own.p->to, own.item);
     if (sd_is_live(&own.p->routing, own.item))
         SD_EACH_COLUMN (c, own, own.p->columns)
@@ -195,8 +200,8 @@ SD_INLINE double sd_glue_activate_gradient(sd_glue_part own) {
     const int64_t pair = r->pair_in[own.item];
     const float weight =
         sd_get_at(sd_token_row(p, SD_OF_WEIGHTS, pair / r->pairs), pair % r->pairs);
-    const float *row = (const float *)sd_from_row(p->from, own.item).data;
-    const float *upstream = (const float *)sd_from_row(p->second, own.item).data;
+    const float *row = sd_floats_in(p->from, own.item);
+    const float *upstream = sd_floats_in(p->second, own.item);
     const sd_grid to = sd_from_row(p->to, own.item),
                   weighted = sd_from_row(p->weighted_activation, own.item);
     double sum = 0;

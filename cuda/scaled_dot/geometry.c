@@ -112,9 +112,8 @@ int sd_mma_columns(sd_cuda_kernel kernel) {
     return mma_tiles[kernel].n;
 }
 
-static int64_t mma_blocks(const sd_dot_problem *p, sd_cuda_kernel kernel) {
-    return p->batch.count * sd_ceil_div(p->m, mma_tiles[kernel].m) *
-           sd_ceil_div(p->n, mma_tiles[kernel].n);
+static int64_t mma_tiles_of_matrix(const sd_dot_problem *p, sd_cuda_kernel kernel) {
+    return sd_ceil_div(p->m, mma_tiles[kernel].m) * sd_ceil_div(p->n, mma_tiles[kernel].n);
 }
 
 static bool exact_in_bf16(const sd_dot_problem *p) {
@@ -132,9 +131,10 @@ sd_cuda_plan sd_mma_geometry(const sd_gpu *gpu, const sd_dot_problem *p) {
     else if (rows <= mma_tiles[SD_CUDA_DOT_MMA_16X64].m)
         k = SD_CUDA_DOT_MMA_16X64;
     else if (rows > mma_tiles[SD_CUDA_DOT_MMA_64X64].m &&
-             4 * mma_blocks(p, SD_CUDA_DOT_MMA_128X64) >= INT64_C(3) * gpu->multiprocessors)
+             4 * p->batch.count * mma_tiles_of_matrix(p, SD_CUDA_DOT_MMA_128X64) >=
+                 INT64_C(3) * gpu->multiprocessors)
         k = SD_CUDA_DOT_MMA_128X64;
-    const int64_t tiles = mma_blocks(p, k) / p->batch.count;
+    const int64_t tiles = mma_tiles_of_matrix(p, k);
     const int64_t batch = sd_min(p->batch.count, sd_max(INT32_MAX / tiles, 1));
     const int stages = 2, row_bytes = SD_MMA_DEPTH * 2;
     return (sd_cuda_plan){

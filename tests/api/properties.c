@@ -53,7 +53,7 @@ static void conversion(bool quantizes) {
     set_random_codes(&from.scales, random_below(20));
     const layout l = random_layout();
     if (quantizes)
-        check_quantize(&from.elements, other, l, random_below(2));
+        check_quantize(&from.elements, other, l, (int)random_below(3));
     else
         check_dequantize(&from, plain, l);
     free_operand(&from);

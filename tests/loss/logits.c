@@ -58,10 +58,10 @@ static void run_in_slices(const loss_case *c, const call *whole) {
                                          SOFTDOT_F64, all.rank - 1, all.extent + 1),
                       whole->options};
         if (own->options.bias)
-            overlays[s][0] = slice_of(*c->view[BIAS], first, end),
+            overlays[s][0] = slice_of(*own->options.bias, first, end),
             own->options.bias = &overlays[s][0];
         if (own->options.mask)
-            overlays[s][1] = slice_of(*c->view[MASK], first, end),
+            overlays[s][1] = slice_of(*own->options.mask, first, end),
             own->options.mask = &overlays[s][1];
         own->options.first_class = first;
         call_in_workspace(measure, own);

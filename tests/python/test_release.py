@@ -18,6 +18,10 @@ FORWARD = (
     " dtype=None, out=None"
 )
 DISTRIBUTED = f"x, axis=-1, *, group=None, scale=1.0, {MASKS}, empty_rows='nan', dtype=None"
+LOSS = f"scale=1.0, softcap=None, {MASKS}, ignore_index=-100"
+CROSS_ENTROPY = f"{LOSS}, reduction='mean', label_smoothing=0.0, z_loss=0.0"
+LOG_PROBS = f"{LOSS}, entropy=False, reproducible=False"
+SLICE = "*, group=None, first_class=None, **options"
 SIGNATURES = {
     "softmax": FORWARD,
     "log_softmax": FORWARD,
@@ -37,6 +41,22 @@ SIGNATURES = {
     "sharded.backward_finish": "y, dy, sum, axis=-1, *, scale=1.0, log=False, mask=None, out=None",
     "distributed.softmax": DISTRIBUTED,
     "distributed.log_softmax": DISTRIBUTED,
+    "cross_entropy": f"logits, targets, *, {CROSS_ENTROPY}",
+    "log_probs": f"logits, targets, *, {LOG_PROBS}",
+    "linear_cross_entropy": f"hidden, weight, targets, *, linear_bias=None, {CROSS_ENTROPY}",
+    "linear_log_probs": f"hidden, weight, targets, *, linear_bias=None, {LOG_PROBS}",
+    **{
+        f"distributed.{prefix}{name}": f"{inputs}, targets, {SLICE}"
+        for prefix, inputs in (("", "logits"), ("linear_", "hidden, weight"))
+        for name in ("cross_entropy", "log_probs")
+    },
+    "sample": f"logits, seed, *, step=0, temperature=1.0, top_k=0, top_p=1.0, min_p=0.0, {MASKS}",
+    "top_k_softmax": "logits, k, *, renormalize=True, log=False",
+    "experts": "x, indices, weights, gate_up, down, *, gate_up_bias=None, down_bias=None,"
+    " activation='swiglu', reproducible=False",
+    "LogProbs": "log_probs, entropy",
+    "Sample": "tokens, log_probs, cutoff",
+    "TopK": "weights, indices",
 }
 
 

@@ -90,7 +90,7 @@ def wrap(data=(4, 32), scales=(4, 4), format="nvfp4", **keywords):
         ({"swizzled": True}, ValueError, r"needs \(1, 512\)"),
         ({"data": (32,), "swizzled": True}, ValueError, "data has one axis"),
         ({"tensor_scale": np.ones(1)}, TypeError, "must be float32"),
-        ({"tensor_scale": np.ones(4, np.float32)}, ValueError, r"must broadcast to \(1, 1\)"),
+        ({"tensor_scale": np.ones(4, np.float32)}, ValueError, r"must broadcast to \(4, 1\)"),
         ({"format": "e2m1", "scales": (4, 2), "tensor_scale": 1}, ValueError, "only nvfp4 has one"),
         ({"format": "e2m1", "layout": "gguf"}, ValueError, "gguf blocks hold their own"),
         ({"format": "e2m1", "layout": "gguf", "scales": None}, ValueError, "blocks of 32 in 17"),

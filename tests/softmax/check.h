@@ -35,9 +35,9 @@ typedef struct softmax_case {
     int64_t window;
     overlay sink, line_scale;
     bool backward, log, causal, zero_empty, reproducible;
-    bool logsumexp;    /* the call is that, or going backward its gradient */
-    bool line_outputs; /* a softmax also gives its logsumexp, and a gradient that of any sink */
-    bool dscale;       /* a gradient also gives that of the scale */
+    bool logsumexp;      /* the call is that, or going backward its gradient */
+    bool line_outputs;   /* a softmax also gives its logsumexp, and a gradient that of any sink */
+    bool dscale;         /* a gradient also gives that of the scale */
     uint64_t *checksums; /* if set, receives one for the output bits of each line */
 } softmax_case;
 
