@@ -3,6 +3,7 @@
 
 #include <inttypes.h>
 #include <stdlib.h>
+#include <strings.h>
 
 #include "api/check.h"
 
@@ -20,23 +21,30 @@ static setting option_or_variable(const char *option, const char *field, const c
     return (setting){text && *text ? text : NULL, variable};
 }
 
+/* Whether the text is this name, in any letter case and whatever its hyphens and underscores. */
+static bool spells(const char *text, const char *name) {
+    for (;; text++, name++) {
+        text += strspn(text, "-_"), name += strspn(name, "_");
+        if (!*name || strncasecmp(text, name, 1) != 0)
+            return !*name && !*text;
+    }
+}
+
 static softdot_status read_isa(setting s, sd_isa *isa) {
-    static const char *const names[] = {[SD_ISA_PORTABLE] = "portable",
-                                        [SD_ISA_NEON] = "neon",
-                                        [SD_ISA_AVX2] = "avx2",
-                                        [SD_ISA_AVX512] = "avx512"};
-    for (int i = SD_ISA_AVX512; i >= 0; i--)
-        if (!s.text || strcmp(s.text, names[i]) == 0) {
-            *isa = (sd_isa)i;
-            return SOFTDOT_OK;
-        }
-    return sd_fail(SOFTDOT_ERROR_ARGUMENT,
-                   "%s is \"%.64s\", but must be portable, avx2, avx512 or neon", s.source, s.text);
+    *isa = SD_ISA_PORTABLE;
+    while (*isa < SD_ISA_ANY && !(s.text && spells(s.text, sd_isa_name(*isa))))
+        ++*isa;
+    if (s.text && *isa == SD_ISA_ANY)
+        return sd_fail(SOFTDOT_ERROR_ARGUMENT,
+                       "%s is \"%.64s\", but must be portable, avx2, avx512, avx512_vnni, "
+                       "avx512_bf16, amx, neon or neon_dot",
+                       s.source, s.text);
+    return SOFTDOT_OK;
 }
 
 static softdot_status read_arch(setting s, int *arch) {
-    *arch = s.text && strcmp(s.text, "sm80") == 0 ? 80 : 90;
-    if (s.text && *arch == 90 && strcmp(s.text, "sm90") != 0)
+    *arch = s.text && spells(s.text, "sm80") ? 80 : 90;
+    if (s.text && *arch == 90 && !spells(s.text, "sm90"))
         return sd_fail(SOFTDOT_ERROR_ARGUMENT, "%s is \"%.64s\", but must be sm80 or sm90",
                        s.source, s.text);
     return SOFTDOT_OK;

@@ -9,7 +9,24 @@
 
 #define SD_CHAIN_BYTES (INT64_C(512) << 20)
 
-typedef enum sd_isa { SD_ISA_PORTABLE, SD_ISA_NEON, SD_ISA_AVX2, SD_ISA_AVX512 } sd_isa;
+/* The CPU's levels. On one architecture, each includes those before it. */
+typedef enum sd_isa {
+    SD_ISA_PORTABLE,
+    SD_ISA_NEON,
+    SD_ISA_NEON_DOT,
+    SD_ISA_AVX2,
+    SD_ISA_AVX512,
+    SD_ISA_AVX512_VNNI,
+    SD_ISA_AVX512_BF16,
+    SD_ISA_AMX,
+    SD_ISA_ANY /* no cap */
+} sd_isa;
+
+static inline const char *sd_isa_name(sd_isa isa) {
+    static const char *const names[] = {"portable", "neon",        "neon_dot",    "avx2",
+                                        "avx512",   "avx512_vnni", "avx512_bf16", "amx"};
+    return names[isa];
+}
 
 typedef struct sd_caps {
     sd_isa max_isa;

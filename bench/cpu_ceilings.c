@@ -105,7 +105,7 @@ PEAK_FUNCTION(peak_avx2, 8, _mm256_fmadd_ps(chain[c], factor, factor))
 #ifdef __x86_64__
     if (strcmp(p->m->level, "avx2") == 0)
         peak = peak_avx2;
-    if (strcmp(p->m->level, "avx512") == 0)
+    if (strncmp(p->m->level, "avx512", 6) == 0 || strcmp(p->m->level, "amx") == 0)
         peak = peak_avx512;
 #endif
     const int threads = p->m->threads;

@@ -1,7 +1,8 @@
 softdot_add_objects(softdot_cpu
-    backend.c glue.c kernels.c operand.c quota.c team.c threads.c topology.c
+    backend.c glue.c kernels.c operand.c processor.c quota.c team.c threads.c topology.c
     quantize/loops.c
-    scaled_dot/groups.c scaled_dot/packed.c scaled_dot/stream.c scaled_dot/tables.c scaled_dot/tile.c
+    scaled_dot/groups.c scaled_dot/mend.c scaled_dot/packed.c scaled_dot/stream.c scaled_dot/tables.c
+    scaled_dot/tile.c
     select/plan.c
     softmax/f64.c softmax/finish.c softmax/loss.c softmax/moments.c softmax/plan.c
     softmax/split.c softmax/tile.c
@@ -34,15 +35,36 @@ function(softdot_add_level level)
         $<$<C_COMPILER_ID:GNU>:-fno-tree-loop-distribute-patterns>)
 endfunction()
 
+# A level that only adds a microkernel to those of `base`, if the compiler knows its instructions.
+include(CheckCCompilerFlag)
+function(softdot_add_microkernel name base source flags)
+    check_c_compiler_flag("${flags}" softdot_compiles_${name})
+    if(softdot_compiles_${name})
+        softdot_add_objects(softdot_cpu_${name} ${source})
+        separate_arguments(flags)
+        target_compile_definitions(softdot_cpu_${name} PRIVATE
+            $<TARGET_PROPERTY:softdot_cpu_${base},COMPILE_DEFINITIONS>)
+        target_compile_options(softdot_cpu_${name} PRIVATE
+            $<TARGET_PROPERTY:softdot_cpu_${base},COMPILE_OPTIONS> ${flags})
+        string(TOUPPER ${name} name)
+        target_compile_definitions(softdot_cpu PRIVATE SD_HAVE_${name})
+    endif()
+endfunction()
+
 softdot_add_level(portable)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64" AND CMAKE_C_COMPILER_ID MATCHES "GNU|Clang")
     softdot_add_level(avx2 -mavx2 -mfma -mf16c
                       "$<$<C_COMPILER_ID:GNU>:-mno-avx256-split-unaligned-load;-mno-avx256-split-unaligned-store>")
-    target_sources(softdot_cpu_avx2 PRIVATE scaled_dot/integers_avx2.c)
+    target_sources(softdot_cpu_avx2 PRIVATE scaled_dot/integers_simd.c)
     softdot_add_level(avx512 -mfma -mf16c -mavx512f -mavx512bw -mavx512dq -mavx512vl
                       -mprefer-vector-width=512)
+    target_sources(softdot_cpu_avx512 PRIVATE scaled_dot/pack_bf16.c)
     target_compile_definitions(softdot_cpu PRIVATE SD_HAVE_X86_LEVELS)
+    softdot_add_microkernel(avx512_vnni avx512 scaled_dot/integers_simd.c -mavx512vnni)
+    softdot_add_microkernel(avx512_bf16 avx512 scaled_dot/multiply_avx512_bf16.c -mavx512bf16)
+    softdot_add_microkernel(amx avx512 scaled_dot/multiply_amx.c "-mamx-tile -mamx-bf16")
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
     softdot_add_level(neon)
     target_compile_definitions(softdot_cpu PRIVATE SD_HAVE_NEON_LEVEL)
+    softdot_add_microkernel(neon_dot neon scaled_dot/integers_simd.c -march=armv8.2-a+dotprod)
 endif()

@@ -119,8 +119,9 @@ struct sd_select_row;
 
 /* ---- Scaled dot ---- */
 
-#define SD_DOT_DEPTH INT64_C(256) /* the K extent of packed operands */
-#define SD_STREAM_ROWS 4          /* the most rows of A that a stream kernel takes */
+#define SD_DOT_DEPTH INT64_C(256)           /* the K extent of packed floats */
+#define SD_DEEPEST_SLICE (2 * SD_DOT_DEPTH) /* and of any packed operand */
+#define SD_STREAM_ROWS 4                    /* the most rows of A that a stream kernel takes */
 
 /* Rows [row, row + rows) of a matrix, from k, a multiple of 32, for `depth` elements. */
 typedef struct sd_patch {
@@ -145,18 +146,34 @@ static inline bool sd_rows_are_adjacent(const sd_matrix *m) {
            !sd_is_other_storage(m->type);
 }
 
+/* sums (+)= a strip times a panel. A kernel may compute more than `rows` by `columns` of them. */
+typedef struct sd_register_tile {
+    const void *strip, *panel;
+    int64_t rows, columns, depth;
+    float *sums;
+    int64_t pitch;
+    bool add;
+} sd_register_tile;
+
 /* A register tile of C, and the packing that feeds it. A strip is `rows` packed rows of the left
- * operand, and a panel `columns` rows of the right, both up to SD_DOT_DEPTH deep. */
+ * operand, and a panel `columns` rows of the right, both up to `depth` deep. */
 typedef struct sd_microkernel {
-    int64_t rows, columns;
+    const char *name, *swapped_name; /* of its plans; without the second, types decide the sides */
+    unsigned left_types, right_types;
+    bool contiguous;     /* both operands must be, along K */
+    bool outruns_l3;     /* a tile's sums must stay in L2 */
+    int64_t fewest_rows; /* of either operand; below that, streaming floats is faster */
+    int64_t rows, columns, depth;
     int64_t row_bytes, column_bytes; /* of one packed row on the left, and on the right */
     /* Each returns false if it met a value beyond this kernel's range. The sums that use such a
      * value come out NaN. */
     bool (*pack_left)(const sd_patch *patch, softdot_dtype right_type, void *strips);
     bool (*pack_right)(const sd_patch *patch, void *panels);
-    /* c (+)= a strip times a panel. With `half`, only the first half of the columns. */
-    void (*multiply)(const void *strip, const void *panel, int64_t depth, float *c, int64_t c_pitch,
-                     bool add, bool half);
+    void (*multiply)(const sd_register_tile *tile);
+    /* The rest may be NULL. A thread calls these two around its tiles. */
+    void (*enter)(void), (*leave)(void);
+    /* Only a kernel that flushes subnormal sums has this. `zeros` says whether they count. */
+    float (*least_magnitude)(const float *values, int64_t count, bool zeros);
 } sd_microkernel;
 
 typedef struct sd_cpu_kernels {
@@ -234,8 +251,8 @@ typedef struct sd_cpu_kernels {
 
     /* Decodes to out[row * pitch + k], up to the end of the last block. */
     void (*decode_rows)(const sd_patch *patch, float *out, int64_t pitch);
-    /* The first takes any operands. The second has no rows if the level lacks it. */
-    sd_microkernel floats, integers;
+    /* The first takes any operands. The others have no types if the level lacks them. */
+    sd_microkernel floats, integers, bf16;
     /* Puts a decoded row of A in the order in which stream_along decodes this type of B. */
     void (*stream_order)(softdot_dtype b_type, float *a, int64_t depth);
     /* Gives such a row B's tensor scale. False if that is not the same as giving it to B, because
@@ -279,6 +296,10 @@ SD_KERNEL_FILES(SD_DECLARE_INSTALL, portable)
 SD_KERNEL_FILES(SD_DECLARE_INSTALL, neon)
 SD_KERNEL_FILES(SD_DECLARE_INSTALL, avx2)
 SD_KERNEL_FILES(SD_DECLARE_INSTALL, avx512)
+SD_DECLARE_INSTALL(integers, neon)
 SD_DECLARE_INSTALL(integers, avx2)
+SD_DECLARE_INSTALL(integers, avx512)
+void sd_install_avx512_bf16(sd_cpu_kernels *kernels);
+void sd_install_amx(sd_cpu_kernels *kernels);
 
 #endif

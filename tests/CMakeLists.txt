@@ -55,12 +55,18 @@ set(operations softmax_values softmax_shapes softmax_thresholds quantize scaled_
     fp8 loss linear_loss sample top_k groups experts properties ${options})
 
 set(levels portable avx2 avx512)
+set(dot_levels avx512_vnni avx512_bf16 amx) # these change only products
 if(TARGET softdot_cpu_neon)
     set(levels portable neon)
+    set(dot_levels neon_dot)
 endif()
 foreach(level ${levels})
     softdot_add_groups(${level} TARGET ${level} GROUPS ${operations} threads LABELS cpu)
     softdot_add_groups(${level} TARGET ${level} GROUPS softmax_long_sums LABELS cpu large)
+endforeach()
+foreach(level ${dot_levels})
+    softdot_add_groups(${level} TARGET ${level} LABELS cpu
+                       GROUPS scaled_dot storage_products dot_gradients groups experts linear_loss threads)
 endforeach()
 if(softdot_has_HWLOC) # Small shapes then take the paths of tensors that outgrow the caches.
     softdot_add_groups(small_cache TARGET cpu

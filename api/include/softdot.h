@@ -80,7 +80,7 @@ typedef struct softdot_context softdot_context;
 /* A field left at its default takes the environment variable named beside it. */
 typedef struct softdot_context_options {
     size_t size;
-    const char *max_isa;  /* "portable", "avx2", "avx512" or "neon"; SOFTDOT_MAX_ISA */
+    const char *max_isa;  /* a CPU level, such as "portable" or "avx2"; SOFTDOT_MAX_ISA */
     const char *max_arch; /* "sm80" (no Hopper features) or "sm90"; SOFTDOT_MAX_ARCH */
     int64_t threads;      /* the most CPU threads that one call uses; SOFTDOT_NUM_THREADS */
 } softdot_context_options;

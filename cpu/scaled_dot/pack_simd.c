@@ -1,6 +1,9 @@
 /* Packing, which is where every format and layout becomes plain floats. It reads in the direction
  * in which memory is contiguous, and transposes if the other direction is wanted. */
+#include "cpu/scaled_dot/pack_simd.h"
+
 #include "cpu/scaled_dot/decode_simd.h"
+#include "cpu/scaled_dot/register_tile_simd.h"
 
 #define PANEL_WIDTH (2 * VL)
 #define ROWS_AHEAD 16
@@ -89,19 +92,14 @@ __attribute__((noinline)) static void read_across_edge(const sd_patch *w, int64_
     SD_WITH_OPERAND_TYPE(w->matrix->type, across_rows_as, false, w, r, k, out, pitch);
 }
 
-static void read_across_rows(const sd_patch *w, int64_t r, int64_t k, float *out, int64_t pitch) {
+void read_across_rows(const sd_patch *w, int64_t r, int64_t k, float *out, int64_t pitch) {
     if (is_whole_across(w, r, k))
         SD_WITH_OPERAND_TYPE(w->matrix->type, across_rows_as, true, w, r, k, out, pitch);
     else
         read_across_edge(w, r, k, out, pitch);
 }
 
-/* One or two rows are gathered faster alone. */
-static bool reads_across(const sd_patch *w) {
-    return sd_rows_are_adjacent(w->matrix) && w->rows > 2;
-}
-
-static void decode_rows(const sd_patch *w, float *out, int64_t pitch) {
+void read_rows(const sd_patch *w, float *out, int64_t pitch) {
     if (!reads_across(w)) {
         read_along_k(*w, out, pitch);
         return;
@@ -131,7 +129,12 @@ static float *in_panels(float *panels, int64_t row, int64_t k) {
 
 static bool pack_left(const sd_patch *w, softdot_dtype right_type, void *strips) {
     (void)right_type;
-    decode_rows(w, strips, SD_DOT_PITCH);
+    float *out = strips;
+    read_rows(w, out, SD_DOT_PITCH);
+    /* The spare rows' sums are never used, but subnormals left there would be slow. */
+    for (int64_t r = w->rows; r % ROW_STEP; r++)
+        for (int64_t k = 0; k < w->depth; k += VL)
+            vf_store(out + r * SD_DOT_PITCH + k, vf_set(0));
     return true;
 }
 
@@ -156,7 +159,8 @@ static bool pack_right(const sd_patch *w, void *out) {
 }
 
 void SD_AT_LEVEL(sd_install_pack)(sd_cpu_kernels *kernels) {
-    kernels->decode_rows = decode_rows;
+    kernels->decode_rows = read_rows;
+    kernels->floats.depth = SD_DOT_DEPTH;
     kernels->floats.row_bytes = SD_DOT_PITCH * sizeof(float);
     kernels->floats.column_bytes = SD_DOT_DEPTH * sizeof(float);
     kernels->floats.pack_left = pack_left;

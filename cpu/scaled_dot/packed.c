@@ -2,10 +2,10 @@
  * right one come from L2. */
 #include "cpu/scaled_dot/tile.h"
 
-#define FEW_ROWS INT64_C(64)  /* of A, up to which transposing B into panels would show */
-#define FEWEST_INTEGER_ROWS 5 /* with fewer, streaming floats is faster than packing integers */
+#define FEW_ROWS INT64_C(64) /* of A, up to which transposing B into panels would show */
 
-_Static_assert(SD_LARGEST_TILE *SD_DOT_DEPTH / SOFTDOT_NVFP4_BLOCK <= SD_PATCH_SCALES,
+_Static_assert(SD_LARGEST_TILE *SD_DOT_DEPTH / SOFTDOT_NVFP4_BLOCK <= SD_PATCH_SCALES &&
+                   SD_LARGEST_TILE * SD_DEEPEST_SLICE / SOFTDOT_MX_BLOCK <= SD_PATCH_SCALES,
                "a patch must fit");
 
 /* A strip that meets only one group of panels is decoded when it is needed, and never leaves L1. */
@@ -13,87 +13,58 @@ static bool keeps_strips(const sd_matrix *left, const sd_cpu_plan *plan) {
     return plan->packed_columns < plan->tile_columns || sd_rows_are_adjacent(left);
 }
 
-static bool pack_strips(const sd_microkernel *micro, sd_patch w, softdot_dtype right_type,
-                        char *strips) {
-    const int64_t spare_rows = sd_round_up(w.rows, micro->rows) - w.rows;
-    if (spare_rows)
-        memset(strips + w.rows * micro->row_bytes, 0, (size_t)(spare_rows * micro->row_bytes));
-    return micro->pack_left(&w, right_type, strips);
-}
-
 /* Returns whether all values were in the microkernel's range. */
 static bool multiply_slice(const sd_cpu_job *job, const sd_dot_tile *t, int64_t k, char *panels,
                            char *strips) {
     const sd_microkernel *micro = job->plan->microkernel;
-    const int64_t depth = sd_min(SD_DOT_DEPTH, job->problem->dot.k - k);
+    const int64_t depth = sd_min(micro->depth, job->problem->dot.k - k);
     const bool kept = keeps_strips(&t->left, job->plan);
     sd_patch_copy staging[2];
     sd_patch left;
     sd_open_patch(&left, &t->left, t->row, t->rows, k, depth, &staging[0]);
     sd_patch right;
     sd_open_patch(&right, &t->right, t->column, t->columns, k, depth, &staging[1]);
-    bool in_range = !kept || pack_strips(micro, left, t->right.type, strips);
+    bool in_range = !kept || micro->pack_left(&left, t->right.type, strips);
     for (int64_t first = 0; first < t->columns; first += job->plan->packed_columns) {
         const int64_t columns = sd_min(job->plan->packed_columns, t->columns - first);
         const sd_patch group = sd_subpatch(&right, first, columns, 0, depth);
         in_range &= micro->pack_right(&group, panels);
         for (int64_t i = 0; i < t->rows; i += micro->rows) {
             const int64_t rows = sd_min(micro->rows, t->rows - i);
+            const sd_patch strip = sd_subpatch(&left, i, rows, 0, depth);
             if (!kept)
-                in_range &= pack_strips(micro, sd_subpatch(&left, i, rows, 0, depth), t->right.type,
-                                        strips);
+                in_range &= micro->pack_left(&strip, t->right.type, strips);
             for (int64_t j = 0; j < columns; j += micro->columns)
-                micro->multiply(strips + (kept ? i * micro->row_bytes : 0),
-                                panels + j * micro->column_bytes, depth,
-                                t->sums + i * t->pitch + first + j, t->pitch, k > 0,
-                                2 * (columns - j) <= micro->columns);
+                micro->multiply(&(sd_register_tile){
+                    strips + (kept ? i * micro->row_bytes : 0), panels + j * micro->column_bytes,
+                    rows, columns - j, depth, t->sums + i * t->pitch + first + j, t->pitch, k > 0});
         }
     }
     return in_range;
 }
 
-static float sum_as_floats(const sd_cpu_job *job, const sd_dot_tile *t, int64_t i, int64_t j) {
-    float sum = 0;
-    for (int64_t k = 0; k < job->problem->dot.k; k += SD_DOT_DEPTH) {
-        const int64_t depth = sd_min(SD_DOT_DEPTH, job->problem->dot.k - k);
-        float values[2][SD_DOT_DEPTH], part = 0;
-        for (int side = 0; side < 2; side++) {
-            sd_patch_copy staging;
-            sd_patch w;
-            sd_open_patch(&w, side ? &t->right : &t->left, side ? t->column + j : t->row + i, 1, k,
-                          depth, &staging);
-            job->kernels->decode_rows(&w, values[side], SD_DOT_DEPTH);
-        }
-        for (int64_t e = 0; e < depth; e++)
-            part += values[0][e] * values[1][e];
-        sum += part;
-    }
-    return sum;
-}
-
-/* Only the sums that met a value out of range change, so none depends on its tile. */
-static void mend_sums(const sd_cpu_job *job, const sd_dot_tile *t) {
-    for (int64_t i = 0; i < t->rows; i++)
-        for (int64_t j = 0; j < t->columns; j++)
-            if (isnan(t->sums[i * t->pitch + j]))
-                t->sums[i * t->pitch + j] = sum_as_floats(job, t, i, j);
-}
-
 static void packed_task(const void *argument, int thread, int64_t begin, int64_t end) {
     const sd_cpu_job *job = argument;
+    const sd_microkernel *micro = job->plan->microkernel;
+    if (micro->enter)
+        micro->enter();
     for (int64_t index = begin; index < end; index++) {
         const sd_dot_tile t = sd_dot_tile_at(job, thread, index);
         char *panels = t.rest;
-        char *strips = panels + job->plan->packed_columns * job->plan->microkernel->column_bytes;
+        char *strips = panels + job->plan->packed_columns * micro->column_bytes;
         if (job->problem->dot.k == 0)
             sd_clear_tile(&t);
         bool in_range = true;
-        for (int64_t k = 0; k < job->problem->dot.k; k += SD_DOT_DEPTH)
+        for (int64_t k = 0; k < job->problem->dot.k; k += micro->depth)
             in_range &= multiply_slice(job, &t, k, panels, strips);
         if (!in_range)
-            mend_sums(job, &t);
+            sd_mend_nans(job, &t);
+        if (micro->least_magnitude)
+            sd_mend_flushed(job, &t);
         sd_write_tile(job, &t);
     }
+    if (micro->leave)
+        micro->leave();
 }
 
 /* Tries grids from the coarsest that the scratch allows, and keeps the one on which the busiest
@@ -119,34 +90,41 @@ static void choose_tiles(const sd_dot_problem *p, int64_t largest, sd_cpu_plan *
     }
 }
 
-static bool has_integer_sums(const sd_matrix *left, const sd_matrix *right) {
-    const softdot_dtype element = sd_element_type(left->type);
-    return (right->type == SOFTDOT_E2M1 || right->type == SOFTDOT_E2M1_GGUF) &&
-           (element == SOFTDOT_INT8 || element == SOFTDOT_E2M3 || element == SOFTDOT_E2M1) &&
-           left->type != SOFTDOT_NVFP4 && left->unit_stride == 1 && right->unit_stride == 1;
+static bool takes(const sd_microkernel *micro, const sd_matrix *left, const sd_matrix *right) {
+    return sd_is_among(left->type, micro->left_types) &&
+           sd_is_among(right->type, micro->right_types) &&
+           (!micro->contiguous || (left->unit_stride == 1 && right->unit_stride == 1));
 }
 
-bool sd_suits_integers(const sd_cpu *cpu, const sd_dot_problem *p) {
-    return cpu->kernels.integers.rows && p->k > 0 &&
-           (p->reproducible || sd_min(p->m, p->n) >= FEWEST_INTEGER_ROWS) &&
-           (has_integer_sums(&p->a, &p->b) || has_integer_sums(&p->b, &p->a));
+const sd_microkernel *sd_choose_microkernel(const sd_cpu *cpu, const sd_dot_problem *p) {
+    const sd_microkernel *fastest_first[] = {&cpu->kernels.integers, &cpu->kernels.bf16};
+    for (int i = 0; i < 2 && p->k > 0; i++) {
+        const sd_microkernel *micro = fastest_first[i];
+        if ((p->reproducible || sd_min(p->m, p->n) >= micro->fewest_rows) &&
+            (takes(micro, &p->a, &p->b) || takes(micro, &p->b, &p->a)))
+            return micro;
+    }
+    return &cpu->kernels.floats;
+}
+
+/* As the left operand B needs no transposition, which costs as much as about 6 rows of A. But A is
+ * then padded to whole vectors. */
+static bool swaps(const sd_cpu *cpu, const sd_dot_problem *p, const sd_microkernel *micro) {
+    if (!micro->swapped_name)
+        return !takes(micro, &p->a, &p->b);
+    return p->m <= FEW_ROWS && p->n > 4 * FEW_ROWS && !sd_rows_are_adjacent(&p->b) &&
+           sd_round_up(p->m, cpu->kernels.lanes) < sd_round_up(p->m, micro->rows) + 6;
 }
 
 void sd_plan_packed(const sd_cpu *cpu, const sd_dot_problem *p, sd_cpu_plan *plan) {
-    const bool integers = sd_suits_integers(cpu, p);
-    const sd_microkernel *micro = integers ? &cpu->kernels.integers : &cpu->kernels.floats;
+    const sd_microkernel *micro = sd_choose_microkernel(cpu, p);
     const int64_t in_l2 = cpu->topology->l2_bytes / 2 / micro->column_bytes;
-    /* As the left operand B needs no transposition, which costs as much as about 6 rows of A. But
-     * A is then padded to whole vectors. */
-    plan->swapped =
-        integers ? !has_integer_sums(&p->a, &p->b)
-                 : p->m <= FEW_ROWS && p->n > 4 * FEW_ROWS && !sd_rows_are_adjacent(&p->b) &&
-                       sd_round_up(p->m, cpu->kernels.lanes) < sd_round_up(p->m, micro->rows) + 6;
-    plan->kernel = integers ? "dot_integers" : plan->swapped ? "dot_packed_swapped" : "dot_packed";
+    plan->swapped = swaps(cpu, p, micro);
+    plan->kernel = plan->swapped && micro->swapped_name ? micro->swapped_name : micro->name;
     plan->microkernel = micro;
     plan->task = packed_task;
     /* Smaller tiles let more threads share the workspace. */
-    int64_t largest = SD_LARGEST_TILE;
+    int64_t largest = micro->outruns_l3 && p->m > FEW_ROWS ? SD_LARGEST_TILE / 2 : SD_LARGEST_TILE;
     while (largest > SD_LARGEST_TILE / 4 &&
            plan->threads * largest * (largest + 2 * SD_DOT_PITCH) * (int64_t)sizeof(float) >
                SD_CPU_WORKSPACE)

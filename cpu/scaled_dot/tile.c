@@ -63,13 +63,20 @@ void sd_write_tile(const sd_cpu_job *job, const sd_dot_tile *t) {
             store_row(job->kernels, &t->out, i, t->sums + i * t->pitch, t->columns);
         return;
     }
+    /* The sums are read as an operand whose rows are adjacent, which transposes them. */
     const sd_output transposed = sd_output_transposed(&t->out);
-    float column[SD_LARGEST_TILE];
-    for (int64_t j = 0; j < t->columns; j++) {
-        for (int64_t i = 0; i < t->rows; i++)
-            column[i] = t->sums[i * t->pitch + j];
-        store_row(job->kernels, &transposed, j, column, t->rows);
-    }
+    const sd_matrix sums = {(char *)t->sums, NULL, SOFTDOT_F32, sizeof(float),
+                            .unit_stride = t->pitch * (int64_t)sizeof(float)};
+    for (int64_t j = 0; j < t->columns; j += SD_WIDEST_VECTOR)
+        for (int64_t i = 0; i < t->rows; i += SD_DOT_DEPTH) {
+            _Alignas(SD_CACHE_LINE) float turned[SD_WIDEST_VECTOR][SD_DOT_PITCH];
+            const sd_patch part = sd_patch_of(&sums, j, sd_min(SD_WIDEST_VECTOR, t->columns - j), i,
+                                              sd_min(SD_DOT_DEPTH, t->rows - i));
+            const sd_output out = sd_output_at(&transposed, (int64_t[SD_OUTPUT_VIEWS]){0}, j, i);
+            job->kernels->decode_rows(&part, turned[0], SD_DOT_PITCH);
+            for (int64_t r = 0; r < part.rows; r++)
+                store_row(job->kernels, &out, r, turned[r], part.depth);
+        }
 }
 
 static void run_tiles(const sd_cpu_job *job) {
@@ -88,7 +95,8 @@ void sd_cpu_plan_dot(const sd_cpu *cpu, const sd_dot_problem *p, sd_cpu_plan *pl
         return;
     }
     /* Packed tiles add an element's products in one order, whatever their shape. */
-    if (p->reproducible || sd_suits_integers(cpu, p) || !sd_plan_stream(p, plan))
+    if (p->reproducible || sd_choose_microkernel(cpu, p) != &cpu->kernels.floats ||
+        !sd_plan_stream(p, plan))
         sd_plan_packed(cpu, p, plan);
     plan->run = run_tiles;
     plan->thread_bytes += plan->tile_rows * sums_pitch(plan) * (int64_t)sizeof(float);

@@ -49,7 +49,11 @@ void sd_plan_groups(const sd_cpu *cpu, const sd_dot_problem *p, sd_cpu_plan *pla
 /* Before a streaming plan's first tile: its threads have no decoded rows yet. */
 void sd_forget_decoded(const sd_cpu_job *job);
 
-/* Whether sd_plan_packed will multiply integers. */
-bool sd_suits_integers(const sd_cpu *cpu, const sd_dot_problem *p);
+/* That which sd_plan_packed will use. */
+const sd_microkernel *sd_choose_microkernel(const sd_cpu *cpu, const sd_dot_problem *p);
+
+/* After a microkernel that met values beyond its range, and after one that flushes subnormals. */
+void sd_mend_nans(const sd_cpu_job *job, const sd_dot_tile *t);
+void sd_mend_flushed(const sd_cpu_job *job, const sd_dot_tile *t);
 
 #endif

@@ -62,7 +62,15 @@ static void variables_and_options_set_caps(void) {
     for (int i = 0; i < COUNT(variables); i++)
         unsetenv(variables[i][0]);
 
-    options.max_arch = "sm80";
+    options.max_isa = "Portable";
+    check_described("cpu", &options, "portable");
+    options.max_isa = "AVX-512-VNNI";
+    check_described("cpu", &options, "cpu:");
+    options.max_isa = "avx5";
+    check_not_created("cpu", &options, SOFTDOT_ERROR_ARGUMENT, "options.max_isa is \"avx5\"");
+    options.max_isa = NULL;
+
+    options.max_arch = "SM_80";
     if (golden)
         check_described("cuda", &options, "sm80");
     options.max_arch = "sm70";

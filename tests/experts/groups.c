@@ -170,6 +170,8 @@ static void a_row_ignores_its_batch(void) {
                 random_operand(SOFTDOT_E2M1, SHAPE(9, 288), DENSE), true);
     check_parts(random_operand(SOFTDOT_INT8, SHAPE(80, 288), DENSE),
                 random_operand(SOFTDOT_E2M1, SHAPE(270, 288), DENSE), false);
+    check_parts(random_operand(SOFTDOT_BF16, SHAPE(100, 1100), DENSE),
+                random_operand(SOFTDOT_E4M3, SHAPE(270, 1100), DENSE), false);
     for (int round = 0; round < 12; round++) {
         const int64_t k = 32 * (1 + random_below(12));
         check_parts(any_operand(SHAPE(100, k), false),

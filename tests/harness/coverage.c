@@ -52,7 +52,11 @@ void check_reached(const char *prefix) {
     bool exists = false;
     for (int i = 0; !golden && i < COUNT(cpu_kernels); i++)
         exists |= check_kernel(cpu_kernels[i], prefix, true);
-    exists |= !golden && check_kernel("dot_integers", prefix, strncmp(target_level, "avx", 3) == 0);
+    const bool integers = !strncmp(target_level, "avx", 3) || !strcmp(target_level, "neon_dot");
+    const bool bf16 = !strcmp(target_level, "avx512_bf16") || !strcmp(target_level, "amx");
+    exists |= !golden && check_kernel("dot_integers", prefix, integers);
+    exists |= !golden && check_kernel("dot_bf16", prefix, bf16);
+    exists |= !golden && check_kernel("dot_bf16_swapped", prefix, bf16);
     for (const sd_cuda_variant *v = sd_cuda_variants; golden && v->name; v++)
         exists |= !v->options && check_kernel(v->name, prefix, can_run(v));
     CHECK(exists, "no kernel's name starts with %s", prefix);

@@ -192,7 +192,7 @@ int main(int argc, char **argv) {
         if (strcmp(argv[2], groups[g].name) == 0)
             cases = groups[g].cases;
     if (!cases) {
-        printf("usage: softdot-tests cpu|portable|neon|avx2|avx512|cuda GROUP [CASE]\ngroups:");
+        printf("usage: softdot-tests cpu|cuda|LEVEL GROUP [CASE]\ngroups:");
         for (int g = 0; g < COUNT(groups); g++)
             printf(" %s", groups[g].name);
         printf("\n");

@@ -70,6 +70,7 @@ static void tile_edges_and_long_sums(void) {
     check_random(random_operand(SOFTDOT_E5M2, SHAPE(1300, 100), TRANSPOSED),
                  random_operand(SOFTDOT_E2M3, SHAPE(1700, 100), TRANSPOSED), SOFTDOT_BF16, SHIFTED);
     check_dense(SOFTDOT_F32, SOFTDOT_E2M1, 32, 900, 300);
+    check_dense(SOFTDOT_BF16, SOFTDOT_E2M1, 31, 901, 1100);
     check_dense(SOFTDOT_INT8, SOFTDOT_E2M1, 801, 1601, 600);
     check_random(random_operand(SOFTDOT_F16, SHAPE(2, 100), DENSE),
                  random_operand(SOFTDOT_E3M2, SHAPE(1100, 100), TRANSPOSED), SOFTDOT_F32, DENSE);
@@ -180,20 +181,24 @@ static void extreme_scales(void) {
 /* The pairs whose block sums are integers. Some rounds make every sum as large as it can be, and
  * others give both operands scales whose product leaves f32's range. */
 static void integer_sums(void) {
-    const softdot_dtype lefts[] = {SOFTDOT_INT8,          SOFTDOT_E2M1,          SOFTDOT_E2M3,
+    const softdot_dtype types[] = {SOFTDOT_INT8,          SOFTDOT_E2M1,          SOFTDOT_E2M3,
                                    SOFTDOT_E2M1_UNPACKED, SOFTDOT_E2M3_UNPACKED, SOFTDOT_E2M1_GGUF};
     const int scales[][2] = {{0, 150}, {1, 182}, {182, 60}, {183, 60}, {240, 3}, {255, 127}};
-    for (int round = 0; round < 96; round++) {
-        const softdot_dtype left = lefts[round % 2 ? 0 : round / 2 % COUNT(lefts)],
-                            right = round % 3 ? SOFTDOT_E2M1 : SOFTDOT_E2M1_GGUF;
+    for (int round = 0; round < 3 * 96; round++) {
+        const softdot_dtype left = types[round % 2 ? 0 : round / 2 % COUNT(types)],
+                            right = round >= 96 ? types[random_below(COUNT(types))]
+                                    : round % 3 ? SOFTDOT_E2M1
+                                                : SOFTDOT_E2M1_GGUF;
         const bool whole = left == SOFTDOT_E2M1_GGUF || right == SOFTDOT_E2M1_GGUF;
         const int64_t k = whole ? 32 * (1 + random_below(20)) : 1 + random_below(600);
         operand a = random_operand(left, SHAPE(5 + random_below(20), k), PADDED);
         operand b = random_stored(right, SHAPE(5 + random_below(60), k), SHIFTED);
+        const uint64_t sign = (uint64_t)code_count(sd_element_type(right)) / 2;
         for (int64_t i = 0; round % 8 == 1 && i < a.elements.count; i++)
             set_code(&a.elements, i, i / k % 2 ? 0x80 : 0x7F);
         for (int64_t i = 0; round % 8 == 1 && i < b.elements.count; i++)
-            set_code(&b.elements, i, i / k % 2 ? 0xF : 0x7);
+            set_code(&b.elements, i,
+                     i / k % 2 ? (right == SOFTDOT_INT8 ? sign : 2 * sign - 1) : sign - 1);
         const int *pair = scales[round / 4 % COUNT(scales)];
         for (int64_t i = 0; round % 4 >= 2 && i < block_count(&a); i++)
             set_scale(&a, i, i < SOFTDOT_MX_SCALES(k) ? pair[round % 2] : 110);
@@ -201,6 +206,44 @@ static void integer_sums(void) {
             set_scale(&b, i, i < SOFTDOT_MX_SCALES(k) ? pair[!(round % 2)] : 110);
         const bool swapped = round % 5 == 0;
         product p = make_product(swapped ? b : a, swapped ? a : b, SOFTDOT_F32, DENSE);
+        check_product(&p);
+        free_product(&p);
+    }
+}
+
+/* Every product is a normal number and their sum is not, so flushing it to zero would be wrong. */
+static void normal_products_with_a_subnormal_sum(void) {
+    for (int variant = 0; variant < 12; variant++) {
+        const int64_t m = variant % 2 ? 40 : 16, n = variant % 2 ? 35 : 300, k = 600;
+        const int64_t second = variant / 2 % 3 == 0 ? 1 : variant / 2 % 3 == 1 ? 40 : 590;
+        operand a = blank(SOFTDOT_BF16, m, k, DENSE),
+                b = blank(SOFTDOT_E2M1, n, k, variant < 6 ? DENSE : TRANSPOSED);
+        for (int64_t i = 0; i < m; i += 3) {
+            set_value(&a.elements, i * k, 0x1.8p-63);
+            set_value(&a.elements, i * k + second, -0x1p-63);
+        }
+        for (int64_t i = 0; i < n * k; i++)
+            set_code(&b.elements, i, i / k % 5 == 4 ? 0 : 2); /* 1 */
+        for (int64_t i = 0; i < b.scales.count; i++)
+            set_code(&b.scales, i, SD_SCALE_ONE - 63);
+        check_first(a, b, 0x1p-127);
+    }
+}
+
+/* Decoders treat the ends of the scales' range apart. Each sum here has one term that is not zero.
+ */
+static void every_code_under_every_scale(void) {
+    for (int type = 0; type < MX_TYPES; type++) {
+        const int64_t codes = code_count(operand_types[type]);
+        operand ones = blank(SOFTDOT_BF16, 16, 32, DENSE),
+                all = blank(operand_types[type], 256 * codes, 32, DENSE);
+        for (int64_t i = 0; i < ones.elements.count; i++)
+            set_value(&ones.elements, i, 1);
+        for (int64_t row = 0; row < 256 * codes; row++) {
+            set_code(&all.elements, 32 * row + random_below(32), (uint64_t)(row % codes));
+            set_code(&all.scales, row, (uint64_t)(row / codes));
+        }
+        product p = make_product(ones, all, SOFTDOT_F32, DENSE);
         check_product(&p);
         free_product(&p);
     }
@@ -286,6 +329,8 @@ const test_case scaled_dot_cases[] = {
     CASE(batches_broadcast),
     CASE(extreme_scales),
     CASE(integer_sums),
+    CASE(normal_products_with_a_subnormal_sum),
+    CASE(every_code_under_every_scale),
     CASE(wide_floats_are_not_rounded),
     CASE(wide_floats_overflow_only_with_their_product),
     CASE(wide_floats_meet_infinite_weights),
