@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .data import Dot, Job, Run, decoded, require, softmax_of, traffic
+from .data import Dot, Job, Run, Unsupported, decoded, require, softmax_of, traffic
 
 
 def ceiling(job: Job) -> tuple[str, list[Run]]:
@@ -33,6 +33,14 @@ def pytorch(given: Job) -> list[Run]:
         function = torch._log_softmax if job.log else torch._softmax
         return [lambda: function(x, job.axis, False, out=out)]
     return [lambda: torch._softmax_backward_data(dy, x, job.axis, x.dtype, grad_input=out)]
+
+
+def bf16_linear(job: Job) -> list[Run]:
+    """On weights that are already decoded."""
+    if not isinstance(job, Dot):
+        raise Unsupported
+    a, weights = decoded(job.a, torch.bfloat16), job.rotation(decoded(job.b, torch.bfloat16))
+    return [lambda: torch.nn.functional.linear(a, next(weights))]
 
 
 def onnx_runtime(given: Job) -> list[Run]:
@@ -89,6 +97,7 @@ def onednn(given: Job) -> list[Run]:
     # The numbers are those of dnnl_types.h in oneDNN 3.
     cpu, in_order, training, algorithm = 1, 1, 64, 0x30000 + job.log
     source, target, source_gradient, target_gradient = 1, 17, 129, 145
+    require(job.x.dtype != torch.float64)
     dtype = {torch.float16: 1, torch.bfloat16: 2, torch.float32: 3}[job.x.dtype]
 
     engine = dnnl("engine_create", cpu, ctypes.c_size_t(0))
@@ -134,6 +143,7 @@ def onednn(given: Job) -> list[Run]:
 
 PEERS: dict[str, Callable[[Job], list[Run]]] = {
     "PyTorch": pytorch,
+    "bf16-linear": bf16_linear,
     "ONNX-Runtime": onnx_runtime,
     "oneDNN": onednn,
 }

@@ -1,5 +1,6 @@
 """A problem's inputs, softdot's call on them, and the check that every contender must pass."""
 
+import copy
 import functools
 import itertools
 import math
@@ -15,7 +16,7 @@ from softdot._ops import logits, scaled_dot, softmax
 
 from .suites import Problem
 
-DTYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
+DTYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16, "f64": torch.float64}
 ROTATED_BYTES = 256 << 20  # of weights, so that none is still in a CPU's cache
 
 Run = Callable[[], Any]
@@ -74,7 +75,7 @@ class Softmax:
         self.inputs = [self.x] if self.dy is None else [self.x, self.dy]
         self.bytes, self.flops = self.x.nbytes * (len(self.inputs) + 1), 0
         # Peers may round in between; a 16-bit result is often subnormal on a long row.
-        self.tolerance = 1e-4 if problem.dtype == "f32" else 3e-2
+        self.tolerance = 1e-4 if problem.dtype in ("f32", "f64") else 3e-2
         # ONNX Runtime and oneDNN get bare buffers. The nearest that softdot has is NumPy's views.
         bare = device == "cpu" and problem.dtype == "f32"
         self.arrays: list[Any] = [x.numpy() if bare else x for x in (self.out, *self.inputs)]
@@ -160,13 +161,14 @@ class Dot:
         b = random_operand(problem.b_dtype, n, k, device)
         assert isinstance(b, softdot.MXTensor)
         self.b = (
-            softdot.MXTensor(b.data.T.contiguous().T, b.scales, b.format)
+            softdot.MXTensor(b.data.T.contiguous().T, b.scales, b.format, k=k)
             if problem.b_transposed
             else b
         )
         self.out = torch.empty(m, n, device=device)
         self.bytes, self.flops = size_of(self.a) + size_of(b) + self.out.nbytes, 2 * m * n * k
         self.weights = self.rotation(self.b)
+        self.floats = decoded(self.a, torch.bfloat16) if problem.extra == "quantizing" else None
 
     def rotation(self, b: Any) -> Iterator[Any]:
         """Equal copies of B in turn. On a GPU the cache is flushed instead."""
@@ -175,18 +177,17 @@ class Dot:
         )
         if isinstance(b, Tensor):
             return itertools.cycle([b.clone() for _ in range(count)])
-        return itertools.cycle(
-            [softdot.MXTensor(b.data.clone(), b.scales.clone(), b.format) for _ in range(count)]
-        )
+        return itertools.cycle([copy.deepcopy(b) for _ in range(count)])
 
     def run(self) -> Tensor:
         precision: Literal["exact", "fast"] = "fast" if self.problem.fast else "exact"
-        return softdot.scaled_dot(self.a, next(self.weights), precision=precision, out=self.out)
+        a = self.a if self.floats is None else softdot.quantize(self.floats, self.problem.dtype)
+        return softdot.scaled_dot(a, next(self.weights), precision=precision, out=self.out)
 
     def kernel(self) -> str:
         a, *of_a = scaled_dot.parts_of(self.a)
         b, *of_b = scaled_dot.parts_of(self.b)
-        options = (self.problem.fast, *of_a, *of_b, None, 0)
+        options = scaled_dot.Options(self.problem.fast, *of_a, *of_b, None, 0, False)
         return eager.kernel(scaled_dot.DOT, (*a, *b, None, self.out), options)
 
     @functools.cached_property

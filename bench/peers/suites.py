@@ -1,5 +1,6 @@
 """The problems, under the suite names that softdot-bench uses."""
 
+import random
 from dataclasses import dataclass
 
 
@@ -13,7 +14,9 @@ class Problem:
     b_dtype: str = ""  # of B, or the MX format of a conversion
     b_transposed: bool = False
     fast: bool = False
-    extra: str = ""  # of a softmax: causal or mask, each with a scale, or to-f32
+    extra: str = (
+        ""  # of a softmax: causal or mask, each with a scale, or to-f32; of a dot: quantizing
+    )
 
     def __str__(self) -> str:
         words = [
@@ -37,6 +40,12 @@ def lengths(op: str, dtype: str, log: bool = False) -> list[Problem]:
 
 def dot(a: str, b: str, m: int, n: int, k: int, transposed: bool = False) -> Problem:
     return Problem("dot", a, (m, n, k), b_dtype=b, b_transposed=transposed)
+
+
+def with_neighbours(*shape: int) -> list[tuple[int, ...]]:
+    """And two random shapes within a quarter of it, which are the same in every run."""
+    rng = random.Random(sum(shape))
+    return [shape, *(tuple(round(n * rng.uniform(0.75, 1.25)) for n in shape) for _ in range(2))]
 
 
 def conversions(dtype: str, n: int) -> list[Problem]:
@@ -83,6 +92,12 @@ GPU = {
 
 CPU = {
     "rows": [p for t in ("f32", "bf16") for p in softmaxes(t, (8192, 4096), (256, 50257))],
+    "odd": [Problem("softmax", t, s) for t in ("f32", "bf16") for s in with_neighbours(6000, 5003)],
+    "f64": [
+        Problem(op, "f64", shape, log=log)
+        for op, log in (("softmax", False), ("softmax", True), ("backward", False))
+        for shape in with_neighbours(2048, 1024)
+    ],
     "backward": [Problem("backward", "f32", (8192, 4096))],
     "small": softmaxes("f32", (4096, 64), (1024, 1024), (64, 4096), (1, 131072)),
     "outer": softmaxes("f32", (4096, 10), (4096, 128), (8192, 1024), axis=0),
@@ -90,6 +105,12 @@ CPU = {
         dot("e4m3", "e4m3", 512, 1024, 512),
         dot("e4m3", "e4m3", 2048, 2048, 2048),
         *(dot("f32", "e2m1", m, 5760, 2880) for m in (1, 16, 512)),
+    ],
+    "linear": [
+        Problem("dot", a, shape, b_dtype=b, extra="quantizing" * (a == "int8"))
+        for a, b in (("bf16", "e2m1"), ("bf16", "e4m3"), ("int8", "e2m1"))
+        for m in (16, 512)
+        for shape in with_neighbours(m, 5760, 2880)
     ],
     "quantize": conversions("f32", 4096),
 }

@@ -60,3 +60,12 @@ def test_a_long_series_is_plotted(tmp_path):
 
 def test_an_unknown_suite_is_named():
     assert "has no suite columns" in peers("columns").stderr
+
+
+def test_a_product_runs_beside_bf16_linear(tmp_path):
+    only = "--match=int8, e2m1 16x5760x2880", "--peers=bf16-linear", "--repeats=1"
+    done = peers("linear", "--backend=cpu", *only, "--out", tmp_path)
+    assert done.returncode == 0, done.stderr
+    (row,) = json.loads((tmp_path / "cpu.json").read_text())["results"]
+    assert set(row["seconds"]) == {"softdot", "sgemm", "bf16-linear"}
+    assert row["kernel"].startswith("dot_")
