@@ -18,7 +18,7 @@ endif()
 # The same kernel sources make every level. Only these objects get instruction-set flags.
 function(softdot_add_level level)
     softdot_add_objects(softdot_cpu_${level}
-        quantize/convert_simd.c quantize/fp8_simd.c
+        store_simd.c quantize/convert_simd.c quantize/fp8_simd.c
         scaled_dot/multiply_simd.c scaled_dot/pack_simd.c scaled_dot/stream_simd.c
         select/sample_simd.c select/top_k_simd.c
         softmax/f64_simd.c softmax/logits_simd.c softmax/moments_simd.c softmax/partials_simd.c

@@ -143,7 +143,7 @@ typedef void sd_stream_kernel(const sd_patch *b, const float *a, int64_t a_pitch
 /* Whether a matrix is read across its rows, since it is contiguous that way and not along K. */
 static inline bool sd_rows_are_adjacent(const sd_matrix *m) {
     return m->row_stride == sd_unit_bytes(m->type) && m->unit_stride != sd_unit_bytes(m->type) &&
-           !sd_is_other_storage(m->type);
+           (!sd_is_other_storage(m->type) || m->type == SOFTDOT_NVFP4);
 }
 
 /* sums (+)= a strip times a panel. A kernel may compute more than `rows` by `columns` of them. */
@@ -263,13 +263,11 @@ typedef struct sd_cpu_kernels {
     sd_stream_kernel *const (*stream_along)[SD_STREAM_ROWS];
     sd_stream_kernel *const (*stream_across)[SD_STREAM_ROWS];
 
-    /* Adds F32, F16 or BF16 elements, `stride` bytes apart, to floats. */
-    void (*add)(softdot_dtype dtype, const char *from, int64_t stride, float *to, int64_t count);
-    /* Writes floats as F32, F16 or BF16, `stride` bytes apart. */
-    void (*store)(softdot_dtype dtype, char *to, int64_t stride, const float *from, int64_t count,
+    /* Writes `rows` by `count` floats, after adding the output's bias to them in place. Each row
+     * of them is padded to whole vectors. */
+    void (*store)(const sd_output *out, float *from, int64_t pitch, int64_t rows, int64_t count,
                   bool stream);
-    /* Quantises the start of `from`, the problem's plain elements or their floats, into a patch of
-     * one row. */
+    /* Quantises the start of `from`, the problem's plain rows or their floats, into a patch. */
     void (*quantize)(const sd_convert_problem *p, const sd_matrix *from, const sd_patch *to);
     void (*quantize_fp8)(const sd_convert_problem *p, int64_t block);
     /* The bits of the largest finite magnitude among the first `count` of some such rows. */
@@ -288,7 +286,7 @@ void sd_cpu_select_kernels(sd_isa cap, sd_cpu_kernels *kernels);
     X(long_rows, level) X(short_rows, level) X(gradient, level) X(columns, level) X(panel, level) \
     X(partials, level) X(logits, level) X(reproducible, level) X(moments, level) X(f64, level) \
     X(sample, level) X(top_k, level) X(pack, level) X(multiply, level) X(stream, level) X(convert, level) \
-    X(fp8, level)
+    X(fp8, level) X(store, level)
 // clang-format on
 #define SD_DECLARE_INSTALL(file, level) void sd_install_##file##_##level(sd_cpu_kernels *kernels);
 

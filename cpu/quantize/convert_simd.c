@@ -1,4 +1,4 @@
-/* Kernels that write a format: quantising, and storing floats. */
+/* Quantising to MX and NVFP4. */
 #include "cpu/simd/vector.h"
 
 #define BLOCK ((int64_t)SOFTDOT_MX_BLOCK)
@@ -74,36 +74,67 @@ static void pack_gguf(const uint8_t *restrict codes, const uint32_t *scales,
 }
 
 typedef struct batch {
-    const float *values; /* padded with zeros to VL whole blocks */
-    int64_t k, count;
-    const char *next; /* input to prefetch, at `block_bytes` a block */
+    const float *values;  /* padded with zeros to VL whole blocks */
+    int64_t k, count;     /* in each row */
+    int64_t rows, blocks; /* each row starts on a block, and `blocks` counts those of all */
+    const char *next;     /* input to prefetch, at `block_bytes` a block */
     int64_t block_bytes;
     softdot_dtype plain_type;
     softdot_rounding rounding;
     float tensor_scale;
 } batch;
 
+SD_INLINE vf decode_scales(vi codes) {
+    const vf normal = vi_float(vi_add(vi_shl(codes, 20), vi_set(120U << 23)));
+    return vf_min(vf_fms(normal, vf_set(2), vf_set(0x1p-6F)), normal);
+}
+
+/* The vector form of sd_nvfp4_block_scale and sd_nvfp4_inverse, which compilers leave scalar. It
+ * holds where no block comes near the largest value of its type. Returns the NaN byte if a block
+ * has it. */
+static uint32_t choose_nvfp4_scales(const batch *in, int64_t count, const float *amax,
+                                    uint32_t *scales, float *inverse) {
+    const float tensor_scale = in->tensor_scale, lift = sd_nvfp4_lift(tensor_scale);
+    const uint32_t ordinary = sd_bits(in->plain_type == SOFTDOT_F16 ? 0x1p14F : 0x1p126F);
+    const bool usable = sd_bits(tensor_scale) - 1 < SD_F32_INF - 1;
+    for (int64_t b = 0; b < count; b += VL) {
+        const vf lifted = vf_mul(vf_load(amax + b), vf_set(lift));
+        const vf wanted = vf_div(vf_div(lifted, vf_set(6)), vf_set(tensor_scale * lift));
+        const vi bytes = vi_and(encode(SOFTDOT_E4M3, vf_max(wanted, vf_set(SD_NVFP4_LEAST_SCALE))),
+                                vi_set(0xFF));
+        memcpy(scales + b, &bytes, sizeof bytes);
+        vf_store(inverse + b, vf_div(vf_set(1 / (tensor_scale * lift)), decode_scales(bytes)));
+    }
+    uint32_t top = 0, largest = 0;
+#pragma omp simd reduction(max : top)
+    for (int64_t b = 0; b < count; b++)
+        top = sd_bits(amax[b]) > top ? sd_bits(amax[b]) : top;
+    for (int64_t b = 0; (top >= ordinary || !usable) && b < count; b++) {
+        scales[b] = sd_nvfp4_block_scale(sd_bits(amax[b]), tensor_scale, in->plain_type);
+        inverse[b] = sd_nvfp4_inverse(scales[b], tensor_scale);
+        largest = scales[b] > largest ? scales[b] : largest;
+    }
+    return largest;
+}
+
 /* Each scale's byte, and what the values under it are multiplied by. Returns the largest byte. */
 SD_INLINE uint32_t choose_scales(softdot_dtype dtype, const batch *in, uint32_t *scales,
                                  float *inverse) {
-    const int64_t size = sd_block_size(dtype), count = sd_round_up(in->count, BLOCK) / size;
-    const float tensor_scale = in->tensor_scale;
-    const softdot_dtype plain_type = in->plain_type;
+    const int64_t size = sd_block_size(dtype), count = in->blocks * BLOCK / size;
     float amax[MOST_SCALES];
     for (int64_t b = 0; b < count; b += VL)
         find_amax(size, in->values + b * size, amax + b);
+    if (dtype == SOFTDOT_NVFP4)
+        return choose_nvfp4_scales(in, count, amax, scales, inverse);
     const softdot_rounding rounding = in->rounding;
     uint32_t largest = 0;
 #pragma omp simd reduction(max : largest)
     for (int64_t b = 0; b < count; b++) {
-        const uint32_t byte = dtype == SOFTDOT_NVFP4
-                                  ? sd_nvfp4_block_scale(sd_bits(amax[b]), tensor_scale, plain_type)
-                                  : sd_block_scale(dtype, sd_bits(amax[b]), rounding);
+        const uint32_t byte = sd_block_scale(dtype, sd_bits(amax[b]), rounding);
         /* The inverse of byte 254 is subnormal, and a NaN block's codes are replaced. */
         const uint32_t power = byte < 254 ? (254 - byte) << 23 : 1U << 22;
         scales[b] = byte;
-        inverse[b] =
-            dtype == SOFTDOT_NVFP4 ? sd_nvfp4_inverse(byte, tensor_scale) : sd_float(power);
+        inverse[b] = sd_float(power);
         largest = byte > largest ? byte : largest;
     }
     return largest;
@@ -120,7 +151,7 @@ static void encode_top_block(softdot_dtype dtype, softdot_dtype plain, const flo
 
 /* One code a byte. `dtype` is an MX type or NVFP4. */
 SD_INLINE void encode_as(softdot_dtype dtype, const batch *in, uint32_t *scales, uint8_t *codes) {
-    const int64_t size = sd_block_size(dtype), blocks = SOFTDOT_MX_SCALES(in->count);
+    const int64_t size = sd_block_size(dtype), blocks = in->blocks;
     const uint32_t nan = dtype == SOFTDOT_NVFP4 ? SD_NVFP4_SCALE_NAN : SD_SCALE_NAN;
     const uint32_t top = dtype == SOFTDOT_NVFP4 ? nan : sd_top_scale(dtype, in->plain_type);
     const vf lift = vf_set(sd_nvfp4_lift(in->tensor_scale));
@@ -151,61 +182,94 @@ SD_INLINE void encode_as(softdot_dtype dtype, const batch *in, uint32_t *scales,
     }
 }
 
-static void quantize_batch(const batch *in, const sd_matrix *row) {
-    const softdot_dtype dtype = row->type;
+/* Copies a row's packed units and its scales to their places. */
+static void place_row(const batch *in, const sd_matrix *m, int64_t row, const uint8_t *packed,
+                      const uint32_t *scales) {
+    const int64_t units = sd_units(m->type, in->count), stride = m->unit_stride;
+    char *to = m->data + row * m->row_stride + sd_units(m->type, in->k) * stride;
+    if (packed && stride == 1)
+        memcpy(to, packed, (size_t)units);
+    for (int64_t u = 0; packed && stride != 1 && u < units; u++)
+        // NOLINTNEXTLINE(clang-analyzer-core.uninitialized.Assign): the blocks cover the units
+        to[u * stride] = (char)packed[u];
+    if (!m->scales)
+        return;
+    const int64_t step = m->scale_stride, count = sd_scale_count(m->type, in->count);
+    uint8_t *bytes = m->scales + row * m->scale_row_stride + sd_scale_count(m->type, in->k) * step;
+    for (int64_t b = 0; b < count; b++)
+        bytes[b * step] = (uint8_t)scales[b];
+}
+
+static void quantize_batch(const batch *in, const sd_matrix *m, int64_t row) {
+    const softdot_dtype dtype = m->type;
     const int bits = sd_dtype_bits(dtype);
-    const int64_t blocks = SOFTDOT_MX_SCALES(in->count), units = sd_units(dtype, in->count);
     _Alignas(SD_CACHE_LINE) uint8_t unpacked[BATCH], packed[BATCH];
     uint32_t scales[MOST_SCALES];
-    uint8_t *row_bytes = (uint8_t *)row->data + sd_units(dtype, in->k) * row->unit_stride;
-    const bool direct = row->unit_stride == 1 && in->count % BLOCK == 0 && bits != 6;
-    uint8_t *bytes = direct ? row_bytes : packed, *codes = bits < 8 ? unpacked : bytes;
+    const bool direct = in->rows == 1 && m->unit_stride == 1 && in->count % BLOCK == 0 && bits != 6;
+    uint8_t *bytes =
+        direct ? (uint8_t *)m->data + row * m->row_stride + sd_units(dtype, in->k) : packed;
+    uint8_t *codes = bits < 8 ? unpacked : bytes;
     if (dtype == SOFTDOT_NVFP4)
         encode_as(SOFTDOT_NVFP4, in, scales, codes);
     else
         SD_WITH_MX_TYPE(sd_element_type(dtype), encode_as, in, scales, codes);
-    if (dtype == SOFTDOT_E2M1_GGUF) {
-        pack_gguf(codes, scales, bytes, blocks);
-    } else {
-        const int64_t stride = row->scale_stride, count = sd_scale_count(dtype, in->count);
-        uint8_t *to = row->scales + sd_scale_count(dtype, in->k) * stride;
-        for (int64_t b = 0; b < count; b++)
-            to[b * stride] = (uint8_t)scales[b];
-        if (bits < 8)
-            pack_codes(bits, codes, bytes, blocks * BLOCK);
-    }
-    for (int64_t u = 0, stride = row->unit_stride; u < units && !direct; u++)
-        // NOLINTNEXTLINE(clang-analyzer-core.uninitialized.Assign): the blocks cover the units
-        row_bytes[u * stride] = packed[u];
+    if (dtype == SOFTDOT_E2M1_GGUF)
+        pack_gguf(codes, scales, bytes, in->blocks);
+    else if (bits < 8)
+        pack_codes(bits, codes, bytes, in->blocks * BLOCK);
+    const int64_t padded = sd_round_up(in->count, BLOCK);
+    for (int64_t r = 0; r < in->rows; r++)
+        place_row(in, m, row + r, direct ? NULL : packed + r * sd_units(dtype, padded),
+                  scales + r * sd_scale_count(dtype, padded));
 }
 
-/* Up to BATCH plain elements as floats, padded with zeros to VL whole blocks. */
-static const float *load_batch(const sd_matrix *plain, const char *from, int64_t count,
-                               float *copy) {
-    if (plain->type == SOFTDOT_F32 && plain->unit_stride == sizeof(float) &&
+SD_INLINE void load_rows(softdot_dtype dtype, const sd_matrix *plain, const char *from,
+                         int64_t rows, int64_t count, float *to) {
+    const int64_t padded = sd_round_up(count, BLOCK);
+    for (int64_t r = 0; r < rows; r++, to += padded) {
+        load_run(dtype, to, from + r * plain->row_stride, plain->unit_stride, count, 0);
+        for (int64_t i = sd_round_up(count, VL); i < padded; i += VL)
+            vf_store(to + i, vf_set(0));
+    }
+}
+
+/* Rows of plain elements as floats, each padded with zeros to whole blocks, and all to VL blocks.
+ * They must fit a batch. */
+static const float *load_batch(const sd_matrix *plain, const char *from, int64_t rows,
+                               int64_t count, float *copy) {
+    if (plain->type == SOFTDOT_F32 && plain->unit_stride == sizeof(float) && rows == 1 &&
         count % (VL * BLOCK) == 0)
         return (const float *)from;
-    SD_WITH_FLOAT_TYPE(plain->type, load_run, copy, from, plain->unit_stride, count, 0);
-    for (int64_t i = sd_round_up(count, VL); i % (VL * BLOCK); i += VL)
+    SD_WITH_FLOAT_TYPE(plain->type, load_rows, plain, from, rows, count, copy);
+    for (int64_t i = rows * sd_round_up(count, BLOCK); i % (VL * BLOCK); i += VL)
         vf_store(copy + i, vf_set(0));
     return copy;
 }
 
+static int64_t rows_in_a_batch(int64_t count) {
+    return count > BATCH / 2 ? 1 : BLOCKS / sd_max(SOFTDOT_MX_SCALES(count), 1);
+}
+
 static void quantize(const sd_convert_problem *p, const sd_matrix *from, const sd_patch *to) {
     _Alignas(SD_CACHE_LINE) float copy[BATCH];
-    for (int64_t k = 0; k < to->depth; k += BATCH) {
-        const char *first = from->data + k * from->unit_stride;
-        const int64_t count = sd_min(BATCH, to->depth - k);
-        const batch in = {load_batch(from, first, count, copy),
-                          to->k + k,
-                          count,
-                          first + 2 * BATCH * from->unit_stride,
-                          BLOCK * from->unit_stride,
-                          p->plain_type,
-                          p->rounding,
-                          to->tensor_scale};
-        quantize_batch(&in, to->matrix);
-    }
+    const int64_t together = rows_in_a_batch(to->depth);
+    for (int64_t r = 0; r < to->rows; r += together)
+        for (int64_t k = 0; k < to->depth; k += BATCH) {
+            const char *first = from->data + r * from->row_stride + k * from->unit_stride;
+            const int64_t count = sd_min(BATCH, to->depth - k),
+                          rows = sd_min(together, to->rows - r);
+            const batch in = {load_batch(from, first, rows, count, copy),
+                              to->k + k,
+                              count,
+                              rows,
+                              rows * SOFTDOT_MX_SCALES(count),
+                              first + 2 * BATCH * from->unit_stride,
+                              BLOCK * from->unit_stride,
+                              p->plain_type,
+                              p->rounding,
+                              to->tensor_scale};
+            quantize_batch(&in, to->matrix, r);
+        }
 }
 
 /* Adding 1 to the exponent wraps NaN and infinity around, to below every finite magnitude. */
@@ -213,12 +277,13 @@ static uint32_t finite_amax(const sd_matrix *plain, int64_t rows, int64_t count)
     const uint32_t one = 1U << 23;
     _Alignas(SD_CACHE_LINE) float copy[BATCH];
     vi largest = vi_set(one);
-    for (int64_t r = 0; r < rows; r++)
+    for (int64_t r = 0, most = rows_in_a_batch(count); r < rows; r += most)
         for (int64_t k = 0; k < count; k += BATCH) {
-            const int64_t own = sd_min(BATCH, count - k);
-            const float *values = load_batch(
-                plain, plain->data + r * plain->row_stride + k * plain->unit_stride, own, copy);
-            for (int64_t i = 0; i < own; i += BLOCK)
+            const int64_t own = sd_min(BATCH, count - k), together = sd_min(most, rows - r);
+            const float *values =
+                load_batch(plain, plain->data + r * plain->row_stride + k * plain->unit_stride,
+                           together, own, copy);
+            for (int64_t i = 0; i < together * sd_round_up(own, BLOCK); i += BLOCK)
                 EACH (j, BLOCK / VL)
                     largest = vi_max(
                         largest, vi_and(vi_add(vf_bits(vf_load(values + i + j * VL)), vi_set(one)),
@@ -227,27 +292,7 @@ static uint32_t finite_amax(const sd_matrix *plain, int64_t rows, int64_t count)
     return sd_bits(vf_largest(vi_float(vi_add(largest, vi_set(-one)))));
 }
 
-SD_INLINE void add_as(softdot_dtype dtype, const char *from, int64_t stride, float *to,
-                      int64_t count) {
-    int64_t i = 0;
-    for (; stride == sd_unit_bytes(dtype) && i + VL <= count; i += VL)
-        vf_store(to + i, vf_add(vf_load(to + i), load_at(dtype, from, i)));
-    for (; i < count; i++)
-        to[i] += sd_load(dtype, from + i * stride, 0);
-}
-
-static void add(softdot_dtype dtype, const char *from, int64_t stride, float *to, int64_t count) {
-    SD_WITH_FLOAT_TYPE(dtype, add_as, from, stride, to, count);
-}
-
-static void store(softdot_dtype dtype, char *to, int64_t stride, const float *from, int64_t count,
-                  bool stream) {
-    SD_WITH_FLOAT_TYPE(dtype, store_run, to, stride, from, count, stream);
-}
-
 void SD_AT_LEVEL(sd_install_convert)(sd_cpu_kernels *kernels) {
     kernels->quantize = quantize;
     kernels->finite_amax = finite_amax;
-    kernels->add = add;
-    kernels->store = store;
 }

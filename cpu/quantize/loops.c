@@ -1,6 +1,6 @@
-/* Quantise and dequantise, over pieces of rows so that one long row uses every thread. Where the
- * input is contiguous across its rows, a piece is part of several, and is transposed as it is read.
- */
+/* Quantise and dequantise, over pieces of rows so that one long row uses every thread. A piece is
+ * part of several rows if they are short, or if the input is contiguous across them. In that case
+ * it is transposed as it is read. */
 #include <stdatomic.h>
 
 #include "cpu/device.h"
@@ -17,6 +17,7 @@ typedef struct conversion {
     sd_convert_problem p;
     int64_t rows, depth; /* of a piece; its rows are neighbours in the last loop */
     int64_t down, along; /* the pieces in that loop, and in a row */
+    bool turned;         /* the input is contiguous across its rows */
 } conversion;
 
 typedef struct piece {
@@ -42,14 +43,15 @@ static void join_rows(sd_convert_problem *p) {
 }
 
 static conversion conversion_of(const sd_cpu_job *job) {
-    conversion c = {job, job->problem->convert, 1, PIECE, 0, 0};
+    conversion c = {job, job->problem->convert, 1, PIECE, 0, 0, false};
     join_rows(&c.p);
     const int last = c.p.rows.rank - 1;
     const int64_t *stride = c.p.rows.stride[last], extent = c.p.rows.extent[last];
-    const bool turned = job->problem->operation == SD_QUANTIZE
-                            ? sd_abs(stride[SD_PLAIN]) < sd_abs(c.p.plain_stride)
-                            : sd_abs(stride[SD_ELEMENTS]) < sd_abs(c.p.q.unit_stride);
-    if (turned && extent > 1 && stride[SD_TENSOR_SCALE] == 0 && !sd_rows_share_scales(&c.p.q))
+    c.turned = job->problem->operation == SD_QUANTIZE
+                   ? sd_abs(stride[SD_PLAIN]) < sd_abs(c.p.plain_stride)
+                   : sd_abs(stride[SD_ELEMENTS]) < sd_abs(c.p.q.unit_stride);
+    if ((c.turned || c.p.k <= TURNED_DEPTH) && extent > 1 && stride[SD_TENSOR_SCALE] == 0 &&
+        !sd_rows_share_scales(&c.p.q))
         c.rows = TURNED_ROWS, c.depth = TURNED_DEPTH;
     c.down = sd_ceil_div(extent, c.rows), c.along = sd_ceil_div(c.p.k, c.depth);
     return c;
@@ -102,10 +104,9 @@ static void dequantize_task(const void *argument, int thread, int64_t begin, int
         sd_patch from;
         sd_open_patch(&from, &at.q, at.row, at.rows, at.k, at.count, &staging);
         kernels->decode_rows(&from, values, TURNED_DEPTH);
-        for (int64_t r = 0; r < at.rows; r++)
-            kernels->store(at.plain.type, at.plain.data + r * at.plain.row_stride,
-                           at.plain.unit_stride, values + r * TURNED_DEPTH, at.count,
-                           c->job->plan->stream);
+        const sd_output out = {
+            .c = {at.plain.data, at.plain.type, at.plain.row_stride, at.plain.unit_stride}};
+        kernels->store(&out, values, TURNED_DEPTH, at.rows, at.count, c->job->plan->stream);
     }
     kernels->fence();
 }
@@ -117,7 +118,7 @@ static void run_dequantize(const sd_cpu_job *job) {
 
 /* The piece's plain rows: where they lie, or transposed into `values`. */
 static sd_matrix read_plain(const conversion *c, const piece *at, float *values) {
-    if (c->rows == 1)
+    if (c->rows == 1 || !c->turned)
         return at->plain;
     c->job->kernels->decode_rows(&(sd_patch){&at->plain, 0, at->rows, 0, at->count, 1}, values,
                                  TURNED_DEPTH);
@@ -134,7 +135,7 @@ static void quantize_task(const void *argument, int thread, int64_t begin, int64
     for (int64_t item = begin; item < end; item++) {
         find_piece(c, item, &at);
         sd_matrix from = read_plain(c, &at, values);
-        const sd_patch to = sd_patch_of(&at.q, at.row, 1, at.k, at.count);
+        const sd_patch to = sd_patch_of(&at.q, at.row, at.rows, at.k, at.count);
         if (at.q.swizzled) {
             sd_patch staged = to;
             sd_stage_output(&staged, &staging);
@@ -142,13 +143,7 @@ static void quantize_task(const void *argument, int thread, int64_t begin, int64
             sd_write_swizzled(&to, at.row == c->p.matrix_rows - 1, &staging);
             continue;
         }
-        for (int64_t r = 0;;) {
-            c->job->kernels->quantize(&c->p, &from, &to);
-            if (++r == at.rows)
-                break;
-            from.data += from.row_stride, at.q.data += at.q.row_stride;
-            at.q.scales = at.q.scales ? at.q.scales + at.q.scale_row_stride : NULL;
-        }
+        c->job->kernels->quantize(&c->p, &from, &to);
     }
 }
 

@@ -12,6 +12,9 @@
 SD_INLINE vf decode_codes(softdot_dtype dtype, vi codes) {
     if (dtype == SOFTDOT_E2M1)
         return vf_decode_e2m1(codes);
+#ifdef SD_HAVE_DECODE_SIX_BITS
+    return vf_decode_six_bits(dtype, codes);
+#else
     const sd_format f = sd_mx_format(dtype);
     const vi magnitude = vi_and(codes, vi_set((1U << (f.bits - 1)) - 1));
     const vf normal = vi_float(
@@ -20,6 +23,7 @@ SD_INLINE vf decode_codes(softdot_dtype dtype, vi codes) {
         vf_fms(normal, vf_set(2), vf_set(sd_float((uint32_t)(128 - f.bias) << 23)));
     const vi sign = vi_and(vi_shl(codes, 32 - f.bits), vi_set(SD_F32_SIGN));
     return vi_float(vi_or(vf_bits(vf_min(subnormal, normal)), sign));
+#endif
 }
 
 /* Vector `j` of a contiguous block, before its scale. */
@@ -117,7 +121,7 @@ SD_INLINE vf decode_across_rows(softdot_dtype dtype, const char *block, int64_t 
     vi codes = vi_load_bytes(from);
     if (shift + bits > 8)
         codes = vi_or(codes, vi_shl(vi_load_bytes(from + unit_stride), 8));
-    return decode_codes(dtype, vi_shr(codes, shift));
+    return decode_codes(sd_element_type(dtype), vi_shr(codes, shift));
 }
 
 /* The block of `row` that starts at `k`. */
@@ -143,9 +147,10 @@ SD_INLINE vf scales_across(softdot_dtype dtype, const sd_matrix *m, int64_t row,
     if (!m->scales)
         return vf_set(1);
     const uint8_t *first = scale_at(dtype, m, row, k);
+    const float *values = dtype == SOFTDOT_NVFP4 ? sd_by_scale.nvfp4 : sd_by_scale.value;
     vf scales = vf_set(0);
     EACH (r, VL)
-        scales[r] = sd_by_scale.value[first[sd_min(r, rows - 1) * m->scale_row_stride]];
+        scales[r] = values[first[sd_min(r, rows - 1) * m->scale_row_stride]];
     return scales;
 }
 
@@ -159,24 +164,37 @@ SD_INLINE void prefetch_across(softdot_dtype dtype, const sd_matrix *m, int64_t 
         sd_prefetch(block + u * m->unit_stride);
 }
 
-/* Copies 1 to 128 bytes, in two moves that may overlap. */
-SD_INLINE void copy_few(void *to, const void *from, int64_t bytes) {
-    EACH (i, 7) {
-        const int64_t size = 64 >> i;
-        if (bytes < size)
+/* Fills `size` bytes, a constant up to 128, with `bytes` from `from` and then zeros. */
+SD_INLINE void copy_padded(int64_t size, uint8_t *to, const char *from, int64_t bytes) {
+#ifdef SD_HAVE_COPY_PART
+    EACH (i, (size + 63) / 64)
+        copy_part(sd_min(size, 64), to + 64 * i, from + 64 * i, sd_max(bytes - 64 * i, 0));
+#else
+    memset(to, 0, (size_t)size);
+    EACH (i, 7) { /* in two moves that may overlap */
+        const int64_t move = 64 >> i;
+        if (move > size || bytes < move)
             continue;
-        memcpy(to, from, (size_t)size);
-        memcpy((char *)to + bytes - size, (const char *)from + bytes - size, (size_t)size);
+        memcpy(to, from, (size_t)move);
+        memcpy(to + bytes - move, from + bytes - move, (size_t)move);
+        /* This keeps the compiler from merging the sizes into calls of memcpy. */
+        __asm__ volatile("" ::"X"(move));
         return;
     }
+#endif
 }
 
 /* A block of VL adjacent rows, as decode_across_rows reads it, and their scales. */
 typedef struct across_block {
     const char *data;
     int64_t stride, count; /* along K; the count is a multiple of 4 */
-    vf scale;
+    vf scale[2];           /* of its halves */
 } across_block;
+
+/* That of element `k`. */
+SD_INLINE vf scale_across(softdot_dtype dtype, const across_block *in, int64_t k) {
+    return dtype == SOFTDOT_NVFP4 && k >= BLOCK / 2 ? in->scale[1] : in->scale[0];
+}
 
 SD_INLINE bool is_whole_across(const sd_patch *w, int64_t r, int64_t k) {
     return r + VL <= w->rows && k + BLOCK <= w->depth;
@@ -193,22 +211,22 @@ SD_INLINE across_block open_across(softdot_dtype dtype, bool whole, const sd_pat
                   padded = sd_round_up(count, 4);
     const char *from = block_at(dtype, m, w->row + r, w->k + k);
     const vf scale = scales_across(dtype, m, w->row + r, rows, w->k + k);
+    const vf second = dtype == SOFTDOT_NVFP4 && count > BLOCK / 2
+                          ? scales_across(dtype, m, w->row + r, rows, w->k + k + BLOCK / 2)
+                          : scale;
     prefetch_across(dtype, m, w->row, r, w->k + k + BLOCK);
     if (rows == VL && count == padded)
-        return (across_block){from, m->unit_stride, count, scale};
+        return (across_block){from, m->unit_stride, count, {scale, second}};
     const int64_t bytes = sd_unit_bytes(dtype), units = sd_units(dtype, count), pitch = VL * bytes;
     uint8_t *to = (uint8_t *)spare;
-    for (int64_t u = 0; u < sd_units(dtype, padded); u++)
-        memset(to + u * pitch, 0, (size_t)pitch);
     for (int64_t u = 0; u < units; u++)
-        if (rows == VL)
-            memcpy(to + u * pitch, from + u * m->unit_stride, (size_t)pitch);
-        else
-            copy_few(to + u * pitch, from + u * m->unit_stride, rows * bytes);
+        copy_padded(pitch, to + u * pitch, from + u * m->unit_stride, rows * bytes);
+    for (int64_t u = units; u < sd_units(dtype, padded); u++)
+        memset(to + u * pitch, 0, (size_t)pitch);
     const int64_t last_bits = count * sd_dtype_bits(dtype) % 8;
     for (int64_t i = 0; last_bits && i < VL; i++)
         to[(units - 1) * pitch + i] &= (uint8_t)((1U << last_bits) - 1);
-    return (across_block){(const char *)spare, pitch, padded, scale};
+    return (across_block){(const char *)spare, pitch, padded, {scale, second}};
 }
 
 /* A block that is strided or has only `count` elements, gathered in `spare` and padded with zeros.
@@ -217,13 +235,15 @@ SD_INLINE const char *gather_block(softdot_dtype dtype, const sd_matrix *m, int6
                                    int64_t count, float *spare) {
     const char *from = block_at(dtype, m, row, k);
     const int64_t bytes = sd_unit_bytes(dtype), units = sd_units(dtype, count);
-    uint8_t *to = memset(spare, 0, (size_t)(sd_units(dtype, BLOCK) * bytes));
-    const int64_t stride = m->unit_stride;
-    if (stride == bytes)
-        copy_few(to, from, units * bytes);
-    else
+    const int64_t size = sd_round_up(block_bytes_of(dtype), 16), stride = m->unit_stride;
+    uint8_t *to = (uint8_t *)spare;
+    if (stride == bytes) {
+        copy_padded(size, to, from, units * bytes);
+    } else {
+        memset(to, 0, (size_t)size);
         for (int64_t u = 0; u < units; u++)
             memcpy(to + u * bytes, from + u * stride, (size_t)bytes);
+    }
     const int64_t last_bits = count * sd_dtype_bits(dtype) % 8;
     if (last_bits)
         to[units - 1] &= (uint8_t)((1U << last_bits) - 1);

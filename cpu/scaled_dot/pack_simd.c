@@ -81,20 +81,33 @@ SD_INLINE void across_rows_as(softdot_dtype dtype, bool whole, const sd_patch *w
     float spare[BLOCK * VL];
     const across_block in = open_across(dtype, whole, w, r, k, spare);
     const char *block = in.data;
+    vf tensor_scales = vf_set(w->tensor_scale);
+    for (int64_t i = 0; dtype == SOFTDOT_NVFP4 && w->matrix->tensor_scale_stride && i < VL; i++)
+        tensor_scales[i] = tensor_scale_at(dtype, w, sd_min(r + i, w->rows - 1));
     for (int64_t first = 0; first < in.count; first += 4, block += sd_units(dtype, 4) * in.stride)
-        EACH (i, 4)
+        EACH (i, 4) {
+            const vf v = vf_mul(decode_across_rows(dtype, block, in.stride, i),
+                                scale_across(dtype, &in, first));
             vf_store(out + (first + i) * pitch,
-                     vf_mul(decode_across_rows(dtype, block, in.stride, i), in.scale));
+                     dtype == SOFTDOT_NVFP4 ? vf_mul(v, tensor_scales) : v);
+        }
+    /* An infinite tensor scale turns the padding into NaN. */
+    for (int64_t i = w->depth - k; dtype == SOFTDOT_NVFP4 && i < in.count; i++)
+        vf_store(out + i * pitch, vf_set(0));
 }
+
+#define WITH_ACROSS_TYPE(dtype, function, ...)                                                     \
+    ((dtype) == SOFTDOT_NVFP4 ? function(SOFTDOT_NVFP4, __VA_ARGS__)                               \
+                              : SD_WITH_OPERAND_TYPE(dtype, function, __VA_ARGS__))
 
 __attribute__((noinline)) static void read_across_edge(const sd_patch *w, int64_t r, int64_t k,
                                                        float *out, int64_t pitch) {
-    SD_WITH_OPERAND_TYPE(w->matrix->type, across_rows_as, false, w, r, k, out, pitch);
+    WITH_ACROSS_TYPE(w->matrix->type, across_rows_as, false, w, r, k, out, pitch);
 }
 
 void read_across_rows(const sd_patch *w, int64_t r, int64_t k, float *out, int64_t pitch) {
     if (is_whole_across(w, r, k))
-        SD_WITH_OPERAND_TYPE(w->matrix->type, across_rows_as, true, w, r, k, out, pitch);
+        WITH_ACROSS_TYPE(w->matrix->type, across_rows_as, true, w, r, k, out, pitch);
     else
         read_across_edge(w, r, k, out, pitch);
 }
@@ -110,11 +123,12 @@ void read_rows(const sd_patch *w, float *out, int64_t pitch) {
             read_across_rows(w, r, k, turned, VL);
             for (int64_t i = sd_round_up(w->depth - k, 4); i < BLOCK; i++)
                 vf_store(turned + i * VL, vf_set(0));
-            EACH (j, BLOCK_VECTORS) {
+            for (int64_t j = 0; j < BLOCK_VECTORS; j++) {
                 vf v[VL];
                 EACH (i, VL)
                     v[i] = vf_load(turned + (j * VL + i) * VL);
-                vf_transpose(v);
+                if (k + j * VL < w->depth)
+                    vf_transpose(v);
                 EACH (i, VL) {
                     if (r + i < w->rows)
                         vf_store(out + (r + i) * pitch + k + j * VL, v[i]);

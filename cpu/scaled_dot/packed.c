@@ -13,31 +13,49 @@ static bool keeps_strips(const sd_matrix *left, const sd_cpu_plan *plan) {
     return plan->packed_columns < plan->tile_columns || sd_rows_are_adjacent(left);
 }
 
-/* Returns whether all values were in the microkernel's range. */
-static bool multiply_slice(const sd_cpu_job *job, const sd_dot_tile *t, int64_t k, char *panels,
-                           char *strips) {
+static void finish(const sd_cpu_job *job, const sd_dot_tile *t, bool in_range) {
+    if (!in_range)
+        sd_mend_nans(job, t);
+    if (job->plan->microkernel->least_magnitude)
+        sd_mend_flushed(job, t);
+    sd_write_tile(job, t);
+}
+
+/* Takes and returns whether all values so far were in the microkernel's range. If C lies along the
+ * strips, the last slice finishes each while its sums are in L1. */
+static bool multiply_slice(const sd_cpu_job *job, const sd_dot_tile *t, int64_t k, bool in_range) {
     const sd_microkernel *micro = job->plan->microkernel;
     const int64_t depth = sd_min(micro->depth, job->problem->dot.k - k);
+    const bool finishes = k + depth == job->problem->dot.k && sd_writes_rows(t);
+    char *panels = t->rest, *strips = panels + job->plan->packed_columns * micro->column_bytes;
     const bool kept = keeps_strips(&t->left, job->plan);
     sd_patch_copy staging[2];
     sd_patch left;
     sd_open_patch(&left, &t->left, t->row, t->rows, k, depth, &staging[0]);
     sd_patch right;
     sd_open_patch(&right, &t->right, t->column, t->columns, k, depth, &staging[1]);
-    bool in_range = !kept || micro->pack_left(&left, t->right.type, strips);
+    in_range &= !kept || micro->pack_left(&left, t->right.type, strips);
+    sd_dot_tile part = *t;
     for (int64_t first = 0; first < t->columns; first += job->plan->packed_columns) {
-        const int64_t columns = sd_min(job->plan->packed_columns, t->columns - first);
-        const sd_patch group = sd_subpatch(&right, first, columns, 0, depth);
+        part.column = t->column + first;
+        part.columns = sd_min(job->plan->packed_columns, t->columns - first);
+        const sd_patch group = sd_subpatch(&right, first, part.columns, 0, depth);
         in_range &= micro->pack_right(&group, panels);
         for (int64_t i = 0; i < t->rows; i += micro->rows) {
-            const int64_t rows = sd_min(micro->rows, t->rows - i);
-            const sd_patch strip = sd_subpatch(&left, i, rows, 0, depth);
-            if (!kept)
-                in_range &= micro->pack_left(&strip, t->right.type, strips);
-            for (int64_t j = 0; j < columns; j += micro->columns)
+            part.row = t->row + i;
+            part.rows = sd_min(micro->rows, t->rows - i);
+            /* With only one slice, all strips can use the same sums. */
+            part.sums = t->sums + (finishes && k == 0 ? 0 : i * t->pitch + first);
+            const sd_patch strip = sd_subpatch(&left, i, part.rows, 0, depth);
+            in_range &= kept || micro->pack_left(&strip, t->right.type, strips);
+            for (int64_t j = 0; j < part.columns; j += micro->columns)
                 micro->multiply(&(sd_register_tile){
                     strips + (kept ? i * micro->row_bytes : 0), panels + j * micro->column_bytes,
-                    rows, columns - j, depth, t->sums + i * t->pitch + first + j, t->pitch, k > 0});
+                    part.rows, part.columns - j, depth, part.sums + j, t->pitch, k > 0});
+            if (finishes) {
+                part.out = sd_output_at(&t->out, (int64_t[SD_OUTPUT_VIEWS]){0}, i, first);
+                finish(job, &part, in_range);
+            }
         }
     }
     return in_range;
@@ -50,18 +68,14 @@ static void packed_task(const void *argument, int thread, int64_t begin, int64_t
         micro->enter();
     for (int64_t index = begin; index < end; index++) {
         const sd_dot_tile t = sd_dot_tile_at(job, thread, index);
-        char *panels = t.rest;
-        char *strips = panels + job->plan->packed_columns * micro->column_bytes;
-        if (job->problem->dot.k == 0)
+        const int64_t depth = job->problem->dot.k;
+        if (depth == 0)
             sd_clear_tile(&t);
         bool in_range = true;
-        for (int64_t k = 0; k < job->problem->dot.k; k += micro->depth)
-            in_range &= multiply_slice(job, &t, k, panels, strips);
-        if (!in_range)
-            sd_mend_nans(job, &t);
-        if (micro->least_magnitude)
-            sd_mend_flushed(job, &t);
-        sd_write_tile(job, &t);
+        for (int64_t k = 0; k < depth; k += micro->depth)
+            in_range = multiply_slice(job, &t, k, in_range);
+        if (depth == 0 || !sd_writes_rows(&t))
+            finish(job, &t, in_range);
     }
     if (micro->leave)
         micro->leave();
@@ -98,7 +112,7 @@ static bool takes(const sd_microkernel *micro, const sd_matrix *left, const sd_m
 
 const sd_microkernel *sd_choose_microkernel(const sd_cpu *cpu, const sd_dot_problem *p) {
     const sd_microkernel *fastest_first[] = {&cpu->kernels.integers, &cpu->kernels.bf16};
-    for (int i = 0; i < 2 && p->k > 0; i++) {
+    for (int i = 0; i < 2 && p->k >= SOFTDOT_MX_BLOCK; i++) {
         const sd_microkernel *micro = fastest_first[i];
         if ((p->reproducible || sd_min(p->m, p->n) >= micro->fewest_rows) &&
             (takes(micro, &p->a, &p->b) || takes(micro, &p->b, &p->a)))
@@ -108,11 +122,12 @@ const sd_microkernel *sd_choose_microkernel(const sd_cpu *cpu, const sd_dot_prob
 }
 
 /* As the left operand B needs no transposition, which costs as much as about 6 rows of A. But A is
- * then padded to whole vectors. */
+ * then padded to whole vectors, and C is transposed instead. */
 static bool swaps(const sd_cpu *cpu, const sd_dot_problem *p, const sd_microkernel *micro) {
     if (!micro->swapped_name)
         return !takes(micro, &p->a, &p->b);
-    return p->m <= FEW_ROWS && p->n > 4 * FEW_ROWS && !sd_rows_are_adjacent(&p->b) &&
+    return p->m <= sd_min(FEW_ROWS, p->k / 2) && p->n > 4 * FEW_ROWS &&
+           !sd_rows_are_adjacent(&p->b) &&
            sd_round_up(p->m, cpu->kernels.lanes) < sd_round_up(p->m, micro->rows) + 6;
 }
 

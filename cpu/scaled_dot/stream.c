@@ -121,7 +121,7 @@ static void stream_buffered(const sd_cpu_job *job, const sd_dot_tile *t, const s
 static void stream_slab(const sd_cpu_job *job, const sd_dot_tile *t, int64_t k, int64_t depth) {
     const bool across = sd_rows_are_adjacent(&t->right);
     const int64_t slices = sd_ceil_div(depth * sd_min(t->rows, SD_STREAM_ROWS), L1_FLOATS);
-    const int64_t group = across ? t->columns : GROUP;
+    const int64_t group = across && !t->right.tensor_scale_stride ? t->columns : GROUP;
     const int64_t slice =
         across ? SOFTDOT_MX_BLOCK : sd_even_size(depth, slices, INT64_C(4) * SOFTDOT_MX_BLOCK);
     sd_patch_copy staging;

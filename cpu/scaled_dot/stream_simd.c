@@ -133,7 +133,8 @@ SD_INLINE void multiply_across(softdot_dtype dtype, int64_t a_rows, across_block
         sum[i][0] = sum[i][1] = vf_set(0);
     for (int64_t first = 0; first < in.count; first += 4, block += sd_units(dtype, 4) * in.stride)
         EACH (j, 4) {
-            const vf b = vf_mul(decode_across_rows(dtype, block, in.stride, j), in.scale);
+            const vf b = vf_mul(decode_across_rows(dtype, block, in.stride, j),
+                                scale_across(dtype, &in, first));
             EACH (i, a_rows)
                 sum[i][j % 2] = vf_fma(vf_set(a[i * a_pitch + first + j]), b, sum[i][j % 2]);
         }
@@ -161,12 +162,12 @@ SD_INLINE void across_as(softdot_dtype dtype, int64_t a_rows, const sd_patch *gi
 /* Each type and row count is a function of its own. Within one large function, the compiler keeps
  * the inner loops' sums and pointers on the stack. */
 // clang-format off
-#define PLAIN_TYPES(X, way) \
+#define ACROSS_TYPES(X, way) \
     X(way, F32) X(way, F16) X(way, BF16) X(way, E4M3) X(way, E5M2) X(way, E3M2) X(way, E2M3) \
-    X(way, E2M1) X(way, INT8)
+    X(way, E2M1) X(way, INT8) X(way, NVFP4)
 #define ALONG_TYPES(X, way) \
-    PLAIN_TYPES(X, way) X(way, E3M2_UNPACKED) X(way, E2M3_UNPACKED) X(way, E2M1_UNPACKED) \
-    X(way, E2M1_GGUF) X(way, NVFP4) X(way, FP8)
+    ACROSS_TYPES(X, way) X(way, E3M2_UNPACKED) X(way, E2M3_UNPACKED) X(way, E2M1_UNPACKED) \
+    X(way, E2M1_GGUF) X(way, FP8)
 
 #define KERNEL(way, type, rows) \
     static void way##_##type##_##rows(const sd_patch *b, const float *a, int64_t a_pitch, \
@@ -179,10 +180,10 @@ SD_INLINE void across_as(softdot_dtype dtype, int64_t a_rows, const sd_patch *gi
     [SOFTDOT_##type] = {way##_##type##_1, way##_##type##_2, way##_##type##_3, way##_##type##_4},
 
 ALONG_TYPES(KERNELS, along)
-PLAIN_TYPES(KERNELS, across)
+ACROSS_TYPES(KERNELS, across)
 
 static sd_stream_kernel *const along[][SD_STREAM_ROWS] = {ALONG_TYPES(ENTRY, along)};
-static sd_stream_kernel *const across[][SD_STREAM_ROWS] = {PLAIN_TYPES(ENTRY, across)};
+static sd_stream_kernel *const across[][SD_STREAM_ROWS] = {ACROSS_TYPES(ENTRY, across)};
 // clang-format on
 
 void SD_AT_LEVEL(sd_install_stream)(sd_cpu_kernels *kernels) {

@@ -1,6 +1,6 @@
 #include "cpu/scaled_dot/tile.h"
 
-#define GRAIN 1e6 /* multiply-adds */
+#define GRAIN 4e5 /* multiply-adds */
 
 int64_t sd_dot_tile_count(const sd_dot_problem *p, const sd_cpu_plan *plan) {
     return p->batch.count * sd_ceil_div(sd_left_rows(p, plan), plan->tile_rows) *
@@ -47,20 +47,9 @@ void sd_clear_tile(const sd_dot_tile *t) {
     memset(t->sums, 0, (size_t)(t->rows * t->pitch) * sizeof(float));
 }
 
-/* The epilogue, on `count` sums of a row of `out`. */
-static void store_row(const sd_cpu_kernels *kernels, const sd_output *out, int64_t row, float *sums,
-                      int64_t count) {
-    const sd_grid *c = &out->c, *bias = &out->bias;
-    if (bias->data)
-        kernels->add(bias->type, bias->data + row * bias->row_stride, bias->column_stride, sums,
-                     count);
-    kernels->store(c->type, c->data + row * c->row_stride, c->column_stride, sums, count, false);
-}
-
 void sd_write_tile(const sd_cpu_job *job, const sd_dot_tile *t) {
-    if (sd_abs(t->out.c.column_stride) <= sd_abs(t->out.c.row_stride) || t->rows < t->columns) {
-        for (int64_t i = 0; i < t->rows; i++)
-            store_row(job->kernels, &t->out, i, t->sums + i * t->pitch, t->columns);
+    if (sd_writes_rows(t) || t->rows < sd_min(t->columns, SD_WIDEST_VECTOR)) {
+        job->kernels->store(&t->out, t->sums, t->pitch, t->rows, t->columns, false);
         return;
     }
     /* The sums are read as an operand whose rows are adjacent, which transposes them. */
@@ -74,8 +63,7 @@ void sd_write_tile(const sd_cpu_job *job, const sd_dot_tile *t) {
                                               sd_min(SD_DOT_DEPTH, t->rows - i));
             const sd_output out = sd_output_at(&transposed, (int64_t[SD_OUTPUT_VIEWS]){0}, j, i);
             job->kernels->decode_rows(&part, turned[0], SD_DOT_PITCH);
-            for (int64_t r = 0; r < part.rows; r++)
-                store_row(job->kernels, &out, r, turned[r], part.depth);
+            job->kernels->store(&out, turned[0], SD_DOT_PITCH, part.rows, part.depth, false);
         }
 }
 
@@ -86,9 +74,10 @@ static void run_tiles(const sd_cpu_job *job) {
 }
 
 void sd_cpu_plan_dot(const sd_cpu *cpu, const sd_dot_problem *p, sd_cpu_plan *plan) {
-    /* However few rows one operand has, decoding the other costs as much as several. */
+    /* However few rows one operand has, decoding the other costs as much as several. So does
+     * writing a sum, however short K is. */
     const double matrices = p->groups.bounds ? 1 : (double)p->batch.count;
-    const double work = matrices * (double)(p->m + 4) * (double)(p->n + 4) * (double)(p->k + 8);
+    const double work = matrices * (double)(p->m + 8) * (double)(p->n + 8) * (double)(p->k + 32);
     plan->threads = sd_threads_for(cpu, work, GRAIN);
     if (p->groups.bounds) {
         sd_plan_groups(cpu, p, plan);

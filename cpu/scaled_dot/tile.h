@@ -33,6 +33,10 @@ static inline int64_t sd_even_size(int64_t extent, int64_t pieces, int64_t multi
     return sd_round_up(sd_ceil_div(extent, pieces), multiple);
 }
 
+static inline bool sd_writes_rows(const sd_dot_tile *t) {
+    return sd_abs(t->out.c.column_stride) <= sd_abs(t->out.c.row_stride);
+}
+
 int64_t sd_dot_tile_count(const sd_dot_problem *p, const sd_cpu_plan *plan);
 sd_dot_tile sd_dot_tile_at(const sd_cpu_job *job, int thread, int64_t index);
 void *sd_scratch_after_sums(const sd_cpu_job *job, int thread);

@@ -114,6 +114,18 @@ SD_INLINE void vf_store_part(softdot_dtype dtype, void *to, vf v, int64_t count)
         _mm256_mask_storeu_epi16(to, first_lanes(count), narrow(dtype, v));
 }
 
+/* Fills 16, 32 or 64 bytes with up to `bytes` from `from`, and then zeros. */
+#define SD_HAVE_COPY_PART
+SD_INLINE void copy_part(int64_t size, void *to, const void *from, int64_t bytes) {
+    const uint64_t mask = bytes >= 64 ? ~UINT64_C(0) : (UINT64_C(1) << bytes) - 1;
+    if (size == 16)
+        _mm_storeu_si128(to, _mm_maskz_loadu_epi8((__mmask16)mask, from));
+    else if (size == 32)
+        _mm256_storeu_si256(to, _mm256_maskz_loadu_epi8((__mmask32)mask, from));
+    else
+        _mm512_storeu_si512(to, _mm512_maskz_loadu_epi8(mask, from));
+}
+
 SD_INLINE vi vi_load_bytes(const uint8_t *from) {
     return _mm512_cvtepu8_epi32(_mm_loadu_si128((const void *)from));
 }
@@ -149,6 +161,21 @@ SD_INLINE vf e2m1_values(void) {
 
 SD_INLINE vf vf_decode_e2m1(vi codes) {
     return _mm512_permutexvar_ps(codes, e2m1_values());
+}
+
+/* E3M2 or E2M3, in the low bits of each lane. */
+#define SD_HAVE_DECODE_SIX_BITS
+SD_INLINE vf vf_decode_six_bits(softdot_dtype dtype, vi codes) {
+    static const float tables[2][32] = {
+        {0,      0.0625F, 0.125F, 0.1875F, 0.25F, 0.3125F, 0.375F, 0.4375F, 0.5F, 0.625F, 0.75F,
+         0.875F, 1,       1.25F,  1.5F,    1.75F, 2,       2.5F,   3,       3.5F, 4,      5,
+         6,      7,       8,      10,      12,    14,      16,     20,      24,   28},
+        {0,      0.125F, 0.25F,  0.375F, 0.5F,   0.625F, 0.75F, 0.875F, 1,     1.125F, 1.25F,
+         1.375F, 1.5F,   1.625F, 1.75F,  1.875F, 2,      2.25F, 2.5F,   2.75F, 3,      3.25F,
+         3.5F,   3.75F,  4,      4.5F,   5,      5.5F,   6,     6.5F,   7,     7.5F}};
+    const float *table = tables[dtype == SOFTDOT_E2M3];
+    const vf magnitude = _mm512_permutex2var_ps(vf_load(table), codes, vf_load(table + VL));
+    return vi_float(vi_or(vf_bits(magnitude), vi_and(vi_shl(codes, 26), vi_set(SD_F32_SIGN))));
 }
 
 /* The scale multiplies the table, once for both vectors. */

@@ -183,13 +183,13 @@ SD_INLINE void load_run(softdot_dtype dtype, float *to, const char *from, int64_
         return;
     }
     /* f16 is converted in vectors, many at a time: a load would wait for stores just before it. */
-    while (dtype == SOFTDOT_F16 && i + VL <= count) {
+    while (dtype == SOFTDOT_F16 && i < count) {
         uint16_t halves[128];
-        const int64_t run = sd_min(128, (count - i) / VL * VL);
+        const int64_t run = sd_min(128, count - i);
         for (int64_t j = 0; j < run; j++)
             memcpy(&halves[j], from + (i + j) * stride, sizeof *halves);
         for (int64_t j = 0; j < run; j += VL, i += VL)
-            vf_store(to + i, load_at(dtype, halves, j));
+            vf_store(to + i, load_until(dtype, halves, j, run, fill));
     }
     for (; i < count; i++)
         to[i] = sd_load(dtype, from + i * stride, 0);

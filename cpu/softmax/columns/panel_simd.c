@@ -16,7 +16,9 @@ SD_INLINE int64_t width_of(const sd_panel *panel, int64_t row) {
 /* ---- Views that are contiguous down the columns ---- */
 
 SD_INLINE bool is_turned(softdot_dtype dtype, const sd_panel *panel) {
-    return panel->row_stride == sd_unit_bytes(dtype) && panel->rows <= TURNED_ROWS &&
+    /* Strided elements are copied one by one, and fastest in long runs. */
+    const bool tall = panel->width < 2 * VL && panel->rows >= 4 * VL;
+    return (panel->row_stride == sd_unit_bytes(dtype) || tall) && panel->rows <= TURNED_ROWS &&
            panel->column_stride != sd_unit_bytes(dtype) && panel->last_width == panel->width;
 }
 
@@ -63,15 +65,15 @@ static void turn_to_lines(int64_t length, float *lines, float *rows, int64_t pit
 }
 
 SD_INLINE void load_turned(softdot_dtype dtype, const sd_panel *panel, float fill) {
-    const int64_t bytes = sd_unit_bytes(dtype), length = panel->rows;
+    const int64_t step = panel->row_stride, length = panel->rows;
     const int64_t most = TURNED_FLOATS / length / VL * VL;
     _Alignas(SD_CACHE_LINE) float lines[TURNED_FLOATS + 2 * VL];
     for (int64_t first = 0; first < panel->width; first += most) {
         const int64_t count = sd_min(most, panel->width - first), padded = sd_round_up(count, VL);
-        const int64_t run = panel->column_stride == length * bytes ? count : 1;
+        const int64_t run = panel->column_stride == length * step ? count : 1;
         for (int64_t c = 0; c < count; c += run)
             load_run(dtype, lines + c * length, panel->data + (first + c) * panel->column_stride,
-                     bytes, run * length, fill);
+                     step, run * length, fill);
         for (int64_t i = count * length; i < padded * length + VL; i += VL)
             vf_store(lines + i, vf_set(fill));
         turn_to_rows(length, lines, panel->values + first, panel->pitch, padded);
@@ -79,15 +81,15 @@ SD_INLINE void load_turned(softdot_dtype dtype, const sd_panel *panel, float fil
 }
 
 SD_INLINE void store_turned(softdot_dtype dtype, const sd_panel *panel, bool stream) {
-    const int64_t bytes = sd_unit_bytes(dtype), length = panel->rows;
+    const int64_t step = panel->row_stride, length = panel->rows;
     const int64_t most = TURNED_FLOATS / length / VL * VL;
     _Alignas(SD_CACHE_LINE) float lines[TURNED_FLOATS + VL];
     for (int64_t first = 0; first < panel->width; first += most) {
         const int64_t count = sd_min(most, panel->width - first);
-        const int64_t run = panel->column_stride == length * bytes ? count : 1;
+        const int64_t run = panel->column_stride == length * step ? count : 1;
         turn_to_lines(length, lines, panel->values + first, panel->pitch, sd_round_up(count, VL));
         for (int64_t c = 0; c < count; c += run)
-            store_run(dtype, panel->data + (first + c) * panel->column_stride, bytes,
+            store_run(dtype, panel->data + (first + c) * panel->column_stride, step,
                       lines + c * length, run * length, stream && run > 1);
     }
 }
