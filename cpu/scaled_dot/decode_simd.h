@@ -147,6 +147,11 @@ SD_INLINE vf scales_across(softdot_dtype dtype, const sd_matrix *m, int64_t row,
     if (!m->scales)
         return vf_set(1);
     const uint8_t *first = scale_at(dtype, m, row, k);
+    if (dtype != SOFTDOT_NVFP4 && m->scale_row_stride == 1 && rows == VL) {
+        /* Byte 0 is 2^-127. The others gain zero, but byte 255 infinity times zero. */
+        const vf powers = vi_float(vi_max(vi_shl(vi_load_bytes(first), 23), vi_set(1U << 22)));
+        return vf_fma(powers, vf_set(0), powers);
+    }
     const float *values = dtype == SOFTDOT_NVFP4 ? sd_by_scale.nvfp4 : sd_by_scale.value;
     vf scales = vf_set(0);
     EACH (r, VL)

@@ -21,12 +21,51 @@ static void finish(const sd_cpu_job *job, const sd_dot_tile *t, bool in_range) {
     sd_write_tile(job, t);
 }
 
-/* Takes and returns whether all values so far were in the microkernel's range. If C lies along the
- * strips, the last slice finishes each while its sums are in L1. */
+/* If C lies along the strips, the last slice finishes each while its sums are in L1. */
+static bool finishes_strips(const sd_cpu_job *job, const sd_dot_tile *t, int64_t k, int64_t depth) {
+    return k + depth == job->problem->dot.k && sd_writes_rows(t);
+}
+
+/* Whether a strip's whole register tiles, if K is one slice, can go straight to C. */
+static bool needs_no_epilogue(const sd_microkernel *micro, const sd_dot_tile *strip) {
+    const sd_grid *c = &strip->out.c;
+    return c->type == SOFTDOT_F32 && c->column_stride == sizeof(float) && !strip->out.bias.data &&
+           strip->rows == micro->rows && !micro->least_magnitude;
+}
+
+SD_INLINE void multiply_strip(const sd_cpu_job *job, sd_dot_tile *t, const char *strip, int64_t k,
+                              int64_t depth, bool in_range) {
+    const sd_microkernel *micro = job->plan->microkernel;
+    const bool finishes = finishes_strips(job, t, k, depth);
+    sd_register_tile r = {strip,
+                          t->rest,
+                          t->rows,
+                          t->columns,
+                          depth,
+                          (float *)t->out.c.data,
+                          t->out.c.row_stride / (int64_t)sizeof(float),
+                          k > 0};
+    const int64_t panel_bytes = micro->columns * micro->column_bytes;
+    const bool direct = finishes && k == 0 && in_range && needs_no_epilogue(micro, t);
+    for (; direct && r.columns >= micro->columns; r.columns -= micro->columns) {
+        micro->multiply(&r);
+        r.panel = (const char *)r.panel + panel_bytes, r.sums += micro->columns;
+    }
+    t->out.c.data = (char *)r.sums, t->column += t->columns - r.columns, t->columns = r.columns;
+    for (r.sums = t->sums, r.pitch = t->pitch; r.columns > 0; r.columns -= micro->columns) {
+        micro->multiply(&r);
+        r.panel = (const char *)r.panel + panel_bytes, r.sums += micro->columns;
+    }
+    if (finishes && t->columns > 0)
+        finish(job, t, in_range);
+}
+
+/* Takes and returns whether all values so far were in the microkernel's range. */
 static bool multiply_slice(const sd_cpu_job *job, const sd_dot_tile *t, int64_t k, bool in_range) {
     const sd_microkernel *micro = job->plan->microkernel;
     const int64_t depth = sd_min(micro->depth, job->problem->dot.k - k);
-    const bool finishes = k + depth == job->problem->dot.k && sd_writes_rows(t);
+    /* With only one slice, all strips can use the same sums. */
+    const bool shares_sums = k == 0 && finishes_strips(job, t, k, depth);
     char *panels = t->rest, *strips = panels + job->plan->packed_columns * micro->column_bytes;
     const bool kept = keeps_strips(&t->left, job->plan);
     sd_patch_copy staging[2];
@@ -37,25 +76,18 @@ static bool multiply_slice(const sd_cpu_job *job, const sd_dot_tile *t, int64_t 
     in_range &= !kept || micro->pack_left(&left, t->right.type, strips);
     sd_dot_tile part = *t;
     for (int64_t first = 0; first < t->columns; first += job->plan->packed_columns) {
-        part.column = t->column + first;
-        part.columns = sd_min(job->plan->packed_columns, t->columns - first);
-        const sd_patch group = sd_subpatch(&right, first, part.columns, 0, depth);
+        const int64_t columns = sd_min(job->plan->packed_columns, t->columns - first);
+        const sd_patch group = sd_subpatch(&right, first, columns, 0, depth);
         in_range &= micro->pack_right(&group, panels);
         for (int64_t i = 0; i < t->rows; i += micro->rows) {
-            part.row = t->row + i;
+            part.row = t->row + i, part.column = t->column + first, part.columns = columns;
             part.rows = sd_min(micro->rows, t->rows - i);
-            /* With only one slice, all strips can use the same sums. */
-            part.sums = t->sums + (finishes && k == 0 ? 0 : i * t->pitch + first);
+            part.sums = t->sums + (shares_sums ? 0 : i * t->pitch + first);
             const sd_patch strip = sd_subpatch(&left, i, part.rows, 0, depth);
             in_range &= kept || micro->pack_left(&strip, t->right.type, strips);
-            for (int64_t j = 0; j < part.columns; j += micro->columns)
-                micro->multiply(&(sd_register_tile){
-                    strips + (kept ? i * micro->row_bytes : 0), panels + j * micro->column_bytes,
-                    part.rows, part.columns - j, depth, part.sums + j, t->pitch, k > 0});
-            if (finishes) {
-                part.out = sd_output_at(&t->out, (int64_t[SD_OUTPUT_VIEWS]){0}, i, first);
-                finish(job, &part, in_range);
-            }
+            part.out = sd_output_at(&t->out, (int64_t[SD_OUTPUT_VIEWS]){0}, i, first);
+            multiply_strip(job, &part, strips + (kept ? i * micro->row_bytes : 0), k, depth,
+                           in_range);
         }
     }
     return in_range;

@@ -85,6 +85,8 @@ static void batches_broadcast(void) {
                               {SHAPE(2, 1, 5, 33), SHAPE(3, 6, 33)},
                               {SHAPE(5, 1, 64), SHAPE(1, 30, 64)},
                               {SHAPE(2, 3, 4, 40), SHAPE(2, 1, 7, 40)},
+                              {SHAPE(6, 40), SHAPE(50, 1, 40)},
+                              {SHAPE(1, 70), SHAPE(2, 3, 9, 70)},
                               {SHAPE(0, 4, 40), SHAPE(1, 7, 40)},
                               {SHAPE(2, 4, 0), SHAPE(2, 7, 0)},
                               {SHAPE(2, 1, 2, 1, 2, 1, 3, 8), SHAPE(2, 1, 2, 1, 2, 4, 8)},

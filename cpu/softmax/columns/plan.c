@@ -33,7 +33,7 @@ void sd_cpu_plan_columns(const sd_cpu *cpu, const sd_problem *problem, sd_cpu_pl
     const int64_t lines = p->lines.extent[last];
     /* A few short lines make too small a tile. It is faster to gather along the axis before. */
     const bool tiny =
-        last > 0 && lines < 8 && lines * p->length < 256 && p->lines.extent[last - 1] > lines;
+        last > 0 && lines * p->length < (lines < 8 ? 256 : 64) && p->lines.extent[last - 1] > lines;
     own->steps = &sd_column_steps;
     own->apart = tiny ? lines : 1;
     own->fold = !tiny && can_fold(p, sd_options_of(problem)) ? fold_of(p, lines) : 1;
