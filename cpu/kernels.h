@@ -146,6 +146,13 @@ static inline bool sd_rows_are_adjacent(const sd_matrix *m) {
            (!sd_is_other_storage(m->type) || m->type == SOFTDOT_NVFP4);
 }
 
+/* NVFP4 is exact in bf16 under this power of two, and the rest of its tensor scale multiplies the
+ * sums. The lower limit keeps values normal. Past the upper one a value might overflow: NaN. */
+static inline float sd_exact_part(float tensor_scale) {
+    const float power = sd_float(sd_bits(tensor_scale) & SD_F32_INF);
+    return power > 0x1p115F ? NAN : power < 0x1p-100F ? 0x1p-100F : power;
+}
+
 /* sums (+)= a strip times a panel. A kernel may compute more than `rows` by `columns` of them. */
 typedef struct sd_register_tile {
     const void *strip, *panel;
@@ -172,8 +179,9 @@ typedef struct sd_microkernel {
     void (*multiply)(const sd_register_tile *tile);
     /* The rest may be NULL. A thread calls these two around its tiles. */
     void (*enter)(void), (*leave)(void);
-    /* Only a kernel that flushes subnormal sums has this. `zeros` says whether they count. */
+    /* Only the kernels for bf16 have these, for sd_mend_bf16. `zeros` says whether they count. */
     float (*least_magnitude)(const float *values, int64_t count, bool zeros);
+    void (*scale)(float *values, int64_t count, float factor);
 } sd_microkernel;
 
 typedef struct sd_cpu_kernels {

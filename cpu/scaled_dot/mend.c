@@ -2,9 +2,9 @@
  * is mended depends on its own two rows alone, so no result depends on its tile. */
 #include "cpu/scaled_dot/tile.h"
 
-/* bf16 dot products flush a subnormal sum to zero, and lose up to 2^-126 each time. From this size
- * on, that is less than a rounding. */
-#define SAFE_SUM 0x1p-101F
+/* bf16 dot products flush a subnormal sum to zero, and lose up to 2^-126 each time, or four times
+ * that under two tensor scales. From this size on, that is less than a rounding. */
+#define SAFE_SUM 0x1p-99F
 /* A bf16's last place is more than 2^-8 of it. If all products are this large, every partial sum is
  * a multiple of 2^-126, and none is subnormal. */
 #define SAFE_PRODUCT 0x1p-110
@@ -54,11 +54,18 @@ static float least_nonzero(const sd_cpu_job *job, const sd_matrix *m, int64_t ro
     return least;
 }
 
-void sd_mend_flushed(const sd_cpu_job *job, const sd_dot_tile *t) {
+static float inexact_part(const sd_matrix *m) {
+    return m->tensor_scale ? *m->tensor_scale / sd_exact_part(*m->tensor_scale) : 1;
+}
+
+void sd_mend_bf16(const sd_cpu_job *job, const sd_dot_tile *t) {
+    const float rest = inexact_part(&t->left) * inexact_part(&t->right);
     float of_column[SD_LARGEST_TILE]; /* 0 until it is needed */
     memset(of_column, 0, (size_t)t->columns * sizeof *of_column);
     for (int64_t i = 0; i < t->rows; i++) {
         float *sums = t->sums + i * t->pitch;
+        if (rest != 1)
+            job->plan->microkernel->scale(sums, t->columns, rest);
         if (job->plan->microkernel->least_magnitude(sums, t->columns, true) >= SAFE_SUM)
             continue;
         const double of_row = least_nonzero(job, &t->left, t->row + i);

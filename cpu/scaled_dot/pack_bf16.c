@@ -51,16 +51,18 @@ SD_INLINE vi decode_e4m3(const char *block, uint8_t scale) {
     return vi_or(magnitudes, vi_and(codes, halves_of(0x8000)));
 }
 
-SD_INLINE vi decode_to_bf16(softdot_dtype dtype, scaled_block block) {
+SD_INLINE vi decode_to_bf16(softdot_dtype dtype, scaled_block block, float tensor_scale) {
     if (dtype == SOFTDOT_BF16)
         return _mm512_loadu_si512(block.data);
-    if (sd_dtype_bits(dtype) == 4)
+    if (dtype == SOFTDOT_E2M1 || dtype == SOFTDOT_E2M1_GGUF)
         return decode_nibbles(dtype == SOFTDOT_E2M1_GGUF, block.data, block.scale[0]);
     if (dtype == SOFTDOT_E4M3 && __builtin_expect(suits_e4m3(block.scale[0]), 1))
         return decode_e4m3(block.data, block.scale[0]);
     vf v[BLOCK_VECTORS];
     decode_block(dtype, block, false, v);
-    return high_halves(v[0], v[1]);
+    const vf factor = vf_set(tensor_scale);
+    return dtype == SOFTDOT_NVFP4 ? high_halves(vf_mul(v[0], factor), vf_mul(v[1], factor))
+                                  : high_halves(v[0], v[1]);
 }
 
 /* The whole blocks of contiguous rows. Returns their depth. */
@@ -78,7 +80,10 @@ SD_INLINE int64_t blocks_as(softdot_dtype dtype, const sd_patch *given, bf16_pai
         for (int64_t b = 0; b < blocks; b++)
             _mm512_store_si512(
                 out + b * PAIRS,
-                decode_to_bf16(dtype, with_scales(dtype, data + b * bytes, scales + b * step, 0)));
+                decode_to_bf16(dtype,
+                               with_scales(dtype, data + b * bytes,
+                                           scales + b * sd_scale_count(dtype, BLOCK) * step, step),
+                               w.tensor_scale));
     }
     return blocks * BLOCK;
 }
@@ -92,6 +97,8 @@ static int64_t pack_usual_blocks(const sd_patch *w, bf16_pair *out) {
     case SOFTDOT_E2M1: return blocks_as(SOFTDOT_E2M1, w, out);
     case SOFTDOT_E2M1_GGUF: return blocks_as(SOFTDOT_E2M1_GGUF, w, out);
     case SOFTDOT_E4M3: return blocks_as(SOFTDOT_E4M3, w, out);
+    case SOFTDOT_NVFP4: return blocks_as(SOFTDOT_NVFP4, w, out);
+    case SOFTDOT_E5M2: return blocks_as(SOFTDOT_E5M2, w, out);
     case SOFTDOT_INT8: return blocks_as(SOFTDOT_INT8, w, out);
     default: return 0;
     }
@@ -113,10 +120,17 @@ static void pack_rows(const sd_patch *w, bf16_pair *out) {
         }
 }
 
-static bool pack_left(const sd_patch *w, softdot_dtype right_type, void *strips) {
+static sd_patch made_exact(const sd_patch *w) {
+    sd_patch exact = *w;
+    exact.tensor_scale = sd_exact_part(w->tensor_scale);
+    return exact;
+}
+
+static bool pack_left(const sd_patch *given, softdot_dtype right_type, void *strips) {
     (void)right_type;
-    pack_rows(w, strips);
-    return true;
+    const sd_patch w = made_exact(given);
+    pack_rows(&w, strips);
+    return !isnan(w.tensor_scale);
 }
 
 static bf16_pair *in_panels(bf16_pair *panels, int64_t row, int64_t k) {
@@ -138,11 +152,7 @@ static void pack_across(const sd_patch *w, bf16_pair *panels) {
         }
 }
 
-static bool pack_right(const sd_patch *w, void *panels) {
-    if (reads_across(w)) {
-        pack_across(w, panels);
-        return true;
-    }
+static void pack_along(const sd_patch *w, bf16_pair *panels) {
     for (int64_t r = 0; r < w->rows; r += VL) {
         _Alignas(SD_CACHE_LINE) bf16_pair strip[VL * BF16_PITCH];
         const sd_patch part = sd_subpatch(w, r, sd_min(VL, w->rows - r), 0, w->depth);
@@ -151,7 +161,12 @@ static bool pack_right(const sd_patch *w, void *panels) {
             transpose((const float *)strip + k / 2, BF16_PITCH, (float *)in_panels(panels, r, k),
                       BF16_COLUMNS);
     }
-    return true;
+}
+
+static bool pack_right(const sd_patch *given, void *panels) {
+    const sd_patch w = made_exact(given);
+    (reads_across(&w) ? pack_across : pack_along)(&w, panels);
+    return !isnan(w.tensor_scale);
 }
 
 /* With `zeros` false, taking 1 from each magnitude wraps a zero around to the largest. */
@@ -165,9 +180,15 @@ static float least_magnitude(const float *values, int64_t count, bool zeros) {
     return sd_float(_mm512_reduce_min_epu32(least) + !zeros);
 }
 
+static void scale(float *values, int64_t count, float factor) {
+    for (int64_t i = 0; i < count; i += VL)
+        vf_store(values + i, vf_mul(vf_load(values + i), vf_set(factor)));
+}
+
 sd_microkernel sd_bf16_packing(void) {
     const unsigned types = SD_TYPE(SOFTDOT_BF16) | SD_TYPES_OF(SD_KIND_MX) |
-                           SD_TYPES_OF(SD_KIND_UNPACKED) | SD_TYPES_OF(SD_KIND_GGUF);
+                           SD_TYPES_OF(SD_KIND_UNPACKED) | SD_TYPES_OF(SD_KIND_GGUF) |
+                           SD_TYPES_OF(SD_KIND_NVFP4);
     return (sd_microkernel){.name = "dot_bf16",
                             .swapped_name = "dot_bf16_swapped",
                             .left_types = types,
@@ -178,5 +199,6 @@ sd_microkernel sd_bf16_packing(void) {
                             .column_bytes = BF16_DEPTH / 2 * sizeof(bf16_pair),
                             .pack_left = pack_left,
                             .pack_right = pack_right,
-                            .least_magnitude = least_magnitude};
+                            .least_magnitude = least_magnitude,
+                            .scale = scale};
 }

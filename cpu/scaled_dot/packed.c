@@ -4,8 +4,7 @@
 
 #define FEW_ROWS INT64_C(64) /* of A, up to which transposing B into panels would show */
 
-_Static_assert(SD_LARGEST_TILE *SD_DOT_DEPTH / SOFTDOT_NVFP4_BLOCK <= SD_PATCH_SCALES &&
-                   SD_LARGEST_TILE * SD_DEEPEST_SLICE / SOFTDOT_MX_BLOCK <= SD_PATCH_SCALES,
+_Static_assert(SD_LARGEST_TILE / 2 * SD_DEEPEST_SLICE / SOFTDOT_NVFP4_BLOCK <= SD_PATCH_SCALES,
                "a patch must fit");
 
 /* A strip that meets only one group of panels is decoded when it is needed, and never leaves L1. */
@@ -14,10 +13,10 @@ static bool keeps_strips(const sd_matrix *left, const sd_cpu_plan *plan) {
 }
 
 static void finish(const sd_cpu_job *job, const sd_dot_tile *t, bool in_range) {
+    if (job->plan->microkernel->least_magnitude)
+        sd_mend_bf16(job, t);
     if (!in_range)
         sd_mend_nans(job, t);
-    if (job->plan->microkernel->least_magnitude)
-        sd_mend_flushed(job, t);
     sd_write_tile(job, t);
 }
 
@@ -138,7 +137,8 @@ static void choose_tiles(const sd_dot_problem *p, int64_t largest, sd_cpu_plan *
 
 static bool takes(const sd_microkernel *micro, const sd_matrix *left, const sd_matrix *right) {
     return sd_is_among(left->type, micro->left_types) &&
-           sd_is_among(right->type, micro->right_types) &&
+           sd_is_among(right->type, micro->right_types) && !sd_has_float_scales(left) &&
+           !sd_has_float_scales(right) &&
            (!micro->contiguous || (left->unit_stride == 1 && right->unit_stride == 1));
 }
 
@@ -163,6 +163,21 @@ static bool swaps(const sd_cpu *cpu, const sd_dot_problem *p, const sd_microkern
            sd_round_up(p->m, cpu->kernels.lanes) < sd_round_up(p->m, micro->rows) + 6;
 }
 
+static int64_t largest_tile(const sd_dot_problem *p, const sd_cpu_plan *plan) {
+    const sd_microkernel *micro = plan->microkernel;
+    const int64_t scales =
+        sd_max(sd_scale_count(p->a.type, micro->depth), sd_scale_count(p->b.type, micro->depth));
+    const bool halved =
+        (micro->outruns_l3 && p->m > FEW_ROWS) || SD_LARGEST_TILE * scales > SD_PATCH_SCALES;
+    int64_t largest = halved ? SD_LARGEST_TILE / 2 : SD_LARGEST_TILE;
+    /* Smaller tiles let more threads share the workspace. */
+    while (largest > SD_LARGEST_TILE / 4 &&
+           plan->threads * largest * (largest + 2 * SD_DOT_PITCH) * (int64_t)sizeof(float) >
+               SD_CPU_WORKSPACE)
+        largest /= 2;
+    return largest;
+}
+
 void sd_plan_packed(const sd_cpu *cpu, const sd_dot_problem *p, sd_cpu_plan *plan) {
     const sd_microkernel *micro = sd_choose_microkernel(cpu, p);
     const int64_t in_l2 = cpu->topology->l2_bytes / 2 / micro->column_bytes;
@@ -170,13 +185,7 @@ void sd_plan_packed(const sd_cpu *cpu, const sd_dot_problem *p, sd_cpu_plan *pla
     plan->kernel = plan->swapped && micro->swapped_name ? micro->swapped_name : micro->name;
     plan->microkernel = micro;
     plan->task = packed_task;
-    /* Smaller tiles let more threads share the workspace. */
-    int64_t largest = micro->outruns_l3 && p->m > FEW_ROWS ? SD_LARGEST_TILE / 2 : SD_LARGEST_TILE;
-    while (largest > SD_LARGEST_TILE / 4 &&
-           plan->threads * largest * (largest + 2 * SD_DOT_PITCH) * (int64_t)sizeof(float) >
-               SD_CPU_WORKSPACE)
-        largest /= 2;
-    choose_tiles(p, largest, plan);
+    choose_tiles(p, largest_tile(p, plan), plan);
     plan->packed_columns = sd_even_size(
         plan->tile_columns, sd_ceil_div(plan->tile_columns, sd_max(in_l2, 64)), micro->columns);
     const bool kept = keeps_strips(plan->swapped ? &p->b : &p->a, plan);

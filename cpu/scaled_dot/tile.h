@@ -56,8 +56,9 @@ void sd_forget_decoded(const sd_cpu_job *job);
 /* That which sd_plan_packed will use. */
 const sd_microkernel *sd_choose_microkernel(const sd_cpu *cpu, const sd_dot_problem *p);
 
-/* After a microkernel that met values beyond its range, and after one that flushes subnormals. */
+/* Gives sums of bf16 what they lack of the tensor scales, and mends those that may be flushed. */
+void sd_mend_bf16(const sd_cpu_job *job, const sd_dot_tile *t);
+/* After a microkernel met values beyond its range. */
 void sd_mend_nans(const sd_cpu_job *job, const sd_dot_tile *t);
-void sd_mend_flushed(const sd_cpu_job *job, const sd_dot_tile *t);
 
 #endif

@@ -217,7 +217,8 @@ static void products_in_every_kernel(void) {
 
 /* The widest and deepest windows that the loop nests make. */
 static void products_with_large_windows(void) {
-    const int64_t sizes[][3] = {{8, 17, 16544}, {1, 17, 5120}, {32, 1536, 288}, {800, 770, 256}};
+    const int64_t sizes[][3] = {
+        {8, 17, 16544}, {1, 17, 5120}, {32, 1536, 288}, {800, 770, 256}, {20, 1536, 544}};
     for (int variant = 0; variant < 3 * COUNT(sizes); variant++) {
         const int64_t *size = sizes[variant / 3];
         operand sides[2];
@@ -275,23 +276,26 @@ static void extreme_tensor_scales(void) {
                  {0x1p100, 0x1p30, 0x01},
                  {0x1p126, 0x1p-30, 0x7E},
                  {0x1p-40, 0x1p120, 0x7E},
+                 {0x1p60, 0x1.8p-120, 0x7E},
                  {1, 0, 0x38},
                  {1, -2, 0xB8},
                  {1, INFINITY, 0x38},
                  {1, NAN, 0x38},
                  {1, 1, 0x7F}};
-    for (int variant = 0; variant < 4 * COUNT(cases); variant++) {
-        const int64_t k = variant % 2 ? 1 : 32, m = variant / 2 % 2 ? 1 : 20;
-        operand a = make_operand(SOFTDOT_F32, SHAPE(m, k), DENSE, false, INPUT);
-        operand b = make_operand(SOFTDOT_NVFP4, SHAPE(3, k), DENSE, true, INPUT);
+    for (int variant = 0; variant < 16 * COUNT(cases); variant++) {
+        const int64_t k = variant % 2 ? 1 : 32 + variant / 8 % 2, m = variant / 2 % 2 ? 1 : 20;
+        operand a = make_operand(variant / 4 % 2 ? SOFTDOT_BF16 : SOFTDOT_F32, SHAPE(m, k), DENSE,
+                                 false, INPUT);
+        operand b = make_operand(SOFTDOT_NVFP4, SHAPE(19, k), variant / 8 % 2 ? TRANSPOSED : DENSE,
+                                 true, INPUT);
         add_tensor_scale(&b, SHAPE(1), DENSE);
-        set_value(&b.tensor_scale, 0, cases[variant / 4].tensor_scale);
+        set_value(&b.tensor_scale, 0, cases[variant / 16].tensor_scale);
         for (int64_t i = 0; i < a.elements.count; i++)
-            set_value(&a.elements, i, cases[variant / 4].activation);
+            set_value(&a.elements, i, cases[variant / 16].activation);
         for (int64_t i = 0; i < b.elements.count; i++)
             set_code(&b.elements, i, 7);
         for (int64_t i = 0; i < block_count(&b); i++)
-            set_scale(&b, i, cases[variant / 4].scale);
+            set_scale(&b, i, cases[variant / 16].scale);
         product p = make_product(a, b, SOFTDOT_F32, DENSE);
         check_product(&p);
         free_product(&p);
