@@ -213,6 +213,18 @@ static void integer_sums(void) {
     }
 }
 
+/* The product of the first blocks' scales overflows, but every product under them is zero. */
+static void huge_scales_over_zeros(void) {
+    operand sides[2];
+    for (int side = 0; side < 2; side++) {
+        sides[side] = blank(SOFTDOT_E2M1, 20, 64, DENSE);
+        set_code(&sides[side].elements, side, 2); /* 1 */
+        set_code(&sides[side].elements, 40, 2);
+        set_code(&sides[side].scales, 0, SD_SCALE_ONE + 66);
+    }
+    check_first(sides[0], sides[1], 1);
+}
+
 /* Every product is a normal number and their sum is not, so flushing it to zero would be wrong. */
 static void normal_products_with_a_subnormal_sum(void) {
     for (int variant = 0; variant < 12; variant++) {
@@ -331,6 +343,7 @@ const test_case scaled_dot_cases[] = {
     CASE(batches_broadcast),
     CASE(extreme_scales),
     CASE(integer_sums),
+    CASE(huge_scales_over_zeros),
     CASE(normal_products_with_a_subnormal_sum),
     CASE(every_code_under_every_scale),
     CASE(wide_floats_are_not_rounded),
