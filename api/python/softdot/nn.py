@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from softdot import _formats
+from softdot._frameworks.torch_eager import eager
 from softdot._ops.experts import experts
 from softdot._ops.quantize import quantize
 from softdot._ops.scaled_dot import scaled_dot
@@ -22,6 +23,7 @@ __all__ = ["Embedding", "Experts", "Linear", "Weight", "quantize_"]
 
 Rounding = Literal["floor", "rceil", "even"]
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
+_BUFFERS = tuple(f"_{name}" for name in PARTS)
 _FEW_ROWS = 8  # up to which quantising the activations gains nothing
 
 
@@ -42,21 +44,21 @@ class Weight(torch.nn.Module):
 
     @property
     def tensor(self) -> MXTensor[Tensor]:
-        parts = [self._buffers[f"_{name}"] for name in PARTS]
-        views = [
-            x if x is None or x.dtype == t else x.view(t)
-            for x, t in zip(parts, self._types, strict=True)
-        ]
-        return MXTensor._from_parts(tuple(views), *self._form)
+        parts = tuple([self._buffers[name] for name in _BUFFERS])
+        if self._types is not None:
+            typed = zip(parts, self._types, strict=True)
+            parts = tuple([x if x is None else x.view(dtype) for x, dtype in typed])
+        return MXTensor._from_parts(parts, *self._form)
 
     @tensor.setter
     def tensor(self, given: MXTensor[Tensor]) -> None:
         parts = given._aligned_parts()
         self._form = given._form
-        self._types: list[Any] = [None if x is None else x.dtype for x in parts]
-        for name, x in zip(PARTS, parts, strict=True):
+        types: list[Any] = [None if x is None else x.dtype for x in parts]
+        self._types = None if set(types) <= {None, torch.uint8} else types
+        for name, x in zip(_BUFFERS, parts, strict=True):
             own = None if x is None else x.detach().view(_INTEGERS[x.element_size()])
-            self.register_buffer(f"_{name}", own, persistent=False)
+            self.register_buffer(name, own, persistent=False)
 
     @property
     def shape(self) -> torch.Size:
@@ -154,9 +156,11 @@ def _as_parameter(bias: Tensor | None) -> Any:
 def _linear(
     input: Tensor, weight: Weight, bias: Tensor | None = None, activations: str | None = None
 ) -> Tensor:
-    device = input.device.type
-    autocasts = device != "meta" and torch.is_autocast_enabled(device)
-    x = input.to(torch.get_autocast_dtype(device)) if autocasts else input
+    x = input
+    if not eager.is_eager():  # asking for the device would show in a small layer's time
+        device = x.device.type
+        if device != "meta" and torch.is_autocast_enabled(device):
+            x = x.to(torch.get_autocast_dtype(device))
     rounds = (
         activations is not None
         and x.numel() > _FEW_ROWS * x.shape[-1]
