@@ -13,6 +13,10 @@
 #include <omp.h>
 #endif
 
+/* A virtual machine reports its host's whole cache, although other guests fill most of it. Hardly
+ * any real processor has more than this for each core. */
+#define LARGEST_SHARE (INT64_C(16) << 20)
+
 static int count_within(hwloc_topology_t machine, hwloc_const_cpuset_t set, hwloc_obj_type_t type) {
     int count = 0;
     hwloc_obj_t object = NULL;
@@ -26,8 +30,9 @@ static void read_cache(hwloc_topology_t machine, hwloc_const_cpuset_t allowed,
     hwloc_obj_t cache = hwloc_get_next_obj_covering_cpuset_by_type(machine, allowed, type, NULL);
     if (!cache || cache->attr->cache.size == 0)
         return;
-    const int64_t size = (int64_t)cache->attr->cache.size;
-    t->share_bytes = size / sd_max(count_within(machine, cache->cpuset, HWLOC_OBJ_CORE), 1);
+    const int64_t cores = sd_max(count_within(machine, cache->cpuset, HWLOC_OBJ_CORE), 1);
+    const int64_t size = sd_min((int64_t)cache->attr->cache.size, cores * LARGEST_SHARE);
+    t->share_bytes = size / cores;
     t->cache_bytes = size * count_within(machine, allowed, type);
     if (type == HWLOC_OBJ_L2CACHE)
         t->l2_bytes = t->share_bytes;

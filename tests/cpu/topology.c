@@ -56,7 +56,7 @@ static sd_cpu_plan plan_square_product(const sd_cpu *cpu, int64_t n) {
 
 static void check_choices(const sd_topology *t) {
     sd_cpu cpu = {.base.threads = t->cores, .topology = t};
-    sd_cpu_select_kernels(SD_ISA_AVX512, &cpu.kernels);
+    sd_cpu_select_kernels(SD_ISA_ANY, &cpu.kernels);
     CHECK(plan_softmax(&cpu, 1, 64).threads == 1, "a tiny call wakes threads");
     CHECK(plan_softmax(&cpu, 1, 1 << 20).threads == t->cores, "one long row leaves cores idle");
     const int64_t rows_in_cache = t->cache_bytes / 8 / 4096;
@@ -70,8 +70,9 @@ static void check_choices(const sd_topology *t) {
     const sd_cpu_plan dot = plan_square_product(&cpu, 4096);
     const int64_t packed = dot.packed_columns * SD_DOT_DEPTH * 4;
     CHECK(dot.threads == t->cores, "a large product has %d threads", dot.threads);
-    CHECK(packed > t->l2_bytes / 4 && packed < t->l2_bytes, "packed B is %" PRId64 " bytes",
-          packed);
+    const bool whole_tile = dot.packed_columns == dot.tile_columns;
+    CHECK((whole_tile || packed > t->l2_bytes / 4) && packed < t->l2_bytes,
+          "packed B is %" PRId64 " bytes", packed);
     CHECK(plan_square_product(&cpu, 40960).thread_bytes <= 4 * MIB,
           "scratch grows with the product");
 }
@@ -79,7 +80,7 @@ static void check_choices(const sd_topology *t) {
 static void a_products_workspace_is_bounded_at_any_thread_count(void) {
     const sd_topology t = {4096, 2 * MIB, 2 * MIB, 64 * MIB, ""};
     sd_cpu cpu = {.topology = &t};
-    sd_cpu_select_kernels(SD_ISA_AVX512, &cpu.kernels);
+    sd_cpu_select_kernels(SD_ISA_ANY, &cpu.kernels);
     const int64_t rows[] = {1, 8, 64, 700, 100000};
     for (cpu.base.threads = 1; cpu.base.threads <= 4096; cpu.base.threads *= 2)
         for (int i = 0; i < COUNT(rows); i++) {
@@ -118,6 +119,11 @@ static void two_sockets_with_smt(void) {
 static void a_small_laptop(void) {
     check_machine("pack:1 l3:1(size=3145728) l2:2(size=262144) core:1 pu:2",
                   (sd_topology){2, MIB / 4, 3 * MIB / 2, 3 * MIB, ""});
+}
+
+static void a_small_guest_of_a_large_server(void) {
+    check_machine("pack:1 l3:1(size=314572800) l2:2(size=2097152) core:1 pu:1",
+                  (sd_topology){2, 2 * MIB, 16 * MIB, 32 * MIB, ""});
 }
 
 static void a_shared_l2_and_no_l3(void) {
@@ -179,7 +185,10 @@ static void cgroup_quotas(void) {
                 0);
 }
 
-const test_case topology_cases[] = {
-    CASE(two_sockets_with_smt),  CASE(a_small_laptop),
-    CASE(a_shared_l2_and_no_l3), CASE(a_products_workspace_is_bounded_at_any_thread_count),
-    CASE(cgroup_quotas),         END_OF_CASES};
+const test_case topology_cases[] = {CASE(two_sockets_with_smt),
+                                    CASE(a_small_laptop),
+                                    CASE(a_small_guest_of_a_large_server),
+                                    CASE(a_shared_l2_and_no_l3),
+                                    CASE(a_products_workspace_is_bounded_at_any_thread_count),
+                                    CASE(cgroup_quotas),
+                                    END_OF_CASES};
