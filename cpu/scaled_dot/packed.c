@@ -2,7 +2,8 @@
  * right one come from L2. */
 #include "cpu/scaled_dot/tile.h"
 
-#define FEW_ROWS INT64_C(64) /* of A, up to which transposing B into panels would show */
+#define FEW_ROWS INT64_C(64)    /* of A, up to which transposing B into panels would show */
+#define TILE_IN_L2 INT64_C(512) /* rows and columns, for a microkernel that outruns L3 */
 
 _Static_assert(SD_LARGEST_TILE / 2 * SD_DEEPEST_SLICE / SOFTDOT_NVFP4_BLOCK <= SD_PATCH_SCALES,
                "a patch must fit");
@@ -167,9 +168,9 @@ static int64_t largest_tile(const sd_dot_problem *p, const sd_cpu_plan *plan) {
     const sd_microkernel *micro = plan->microkernel;
     const int64_t scales =
         sd_max(sd_scale_count(p->a.type, micro->depth), sd_scale_count(p->b.type, micro->depth));
-    const bool halved =
-        (micro->outruns_l3 && p->m > FEW_ROWS) || SD_LARGEST_TILE * scales > SD_PATCH_SCALES;
-    int64_t largest = halved ? SD_LARGEST_TILE / 2 : SD_LARGEST_TILE;
+    int64_t largest = micro->outruns_l3 && p->m > FEW_ROWS ? TILE_IN_L2 : SD_LARGEST_TILE;
+    if (largest * scales > SD_PATCH_SCALES)
+        largest = SD_LARGEST_TILE / 2;
     /* Smaller tiles let more threads share the workspace. */
     while (largest > SD_LARGEST_TILE / 4 &&
            plan->threads * largest * (largest + 2 * SD_DOT_PITCH) * (int64_t)sizeof(float) >
