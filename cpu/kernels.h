@@ -105,6 +105,7 @@ typedef struct sd_bundle {
     int64_t step[SD_SOFTMAX_VIEWS], line_stride[SD_SOFTMAX_VIEWS];
     int64_t lines, length;
     bool along;   /* a vector lies along a line, not across several */
+    bool stream;  /* output that is written once bypasses the caches */
     double scale; /* of a distance from the maximum, or of a gradient */
     double max[SD_BUNDLE_LINES];
     double last[SD_BUNDLE_LINES]; /* the sum; for writing forward, the factor or the offset */

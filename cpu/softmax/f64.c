@@ -102,6 +102,7 @@ static void bundles_task(const void *argument, int thread, int64_t begin, int64_
     memset(b.max, 0, (size_t)sd_round_up(width, SD_WIDEST_VECTOR) * sizeof *b.max);
     memset(b.last, 0, (size_t)sd_round_up(width, SD_WIDEST_VECTOR) * sizeof *b.last);
     b.length = p->length, b.along = job->plan->softmax.along, b.scale = p->scale;
+    b.stream = job->plan->stream && !job->problem->options;
     for (int64_t item = begin; item < end; item++) {
         const int64_t first = item % bundles * width;
         const sd_line l = {p, sd_options_of(job->problem), item / bundles * extent + first};
@@ -113,6 +114,7 @@ static void bundles_task(const void *argument, int thread, int64_t begin, int64_
         b.lines = sd_min(width, extent - first);
         (sd_is_backward(p) ? run_backward : run_forward)(job->kernels, l, &b);
     }
+    job->kernels->fence();
 }
 
 static void run_bundles(const sd_cpu_job *job) {

@@ -1,7 +1,8 @@
 /* Kernels for f64 lines. A vector lies along one line, or across neighbouring lines. */
 #include "cpu/simd/vector.h"
 
-#define DL (VL / 2) /* the doubles in a vector */
+#define DL (VL / 2)         /* the doubles in a vector */
+#define SHORTEST_STREAM 256 /* elements; the ends of a row are not streamed */
 
 typedef double vd __attribute__((vector_size(DL * sizeof(double))));
 typedef uint64_t vu __attribute__((vector_size(DL * sizeof(double))));
@@ -108,6 +109,7 @@ typedef enum pass {
 /* What a pass knows of the lines in a vector. A distance is (x * shrink - top) * gain. */
 typedef struct known {
     vd shrink, gain, top, last;
+    bool stream;
 } known;
 
 /* One pass's work on `count` elements, of which the next lies `stride` on in each view. Returns
@@ -131,7 +133,10 @@ SD_INLINE vd visit(pass which, char *const *at, const int64_t *stride, int64_t c
     case WRITE_GRADIENT: result = k.gain * (x * (dy - k.last)); break;
     default: result = k.gain * (dy - times_exp(k.last, x));
     }
-    store(at[SD_OUT], stride[SD_OUT], count, result);
+    if (k.stream)
+        vf_store_as(SOFTDOT_F32, at[SD_OUT], (vf)result, true);
+    else
+        store(at[SD_OUT], stride[SD_OUT], count, result);
     return result;
 }
 
@@ -165,7 +170,7 @@ SD_INLINE known known_of(pass which, double scale, vd max, vd last) {
     const bool halves = which < WRITE_GRADIENT && scale < 1; /* as in sd_distance */
     const vd shrink = vd_set(halves ? 0.5 : 1);
     return (known){shrink, vd_set(halves ? 2 * scale : scale),
-                   (vd)((vu)max & (vu)(max > -INFINITY)) * shrink, last};
+                   (vd)((vu)max & (vu)(max > -INFINITY)) * shrink, last, false};
 }
 
 /* Visits four vectors, `step` bytes apart in each view, and moves past them. */
@@ -184,29 +189,41 @@ static const int64_t adjacent[SD_SOFTMAX_VIEWS] = {sizeof(double), sizeof(double
 
 /* A pass that finds its own data in the cache fetches the next bundle's, `ahead` bytes on, and one
  * that only reads fetches the output. */
-SD_INLINE void fetch_for_later(pass which, char *const *at, int64_t ahead) {
+SD_INLINE void fetch_for_later(pass which, char *const *at, int64_t ahead, bool stream) {
     const int64_t bytes = 4 * sizeof(vd);
     if (which == SUM_EXPS || which == HOLD_EXPS || which >= WRITE_GRADIENT)
         prefetch_bytes(at[SD_IN] + ahead, bytes);
     if (which >= WRITE_GRADIENT)
         prefetch_bytes(at[SD_GRAD] + ahead, bytes);
-    if (which == SUM_EXPS || which == SUM_PRODUCTS || which == SUM_GRADIENTS)
+    if ((which == SUM_EXPS || which == SUM_PRODUCTS || which == SUM_GRADIENTS) && !stream)
         prefetch_bytes(at[SD_OUT], bytes);
 }
 
 SD_INLINE double along_line(pass which, const sd_bundle *b, const int64_t *stride, int64_t line) {
-    const known k = known_of(which, b->scale, vd_set(b->max[line]), vd_set(b->last[line]));
+    known k = known_of(which, b->scale, vd_set(b->max[line]), vd_set(b->last[line]));
     char *at[SD_SOFTMAX_VIEWS];
     int64_t step[SD_SOFTMAX_VIEWS], left = b->length;
     EACH (v, SD_SOFTMAX_VIEWS)
         at[v] = b->data[v] + line * b->line_stride[v], step[v] = DL * stride[v];
     running r = start(which);
     const int64_t ahead = b->lines * b->line_stride[SD_IN];
+    const bool stream = stride == adjacent && b->stream && left >= SHORTEST_STREAM;
+    /* Only whole cache lines may be streamed. These passes sum nothing, so no bits change. */
+    while (stream && which >= WRITE_LOGARITHM && (uintptr_t)at[SD_OUT] % SD_CACHE_LINE != 0) {
+        const int64_t count =
+            sd_min(DL, (int64_t)(-(uintptr_t)at[SD_OUT] % SD_CACHE_LINE / sizeof(double)));
+        visit(which, at, stride, count, k);
+        EACH (v, SD_SOFTMAX_VIEWS)
+            at[v] += count * stride[v];
+        left -= count;
+    }
+    k.stream = stream && which >= WRITE_LOGARITHM;
     for (; left >= 4 * DL; left -= 4 * DL) {
         if (stride == adjacent)
-            fetch_for_later(which, at, ahead);
+            fetch_for_later(which, at, ahead, stream);
         accumulate(which, &r, visit_four(which, at, stride, step, DL, k));
     }
+    k.stream = false;
     vd rest = start(which).value;
     for (; left >= DL; left -= DL) {
         rest = combine(which, visit(which, at, stride, DL, k), rest);
