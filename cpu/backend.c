@@ -87,11 +87,23 @@ static softdot_status cpu_return_scratch(sd_device *device, sd_scratch scratch, 
     return cpu_free(device, scratch.block);
 }
 
+/* The API folds only a batch of A. That of B may leave C strided, which costs a CPU little. */
+static const sd_problem *folded(const sd_problem *problem, sd_problem *copy) {
+    if (problem->operation != SD_SCALED_DOT || problem->dot.batch.count <= 1 ||
+        problem->dot.groups.bounds)
+        return problem;
+    *copy = *problem;
+    sd_fold_batch(&copy->dot, SD_B);
+    return copy;
+}
+
 static softdot_status cpu_plan(sd_device *device, const sd_problem *problem, void *stream,
                                sd_plan *plan) {
     (void)stream;
     const sd_cpu *cpu = (const sd_cpu *)device;
     sd_cpu_plan *own = memset(plan->detail, 0, sizeof *own);
+    sd_problem copy;
+    problem = folded(problem, &copy);
     switch (problem->operation) {
     case SD_SOFTMAX: sd_cpu_plan_softmax(cpu, problem, own); break;
     case SD_LOSS_ROWS: sd_cpu_plan_loss(cpu, problem, own); break;
@@ -118,7 +130,9 @@ static softdot_status cpu_run(sd_device *device, const sd_problem *problem, sd_p
                               void *stream, void *workspace) {
     (void)stream;
     const sd_cpu *cpu = (const sd_cpu *)device;
-    const sd_cpu_job job = {cpu, &cpu->kernels, problem, (const void *)plan->detail, workspace};
+    sd_problem copy;
+    const sd_cpu_job job = {cpu, &cpu->kernels, folded(problem, &copy), (const void *)plan->detail,
+                            workspace};
     sd_with_team(job.plan->threads, device->threads, run_job, &job);
     return SOFTDOT_OK;
 }

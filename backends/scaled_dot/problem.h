@@ -39,6 +39,10 @@ typedef struct sd_dot_problem {
     sd_groups groups;
 } sd_dot_problem;
 
+/* A batch of one operand against a shared other one is one larger product, in which the shared one
+ * is read once. `side` is SD_A or SD_B, whichever has the batch. */
+void sd_fold_batch(sd_dot_problem *p, int side);
+
 /* The groups that share the rows of A and C, or 0. */
 SD_INLINE int sd_groups_of_rows(const sd_dot_problem *p) {
     return p->groups.bounds && !p->groups.along_k ? (int)p->batch.count : 0;
