@@ -185,9 +185,11 @@ class Dot:
         return softdot.scaled_dot(a, next(self.weights), precision=precision, out=self.out)
 
     def kernel(self) -> str:
-        a, *of_a = scaled_dot.parts_of(self.a)
-        b, *of_b = scaled_dot.parts_of(self.b)
-        options = scaled_dot.Options(self.problem.fast, *of_a, *of_b, None, 0, False)
+        a, a_format, a_k = scaled_dot.parts_of(self.a)
+        b, b_format, b_k = scaled_dot.parts_of(self.b)
+        options = scaled_dot.Options(
+            self.problem.fast, a_format, a_k, b_format, b_k, None, 0, False
+        )
         return eager.kernel(scaled_dot.DOT, (*a, *b, None, self.out), options)
 
     @functools.cached_property

@@ -230,6 +230,7 @@ SD_INLINE across_block open_across(softdot_dtype dtype, bool whole, const sd_pat
         memset(to + u * pitch, 0, (size_t)pitch);
     const int64_t last_bits = count * sd_dtype_bits(dtype) % 8;
     for (int64_t i = 0; last_bits && i < VL; i++)
+        // NOLINTNEXTLINE(clang-analyzer-core.uninitialized.Assign): there is at least one unit
         to[(units - 1) * pitch + i] &= (uint8_t)((1U << last_bits) - 1);
     return (across_block){(const char *)spare, pitch, padded, {scale, second}};
 }

@@ -196,7 +196,10 @@ SD_INLINE bool right_as(softdot_dtype dtype, const sd_patch *given, panel_block 
             huge |= pack_block(dtype, rows, 0, scales[whole], one, to + 2 * whole);
         }
     }
-    return memcmp(&huge, &(lanes){0}, sizeof huge) == 0;
+    int32_t any = 0;
+    EACH (i, VL)
+        any |= huge[i];
+    return !any;
 }
 
 static bool pack_right(const sd_patch *w, void *panels) {
