@@ -174,7 +174,7 @@ class Linear(torch.nn.Linear):
     """torch.nn.Linear with a quantised weight [out_features, in_features].
 
     With activations="mxint8", an input of more than eight rows is quantised too, unless it needs a
-    gradient. That is faster on a CPU, and slightly less exact.
+    gradient. That is faster on a CPU without AMX, and slightly less exact.
     """
 
     weight: Any
