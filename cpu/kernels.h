@@ -236,10 +236,10 @@ typedef struct sd_cpu_kernels {
     void (*rows_sum_fixed)(const sd_softmax_math *math, const sd_panel *panel, const sd_kept *kept,
                            sd_partials part);
 
-    /* For `count` held values that `gain` turns into distances d. The second replaces each by
-     * exp(d) * (terms[0] + terms[1] * d) + terms[2]. */
+    /* For `count` held values that `gain` turns into distances d. The second replaces each by its
+     * gradient. */
     sd_moments (*moments)(const float *held, int64_t count, float gain, bool weighted);
-    void (*loss_gradient)(float *held, int64_t count, float gain, const float *terms);
+    void (*loss_gradient)(float *held, int64_t count, float gain, sd_gradient_terms terms);
 
     /* Adds a part of each of `count` lines to `whole`. */
     void (*merge)(const sd_softmax_math *math, int64_t count, sd_partials whole, sd_partials part);

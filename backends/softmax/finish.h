@@ -109,6 +109,23 @@ SD_INLINE double sd_term_at(const sd_loss_terms *t, double logsumexp, double log
            (log_p > -1000 ? t->per_log_p * log_p : 0);
 }
 
+/* The f32 kernels take a loss's gradient as exp(d) * (constant + slope * d) + uniform. */
+typedef struct sd_gradient_terms {
+    float constant, slope, uniform;
+} sd_gradient_terms;
+
+/* For distances from a maximum that lies `gap` from the whole line's. */
+SD_INLINE sd_gradient_terms sd_gradient_terms_of(const sd_line *l, double late, sd_totals whole,
+                                                 double gap) {
+    const sd_loss_terms *given = (const sd_loss_terms *)sd_line_start(l, SD_UPSTREAM);
+    const double share = sd_weight(gap) / (isnan(late) ? late : whole.sum);
+    const double log_sum = sd_log_sum(whole.sum);
+    const sd_gradient_terms own = {
+        (float)(share * sd_term_at(given, late * whole.max + log_sum, gap - log_sum)),
+        (float)(share * given->per_log_p), (float)given->uniform};
+    return own;
+}
+
 /* The gradient by a logit at the distance d, without what a target adds. */
 SD_INLINE double sd_smooth_gradient(const sd_loss_terms *t, double late, sd_totals whole,
                                     double d) {

@@ -86,15 +86,12 @@ void sd_tile_loss_gradient(sd_tile *t, const float *max, sd_partials whole) {
     const int64_t length = length_of(t), most = t->plan->along ? length : RUN;
     for (int64_t line = 0; line < t->lines; line++) {
         const sd_line l = sd_line_of(t, line);
-        const sd_loss_terms *given = (const void *)sd_line_start(&l, SD_UPSTREAM);
-        const double late = factors_of(t, line)->late, sum = t->norm[line].sum;
-        const double gap = sd_gap(late, max[line], whole.max[line]), share = sd_weight(gap) / sum;
-        const double log_sum = sd_log_sum(sum);
-        const double constant = sd_term_at(given, late * whole.max[line] + log_sum, gap - log_sum);
+        const double late = factors_of(t, line)->late;
+        const sd_gradient_terms terms =
+            sd_gradient_terms_of(&l, late, (sd_totals){whole.max[line], t->norm[line].sum},
+                                 sd_gap(late, max[line], whole.max[line]));
         /* A NaN may have a payload, which rounding to bf16 does not expect. */
-        const bool spoilt = isnan(share + constant + given->per_log_p + given->uniform);
-        const float terms[] = {(float)(share * constant), (float)(share * given->per_log_p),
-                               (float)given->uniform};
+        const bool spoilt = isnan(terms.constant) || isnan(terms.slope) || isnan(terms.uniform);
         for (int64_t first = 0; first < length; first += most) {
             float run[RUN], *held = t->plan->along ? in->values + line * in->pitch : run;
             const int64_t count = sd_min(most, length - first);

@@ -41,8 +41,9 @@ static sd_moments moments(const float *held, int64_t count, float gain, bool wei
     return (sd_moments){weighted ? vf_sum(products.total) : NAN, distances * gain};
 }
 
-static void loss_gradient(float *held, int64_t count, float gain, const float *terms) {
-    const vf constant = vf_set(terms[0]), slope = vf_set(terms[1]), uniform = vf_set(terms[2]);
+static void loss_gradient(float *held, int64_t count, float gain, sd_gradient_terms terms) {
+    const vf constant = vf_set(terms.constant), slope = vf_set(terms.slope),
+             uniform = vf_set(terms.uniform);
     for (int64_t i = 0; i < count; i += WAYS * VL) {
         vf d[WAYS], e[WAYS];
         distances_and_exps(held, i, count, vf_set(gain), d, e);

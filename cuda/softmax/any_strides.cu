@@ -9,7 +9,7 @@ template <mode Mode, int Values>
 __global__ void __launch_bounds__(1024)
     softmax_any_strides(const __grid_constant__ sd_softmax_args a,
                         const __grid_constant__ sd_softmax_options o) {
-    const team<true, 2> own(a.teams, a.teams.scope, block_index(a));
+    const team<true, rounds_for<Mode, true>> own(a.teams, a.teams.scope, block_index(a));
     const bool live = own.line < a.p.lines.count;
     const int64_t index = live ? own.line : 0;
     const option_line line(a, o, index, line_pointers<SD_SOFTMAX_VIEWS>(a, index).at);
@@ -35,7 +35,8 @@ const void *kernel_for(const sd_cuda_plan &plan) {
 
 const void *sd_any_strides_kernel(const sd_softmax_problem *p, const sd_cuda_plan *plan,
                                   bool reproducible) {
-    return sd_is_backward(p) ? sd::kernel_for<sd::mode::backward>(*plan)
-           : reproducible    ? sd::kernel_for<sd::mode::reproducible>(*plan)
-                             : sd::kernel_for<sd::mode::forward>(*plan);
+    if (reproducible)
+        return sd::kernel_for<sd::mode::reproducible>(*plan);
+    return sd::with_mode(*p,
+                         [&](auto mode) { return sd::kernel_for<decltype(mode)::value>(*plan); });
 }

@@ -3,6 +3,8 @@
 #define PARTIAL_BYTES 8
 
 /* A block reads this many partials a thread, at most, before a merging launch is cheaper. */
+#define OPTION_ROUNDS                                                                              \
+    3 /* the most in which a team with options reduces: maximum, sum and moments */
 #define PARTIALS_PER_LANE 4
 
 bool sd_rows_start_on(const sd_softmax_problem *p, int bytes) {
@@ -92,7 +94,7 @@ sd_cuda_plan sd_rows_geometry(const sd_softmax_problem *p, sd_sizes sizes) {
     }
     plan.threads = plan.lanes = (int)sd_round_up(lanes, SD_WARP);
     plan.lines = 1;
-    plan.shared_bytes = (1 + sizes.options) * SD_ROUND_BYTES;
+    plan.shared_bytes = (sizes.options ? OPTION_ROUNDS : 1) * SD_ROUND_BYTES;
     set_scope(p, &plan, p->lines.count, sizes, (int64_t)SD_WARP * PARTIALS_PER_LANE);
     return plan;
 }
@@ -318,8 +320,8 @@ sd_cuda_plan sd_team_geometry(const sd_softmax_problem *p, sd_cuda_kernel kernel
         plan.scope = segments > 1 ? SD_SCOPE_CLUSTER : SD_SCOPE_BLOCK;
         const int slots =
             inner * (plan.threads / SD_WARP + (int)sd_min(segments, SD_LARGEST_CLUSTER));
-        plan.shared_bytes =
-            kernel == SD_CUDA_SOFTMAX_F64 ? 5 * SD_ROUND_BYTES : 2 * PARTIAL_BYTES * slots;
+        plan.shared_bytes = kernel == SD_CUDA_SOFTMAX_F64 ? 5 * SD_ROUND_BYTES
+                                                          : OPTION_ROUNDS * PARTIAL_BYTES * slots;
     }
     plan.blocks = sd_ceil_div(p->lines.count, plan.lines) * segments;
     return plan;

@@ -1,4 +1,4 @@
-/* Queues a softmax: one launch, or the two to four of a split. */
+/* Queues a softmax: one launch, or the two to five of a split. */
 #include "cuda/launch.h"
 
 #include "cuda/softmax/args.h"
@@ -116,7 +116,8 @@ static cudaError_t launch_split(sd_launch l, sd_softmax_args *args, const sd_sof
     l.early = measures;
     if (plan->premerge && error == cudaSuccess) {
         error = launch_merge(l, *args, o);
-        args->partials = (sd_split_partials){args->merged, 1, 1, 1};
+        if (!plan->options)
+            args->partials = (sd_split_partials){args->merged, 1, 1, 1};
     }
     l.early = true;
     args->phase = SD_PHASE_MEASURE;
@@ -126,6 +127,10 @@ static cudaError_t launch_split(sd_launch l, sd_softmax_args *args, const sd_sof
         return error;
 
     args->phase = SD_PHASE_FINISH;
+    if (sd_has_moments(&args->p, o)) {
+        error = sd_start_with(&l, kernel_of(args, o), args, o);
+        return error == cudaSuccess ? launch_merge(l, *args, o) : error;
+    }
     if (takes_tiles(plan)) {
         /* Long segments only keep the partials few. Each round of one now gets its own block. */
         l.blocks[0] = plan->blocks / plan->segments * sd_ceil_div(plan->reach, plan->depth);

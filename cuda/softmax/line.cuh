@@ -6,13 +6,14 @@
 #ifndef SOFTDOT_CUDA_SOFTMAX_LINE_CUH
 #define SOFTDOT_CUDA_SOFTMAX_LINE_CUH
 
-#include "cuda/softmax/logits.cuh"
+#include "cuda/softmax/moments.cuh"
 
 namespace sd {
 
-/* The rounds that a team needs. */
+/* The rounds that a team needs. The last is for moments, in the modes that can have them. */
 template <mode Mode, bool Interleaved>
-constexpr int rounds_for = Interleaved || Mode == mode::reproducible ? 2 : 1;
+constexpr int rounds_for = (Interleaved || Mode == mode::reproducible ? 2 : 1) +
+                           (Mode == mode::distances || Mode == mode::reproducible);
 
 /* A thread's terms of a reproducible sum. */
 template <int Limbs>
@@ -23,7 +24,8 @@ struct tally {
     template <class Share>
     SD_DEVICE tally(const option_line &line, Share &share, float max) {
         const sd_softmax_factors &f = line.f;
-        with_finish<false>(line.p->finish, [&](auto finish) {
+        const bool distances = sd_holds_distances(line.p);
+        with_finish<false>(distances ? SD_FINISH_LOG_SOFTMAX : SD_FINISH_SOFTMAX, [&](auto finish) {
             const float shift = fmaxf(max, -FLT_MAX) * (finish.log ? f.shrink : 1);
             share.each([&](float &value) {
                 const float d = finish.log ? fmaf(value, f.shrink, -shift) : value - shift;
@@ -58,7 +60,7 @@ struct tally {
     }
 };
 
-template <class Team, class Share>
+template <mode Mode, class Team, class Share>
 struct line_run {
     const sd_softmax_args &a;
     const option_line &line;
@@ -84,25 +86,18 @@ struct line_run {
             phase == SD_PHASE_FINISH ? merged() : measure(team, f, line.p->finish, share);
         if (phase == SD_PHASE_MEASURE)
             return publish(whole);
-        line_factors own;
-        with_finish<Share::backward>(line.p->finish,
-                                     [&](auto finish) { own = finish.of_line(f, whole); });
-        if (!Share::backward && __builtin_expect(sd_lines_differ(line.o), 0))
-            own.last = sd_last_step(sd_is_log(line.p),
-                                    sd_close_line(&line, {whole.x, whole.y}, false, false));
-        with_finish<Share::backward>(line.p->finish, [&](auto finish) {
-            int n = 0;
-            share.each([&](float &value) {
-                /* An empty line of a log-softmax is a constant. */
-                const bool constant =
-                    Share::backward && finish.log && whole.x == -INFINITY && value == -INFINITY;
-                value = constant ? 0 : finish.result(f, value, share.dy(n), own);
-                n++;
-            });
-        });
-        if (Share::backward || __builtin_expect(line.p->finish == SD_FINISH_LOGSUMEXP_GRADIENT, 0))
+        if constexpr (Mode == mode::distances) {
+            const float shift = shift_of(f, whole.x);
+            share.each([&](float &value) { value = fmaf(value, f.shrink, -shift) * f.gain; });
+            measure_moments();
+            if (line.p->finish == SD_FINISH_LOSS_GRADIENT)
+                take_loss_gradient(line, share, {whole.x, whole.y});
+        } else {
+            finish_elements(whole);
+        }
+        if (Share::backward || __builtin_expect(sd_is_gradient(line.p), 0))
             share.unwind();
-        if (live && line.p->finish != SD_FINISH_LOGSUMEXP)
+        if (live && sd_writes_elements(line.p, line.o))
             share.write(false);
         write_line_values({whole.x, whole.y});
     }
@@ -129,6 +124,7 @@ struct line_run {
             for (int i = 0; i < SD_LIMBS; i++)
                 sum += static_cast<double>(static_cast<long long>(limbs[i])) * units[i];
         }
+        measure_moments();
         const sd_totals whole = {max, max < INFINITY ? sum : NAN};
         sd_norm norm = {whole.sum, 1, 0};
         if (__builtin_expect(sd_lines_differ(line.o), 0))
@@ -137,12 +133,44 @@ struct line_run {
             const float last = sd_last_step(finish.log, norm);
             share.each([&](float &value) { value = finish.log ? value + last : value * last; });
         });
-        if (live && line.p->finish != SD_FINISH_LOGSUMEXP)
+        if (live && sd_writes_elements(line.p, line.o))
             share.write(!(norm.sum > 0));
         write_line_values(whole);
     }
 
   private:
+    SD_DEVICE void finish_elements(partial whole) const {
+        const sd_softmax_factors &f = line.f;
+        line_factors own;
+        with_finish<Share::backward>(line.p->finish,
+                                     [&](auto finish) { own = finish.of_line(f, whole); });
+        if (!Share::backward && __builtin_expect(sd_lines_differ(line.o), 0))
+            own.last = sd_last_step(sd_is_log(line.p),
+                                    sd_close_line(&line, {whole.x, whole.y}, false, false));
+        with_finish<Share::backward>(line.p->finish, [&](auto finish) {
+            int n = 0;
+            share.each([&](float &value) {
+                /* An empty line of a log-softmax is a constant. */
+                const bool constant =
+                    Share::backward && finish.log && whole.x == -INFINITY && value == -INFINITY;
+                value = constant ? 0 : finish.result(f, value, share.dy(n), own);
+                n++;
+            });
+        });
+    }
+
+    /* Of the share's distances, if the call wants them. In a split, one more merge follows. */
+    SD_DEVICE void measure_moments() const {
+        if (__builtin_expect(!sd_has_moments(line.p, line.o), 1))
+            return;
+        const float2 sums = team.template reduce<Team::rounds - 1>(
+            moment_sums{}, moments_of(share, line.o->entropy));
+        if (phase == SD_PHASE_FINISH)
+            publish(sums);
+        else if (speaks)
+            write_moments(line, sums.x, sums.y);
+    }
+
     /* This comes last, when the share no longer fills the registers. */
     SD_DEVICE void write_line_values(sd_totals whole) const {
         constexpr unsigned outputs = 1U << SD_LOGSUMEXP | 1U << SD_DSINK | 1U << SD_STATISTICS;
@@ -175,11 +203,19 @@ SD_DEVICE void run_line(const sd_softmax_args &a, const option_line &line, const
         let_next_kernel_start();
     share.fetch(sd_kept_range(&line));
     share.arrive();
-    const line_run<Team, Share> own = {a, line, team, share, phase, live};
+    const line_run<Mode, Team, Share> own = {a, line, team, share, phase, live};
     if constexpr (Mode == mode::reproducible)
         own.run_reproducibly();
     else
         own.run();
+}
+
+/* Calls `pick` with the mode of a call that is not reproducible, as a constant. */
+template <class Pick>
+const void *with_mode(const sd_softmax_problem &p, Pick pick) {
+    return sd_is_backward(&p)       ? pick(std::integral_constant<mode, mode::backward>{})
+           : sd_needs_distances(&p) ? pick(std::integral_constant<mode, mode::distances>{})
+                                    : pick(std::integral_constant<mode, mode::forward>{});
 }
 
 /* Calls `pick` with the elements that a thread holds, as a constant. */

@@ -10,8 +10,9 @@
 
 namespace sd {
 
-/* How a line is summed. Each is a kernel of its own; all else is a branch. */
-enum class mode { forward, reproducible, backward };
+/* How a line is summed. Each is a kernel of its own; all else is a branch. The finishes that need
+ * `distances` go forward too, but as a branch they would make the others spill registers. */
+enum class mode { forward, distances, reproducible, backward };
 
 /* A line with options, as a thread finds it. */
 struct option_line : sd_line {
@@ -51,6 +52,7 @@ struct logit_share {
     SD_DEVICE logit_share(const option_line &own, int64_t first, int apart, uint32_t existing)
         : line(own), origin(first), stride(apart), present(existing), kept(existing) {}
 
+    SD_DEVICE bool exists(int n) const { return any<1>(present, n); }
     SD_DEVICE float x(int n) const { return value[0][n]; }
     SD_DEVICE float dy(int n) const { return value[inputs - 1][n]; }
 
@@ -120,7 +122,7 @@ struct logit_share {
             return 0;
 #pragma unroll
         for (int n = 0; n < count; n++)
-            max = !backward || any<1>(present, n) ? max_or_nan(max, x(n)) : max;
+            max = !backward || exists(n) ? max_or_nan(max, x(n)) : max;
         return max;
     }
 
@@ -153,7 +155,7 @@ struct logit_share {
                 each_access<together>(line.at[SD_OUT], main_step(SD_OUT, type),
                                       [&](int n, char *to) {
                                           const output own = make(n);
-                                          if (any<1>(present, n))
+                                          if (exists(n))
                                               own.store(to);
                                       });
             };
@@ -247,11 +249,11 @@ struct logit_share {
             constexpr int Count = decltype(most)::value;
             each_access<Count>(start, step, [&](int n, const char *from) {
                 if constexpr (Count == 1) {
-                    const char byte = any<1>(present, n) ? *from : 0;
+                    const char byte = exists(n) ? *from : 0;
                     unmasked |= byte ? 1U << n : 0;
                 } else {
                     pack<SOFTDOT_F32, Count / 4> bytes = {};
-                    if (any<1>(present, n))
+                    if (exists(n))
                         bytes.load(from);
                         /* The top bit of each byte that is not zero, gathered by a product. */
 #pragma unroll

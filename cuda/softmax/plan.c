@@ -189,7 +189,7 @@ static sd_cuda_plan plan_f64(const sd_softmax_problem *p) {
 void sd_cuda_plan_softmax(const sd_gpu *gpu, const sd_problem *problem, sd_cuda_plan *plan) {
     const sd_softmax_problem *p = &problem->softmax;
     const sd_softmax_options *o = problem->options;
-    if (sd_softmax_needs_f64(p, sd_options_of(problem)) || sd_needs_distances(p)) {
+    if (sd_softmax_needs_f64(p, sd_options_of(problem))) {
         *plan = plan_f64(p);
     } else if (suits_flat(p, o)) {
         *plan = plan_flat(p);

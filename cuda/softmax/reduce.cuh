@@ -152,11 +152,13 @@ SD_DEVICE partial merge(const sd_softmax_factors &f, const partial *parts, Strid
 /* The threads that share a line, or in a split a segment of one. With Interleaved, neighbouring
  * lanes may have different lines.
  *
- * A team reduces in rounds 0 to Rounds - 1, and a cluster must go through all of them. Each round
- * has its own shared memory: a slot for each line from every warp, and then from every block. */
+ * A team reduces in rounds 0 to Rounds - 1. All blocks of a cluster must go through the same ones,
+ * and start with 0. Each round has its own shared memory: a slot for each line from every warp, and
+ * then from every block. */
 template <bool Interleaved, int Rounds>
 struct team {
     static constexpr bool interleaved = Interleaved;
+    static constexpr int rounds = Rounds;
 
     const sd_teams &shape;
     sd_cuda_scope scope;

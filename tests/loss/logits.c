@@ -134,6 +134,9 @@ static void any_options_on_long_rows(void) {
     for (int round = 0; round < 60; round++)
         check_random(1 + random_below(round % 2 ? 2 : 5),
                      300 + random_below(round % 2 ? 40000 : 6000));
+    /* These are more than a cluster of GPU blocks can hold. */
+    for (int round = 0; golden && round < 30; round++)
+        check_random(1, (1 << 19) + 1 + random_below(9000));
 }
 
 /* ---- Known answers ---- */

@@ -16,6 +16,9 @@ struct ragged_share {
     Body body;
     Edge edge[2];
 
+    SD_DEVICE bool exists(int n) const {
+        return n < Body::count ? body.exists(n % Body::count) : edge[n % 2].exists(0);
+    }
     SD_DEVICE float x(int n) const {
         return n < Body::count ? body.x(n % Body::count) : edge[n % 2].x(0);
     }
@@ -94,7 +97,7 @@ __global__ void __launch_bounds__(256, 4)
     const int in_bytes = a.p.in_type == SOFTDOT_F32 ? 4 : 2;
     const flat_tile<Mode == mode::backward ? 3 : 2, SOFTDOT_BF16> tile(
         a, in_bytes, a.p.out_type == SOFTDOT_F32 ? 4 : 2);
-    const team<false, 2> own(a.teams, SD_SCOPE_WARP, 0);
+    const team<false, rounds_for<Mode, false>> own(a.teams, SD_SCOPE_WARP, 0);
     const int begin = own.lane * tile.length >> a.teams.log_threads,
               count = ((own.lane + 1) * tile.length >> a.teams.log_threads) - begin;
     with_short_count(a.plan.registers, [&](auto most) SD_INLINED {
@@ -111,7 +114,7 @@ __global__ void __launch_bounds__(256, 4)
             run_line<Mode>(a, line, own, share, SD_PHASE_ALL, live);
         });
     });
-    if (a.p.finish != SD_FINISH_LOGSUMEXP)
+    if (sd_writes_elements(&a.p, &o))
         tile.write();
 }
 

@@ -1,0 +1,60 @@
+/* What entropy, label smoothing and z-loss add to a line. Both steps take a share whose values are
+ * distances d from the whole line's maximum. */
+#ifndef SOFTDOT_CUDA_SOFTMAX_MOMENTS_CUH
+#define SOFTDOT_CUDA_SOFTMAX_MOMENTS_CUH
+
+#include "cuda/softmax/logits.cuh"
+
+namespace sd {
+
+/* An sd_moments in floats: x is the weighted sum, and y that of the distances, in this unit. It
+ * leaves room in the exponent for as many elements as a cluster holds. */
+constexpr float distance_unit = 0x1p20F;
+
+struct moment_sums {
+    using state = float2;
+    static SD_DEVICE float2 none() { return {0, 0}; }
+    static SD_DEVICE float2 combine(float2 a, float2 b) { return {a.x + b.x, a.y + b.y}; }
+    static SD_DEVICE float2 over(lane_group g, float2 own) { return {g.sum(own.x), g.sum(own.y)}; }
+};
+
+/* The exp of this is already 0, and unlike -inf it can be multiplied by that. */
+SD_DEVICE float finite_distance(float d) {
+    return fmaxf(d, -128);
+}
+
+SD_DEVICE float exp_of_distance(float d) {
+    return fast_exp2(d * static_cast<float>(SD_LOG2E));
+}
+
+template <class Share>
+SD_DEVICE float2 moments_of(const Share &share, bool entropy) {
+    float2 own = {0, tree_sum<Share::count>([&](int n) {
+                      return share.exists(n) ? share.x(n) * (1 / distance_unit) : 0;
+                  })};
+    if (entropy)
+        own.x = tree_sum<Share::count>([&](int n) {
+            const float d = finite_distance(share.x(n));
+            return d * exp_of_distance(d);
+        });
+    return own;
+}
+
+SD_DEVICE void write_moments(const sd_line &line, double weighted, double distances) {
+    sd_statistics_of(&line)->moments = {line.o->entropy ? weighted : NAN,
+                                        distances * distance_unit};
+}
+
+/* Replaces each distance by the gradient of its x, before the soft cap and the masks. */
+template <class Share>
+SD_DEVICE void take_loss_gradient(const option_line &line, Share &share, sd_totals whole) {
+    const sd_gradient_terms t = sd_gradient_terms_of(&line, line.f.late, whole, 0);
+    share.each([&](float &value) {
+        const float d = finite_distance(value);
+        value = fmaf(exp_of_distance(d), fmaf(d, t.slope, t.constant), t.uniform) * line.f.scale;
+    });
+}
+
+} // namespace sd
+
+#endif
