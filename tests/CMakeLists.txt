@@ -25,8 +25,8 @@ if(softdot_has_OPENMP)
 endif()
 if(softdot_has_CUDA)
     target_sources(softdot-tests PRIVATE
-        cuda/allocations.c cuda/dot_kernels.c cuda/exact_sums.c cuda/option_kernels.c cuda/routes.c
-        cuda/softmax_kernels.c cuda/streams.c cuda/surroundings.c cuda/workload.c)
+        cuda/allocations.c cuda/dot_kernels.c cuda/dot_routes.c cuda/exact_sums.c cuda/option_kernels.c
+        cuda/routes.c cuda/softmax_kernels.c cuda/streams.c cuda/surroundings.c cuda/workload.c)
     # With these the tests can force a plan, make an allocation fail, and describe another GPU.
     target_link_options(softdot-tests PRIVATE
         LINKER:--wrap=sd_cuda_plan_dot,--wrap=cudaMallocFromPoolAsync,--wrap=cudaFreeAsync
@@ -37,11 +37,12 @@ if(softdot_has_CUDA)
     target_include_directories(softdot-tests SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})
 endif()
 
-# Runs each of GROUPS on TARGET as the test NAME.GROUP.
+# Runs each of GROUPS on TARGET as the test NAME.GROUP. GROUP.CASE runs only that case.
 function(softdot_add_groups name)
     cmake_parse_arguments(arg "" "TARGET" "GROUPS;LABELS;ENVIRONMENT" ${ARGN})
     foreach(group ${arg_GROUPS})
-        add_test(NAME ${name}.${group} COMMAND softdot-tests ${arg_TARGET} ${group})
+        string(REPLACE . ";" arguments ${group})
+        add_test(NAME ${name}.${group} COMMAND softdot-tests ${arg_TARGET} ${arguments})
         set_tests_properties(${name}.${group} PROPERTIES
             SKIP_RETURN_CODE 77 TIMEOUT 600 LABELS "${arg_LABELS}" ENVIRONMENT "${arg_ENVIRONMENT}")
         if("large" IN_LIST arg_LABELS)
@@ -100,9 +101,11 @@ if(softdot_has_OPENMP AND NOT SOFTDOT_SANITIZE AND NOT CMAKE_CROSSCOMPILING)
 endif()
 
 if(softdot_has_CUDA)
-    list(APPEND operations softmax_kernels option_kernels dot_kernels)
+    list(APPEND operations softmax_kernels option_kernels dot_kernels
+         dot_routes.mma dot_routes.stream dot_routes.stream_swapped dot_routes.cublas)
     softdot_add_groups(cuda TARGET cuda GROUPS ${operations} errors model_errors contexts streams
-                       gpu_allocations gpu_surroundings exact_sums LABELS gpu)
+                       gpu_allocations gpu_surroundings exact_sums
+                       dot_routes.wgmma dot_routes.wgmma_swapped dot_routes.wgmma_small LABELS gpu)
     softdot_add_groups(cuda TARGET cuda GROUPS softmax_large softmax_long_sums LABELS gpu large)
     softdot_add_groups(sm80 TARGET cuda GROUPS ${operations} streams exact_sums LABELS gpu
                        ENVIRONMENT SOFTDOT_MAX_ARCH=sm80)

@@ -3,30 +3,6 @@
 #include "tests/cuda/workload.h"
 #include "tests/mx/product.h"
 
-extern const test_case scaled_dot_cases[], storage_product_cases[];
-
-static void the_common_cases_on_each_route(void) {
-    const struct forcing routes[] = {{.route = MMA, .small_pieces = true},
-                                     {.route = SMALL},
-                                     {STREAM, 8, 1, .row_warps = 3, .chains = 2},
-                                     {STREAM, 32, 2, .swapped = true, .row_warps = 4, .chains = 1},
-                                     {WGMMA, 64, 1, .swapped = false},
-                                     {WGMMA, 128, 2, .swapped = true},
-                                     {.route = LIBRARY}};
-    const bool library = library_level();
-    for (int r = 0; r < COUNT(routes); r++) {
-        forced = routes[r];
-        if (forced.route == LIBRARY ? !library
-                                    : forced.route != MMA && forced.route != STREAM && !on_hopper())
-            continue;
-        for (const test_case *c = scaled_dot_cases; c->name; c++)
-            c->run();
-        for (const test_case *c = storage_product_cases; c->name && forced.route != SMALL; c++)
-            c->run();
-    }
-    force(PLANNED, 0, 0);
-}
-
 static int64_t one_of(const int64_t *values, int count) {
     return values[random_below(count)];
 }
@@ -373,6 +349,5 @@ const test_case dot_kernel_cases[] = {
     CASE(fast_precision),
     CASE(graphs_replay_the_same_bits),
     CASE(both_sides_of_each_threshold),
-    CASE(the_common_cases_on_each_route),
     END_OF_CASES,
 };

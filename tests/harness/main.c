@@ -14,10 +14,10 @@ extern const test_case softmax_value_cases[], softmax_shape_cases[], softmax_thr
     scaled_dot_cases[], error_cases[], model_error_cases[], context_cases[], thread_cases[],
     fork_cases[], fma_cases[], topology_cases[], planner_cases[], pinned_plan_cases[],
     stream_cases[], softmax_kernel_cases[], property_cases[], allocation_cases[],
-    dot_kernel_cases[], option_kernel_cases[], gpu_allocation_cases[], storage_cases[],
-    storage_product_cases[], dot_gradient_cases[], exact_sum_cases[], gpu_surroundings_cases[],
-    ptx_only_cases[], loss_cases[], linear_loss_cases[], sample_cases[], top_k_cases[],
-    group_cases[], layer_cases[], fp8_cases[];
+    dot_kernel_cases[], dot_route_cases[], option_kernel_cases[], gpu_allocation_cases[],
+    storage_cases[], storage_product_cases[], dot_gradient_cases[], exact_sum_cases[],
+    gpu_surroundings_cases[], ptx_only_cases[], loss_cases[], linear_loss_cases[], sample_cases[],
+    top_k_cases[], group_cases[], layer_cases[], fp8_cases[];
 
 static const struct {
     const char *name;
@@ -59,6 +59,7 @@ static const struct {
 #ifdef SD_HAVE_CUDA
     {"streams", stream_cases},
     {"dot_kernels", dot_kernel_cases},
+    {"dot_routes", dot_route_cases},
     {"softmax_kernels", softmax_kernel_cases},
     {"option_kernels", option_kernel_cases},
     {"gpu_allocations", gpu_allocation_cases},
