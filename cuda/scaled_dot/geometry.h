@@ -110,6 +110,12 @@ static inline int sd_stream_copiers(int multipliers) {
     return multipliers > SD_STREAM_WARPS - 4 ? 2 : 4;
 }
 
+/* Only dot_mma takes groups or float scales, and has one order of K for every size and layout. */
+static inline bool sd_needs_mma(const sd_dot_problem *p) {
+    return p->groups.bounds || p->reproducible || sd_has_float_scales(&p->a) ||
+           sd_has_float_scales(&p->b);
+}
+
 sd_cuda_plan sd_mma_geometry(const sd_gpu *gpu, const sd_dot_problem *p);
 sd_cuda_plan sd_wgmma_small_geometry(const sd_dot_problem *p);
 sd_cuda_plan sd_stream_geometry(const sd_gpu *gpu, const sd_dot_problem *p, int columns,

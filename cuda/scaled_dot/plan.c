@@ -143,10 +143,7 @@ static void consider_one_way(contest *c, const sd_dot_problem *p, bool swapped) 
 void sd_cuda_plan_dot(const sd_gpu *gpu, const sd_dot_problem *p, const sd_k_order *required,
                       sd_cuda_plan *plan) {
     contest c = {gpu, required, sd_mma_geometry(gpu, p), INFINITY};
-    /* Only this route takes groups or float scales, and has one order of K for every size and
-     * layout. */
-    if (p->groups.bounds || p->reproducible || sd_has_float_scales(&p->a) ||
-        sd_has_float_scales(&p->b)) {
+    if (sd_needs_mma(p)) {
         *plan = c.best;
         return;
     }

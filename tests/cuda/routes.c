@@ -34,7 +34,7 @@ void __wrap_sd_cuda_plan_dot(const sd_gpu *gpu, const sd_dot_problem *p, const s
     if (forced.route == LIBRARY && gpu->library)
         *plan = sd_cublas_geometry(gpu, &q,
                                    p->fast && gpu->library == SD_LIBRARY_FP8 && gpu->arch >= 90);
-    if (plan->blocks == 0 || p->batch.count > 1000) {
+    if (plan->blocks == 0 || sd_needs_mma(p) || p->batch.count > 1000) {
         *plan = sd_mma_geometry(gpu, p);
         if (forced.small_pieces && plan->piece.batch > 2) {
             plan->blocks = plan->blocks / plan->piece.batch * 2;
