@@ -93,19 +93,19 @@ def test_a_stored_or_wrapped_tensor_may_come_before_any_call(tmp_path, order):
 @pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="needs two processors")
 @pytest.mark.parametrize(("variable", "counts"), [("", [1, 2, 1]), ("2", [2, 2, 2])])
 def test_pytorchs_number_of_threads_is_followed(monkeypatch, variable, counts):
-    """The workspace in the verbose line grows with the threads."""
+    """The workspace in the verbose line holds a row for each thread."""
     monkeypatch.setenv("SOFTDOT_NUM_THREADS", variable)
     monkeypatch.setenv("OMP_NUM_THREADS", "2")
     monkeypatch.setenv("SOFTDOT_VERBOSE", "1")
     program = (
         "import softdot, torch\n"
-        "softdot.scaled_dot(*[torch.ones(600, 600).numpy()] * 2)\n"
+        "softdot.softmax(torch.ones(600, 600).numpy())\n"
         "for count in 1, 2, 1:\n"
         "    torch.set_num_threads(count)\n"
-        "    softdot.scaled_dot(*[torch.ones(600, 600)] * 2)"
+        "    softdot.softmax(torch.ones(600, 600))"
     )
     log = subprocess.run(
         [sys.executable, "-c", program], check=True, capture_output=True, text=True
     )
     of_two, *sizes = map(int, re.findall(r"(\d+) bytes of workspace", log.stderr))
-    assert [2 if size == of_two else 1 if size < of_two else 3 for size in sizes] == counts
+    assert [round(2 * size / of_two) for size in sizes] == counts
