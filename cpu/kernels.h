@@ -207,6 +207,9 @@ typedef struct sd_cpu_kernels {
     /* All three steps, for short rows without options. */
     void (*plain_rows)(const sd_softmax_math *math, char *const *at, const int64_t *stride,
                        int64_t rows, int64_t length);
+    /* The same going backward, for rows of up to a panel. */
+    void (*plain_gradients)(const sd_softmax_math *math, char *const *at, const int64_t *stride,
+                            int64_t rows, int64_t length);
 
     float (*row_max)(softdot_dtype dtype, const char *x, int64_t count);
     /* Turns a block into held values, and returns the sum of its exps. Meanwhile it finds the

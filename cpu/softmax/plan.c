@@ -3,10 +3,22 @@
 
 #define GRAIN 16384 /* elements */
 
-/* Rows of a few vectors waste lanes, and are faster transposed if there are enough of them. */
-static bool suits_rows(const sd_softmax_problem *p, int64_t lanes) {
+/* The output must be contiguous along a line. An input that is not is gathered, unless its lines
+ * lie closer together than their elements. */
+static bool lies_along_rows(const sd_softmax_problem *p, const sd_softmax_options *o) {
+    const int last = p->lines.rank - 1;
+    bool along = !sd_writes_elements(p, o) || p->step[SD_OUT] == sd_softmax_bytes(p, SD_OUT);
+    for (int v = SD_IN; v <= SD_GRAD; v++)
+        along &= p->step[v] == sd_softmax_bytes(p, v) || p->lines.extent[last] == 1 ||
+                 sd_abs(p->step[v]) <= sd_abs(p->lines.stride[last][v]);
+    return along;
+}
+
+/* Rows of a few vectors waste lanes, and are faster transposed if there are enough of them. A
+ * gradient would have three views to transpose. */
+static bool fills_vectors(const sd_softmax_problem *p, int64_t lanes) {
     const bool many = p->lines.extent[p->lines.rank - 1] >= lanes;
-    return p->length >= (many ? 5 * lanes / 2 : lanes);
+    return p->length >= (many && !sd_is_backward(p) ? 5 * lanes / 2 : lanes);
 }
 
 void sd_cpu_plan_softmax(const sd_cpu *cpu, const sd_problem *problem, sd_cpu_plan *plan) {
@@ -27,7 +39,7 @@ void sd_cpu_plan_softmax(const sd_cpu *cpu, const sd_problem *problem, sd_cpu_pl
 
     if (f64)
         sd_cpu_plan_f64(problem, plan);
-    else if (sd_softmax_adjacent(p, p->step) && suits_rows(p, cpu->kernels.lanes))
+    else if (lies_along_rows(p, o) && fills_vectors(p, cpu->kernels.lanes))
         sd_cpu_plan_rows(cpu, problem, plan);
     else
         sd_cpu_plan_columns(cpu, problem, plan);

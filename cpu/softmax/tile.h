@@ -2,8 +2,8 @@
  *
  * A tile is a set of neighbouring lines. It is cut along them into panels, each held as floats
  * against its own maxima. If the caches can keep the whole tile it is read once, and otherwise once
- * in each phase. A contiguous line lies along a row of the panel, and rows/ has the steps for that.
- * Any other line runs down a column, and columns/ has those.
+ * in each phase. A line whose elements are close lies along a row of the panel, and rows/ has the
+ * steps for that. Any other line runs down a column, and columns/ has those.
  *
  * A line's panels and the order in which they are merged depend on the shape alone. */
 #ifndef SOFTDOT_CPU_SOFTMAX_TILE_H
@@ -89,6 +89,7 @@ typedef struct sd_tile {
     sd_kept kept[SD_PANEL_WIDTH];
     sd_softmax_factors factors[SD_PANEL_WIDTH]; /* only the first, unless each line has a scale */
     sd_norm norm[SD_PANEL_WIDTH];               /* only if lines_differ */
+    _Alignas(SD_CACHE_LINE) char gathered[2][SD_PANEL_FLOATS * sizeof(float)]; /* strided rows */
 } sd_tile;
 
 static inline sd_line sd_line_of(const sd_tile *t, int64_t line) {

@@ -32,11 +32,10 @@ SD_INLINE void gradient_range(softdot_dtype in, softdot_dtype out, bool log, cha
 
 SD_INLINE void gradient_as(softdot_dtype in, softdot_dtype out, bool log,
                            const sd_softmax_math *math, char *const *views, const int64_t *ahead,
-                           int64_t count, float total) {
+                           int64_t count, float total, bool stream) {
     char *const at[] = {views[SD_OUT], views[SD_IN], views[SD_GRAD]};
     const char *next_y = at[SD_IN] + ahead[SD_IN], *next_dy = at[SD_GRAD] + ahead[SD_GRAD];
     const vf scale = vf_set(math->factors->scale), sum = vf_set(total);
-    const bool stream = math->stream;
     const int64_t bytes = sd_unit_bytes(in);
     const span lines = stream ? whole_lines(out, at[SD_OUT], count) : (span){0, count};
     gradient_range(in, out, log, at, scale, sum, 0, lines.begin, false);
@@ -57,10 +56,29 @@ SD_INLINE void gradient_as(softdot_dtype in, softdot_dtype out, bool log,
 
 static void row_gradient(const sd_softmax_math *math, char *const *at, const int64_t *ahead,
                          int64_t count, float sum) {
-    WITH_MODE(math, gradient_as, math, at, ahead, count, sum);
+    WITH_MODE(math, gradient_as, math, at, ahead, count, sum, math->stream);
+}
+
+/* Each row is finished while it is still in L1. */
+SD_INLINE void plain_as(softdot_dtype in, softdot_dtype out, bool log, const sd_softmax_math *math,
+                        char *const *first, const int64_t *stride, int64_t rows, int64_t length) {
+    const bool stream = math->stream && length > SD_SHORT_ROW;
+    for (int64_t r = 0; r < rows; r++) {
+        char *at[SD_SOFTMAX_VIEWS];
+        EACH (v, SD_SOFTMAX_VIEWS)
+            at[v] = first[v] + r * stride[v];
+        const float sum = (float)sum_as(in, log, at[SD_IN], at[SD_GRAD], length);
+        gradient_as(in, out, log, math, at, stride, length, sum, stream);
+    }
+}
+
+static void plain_gradients(const sd_softmax_math *math, char *const *at, const int64_t *stride,
+                            int64_t rows, int64_t length) {
+    WITH_MODE(math, plain_as, math, at, stride, rows, length);
 }
 
 void SD_AT_LEVEL(sd_install_gradient)(sd_cpu_kernels *kernels) {
+    kernels->plain_gradients = plain_gradients;
     kernels->row_sum = row_sum;
     kernels->row_gradient = row_gradient;
 }

@@ -1,4 +1,4 @@
-/* Contiguous lines: how they are cut into blocks, and faster ways through whole ones. Long rows get
+/* Lines along rows: how they are cut into blocks, and faster ways through whole ones. Long rows get
  * the bits that split.c would give them. */
 #include "cpu/softmax/partials.h"
 #include "cpu/softmax/tile.h"
@@ -20,21 +20,31 @@ static void short_task(const void *argument, int thread, int64_t begin, int64_t 
     }
 }
 
-/* The smallest calls would feel even that. */
+/* The smallest calls would feel even that, and so would a gradient, which has little arithmetic. */
 static void plain_task(const void *argument, int thread, int64_t begin, int64_t end) {
     (void)thread;
     const sd_cpu_job *job = argument;
     const sd_softmax_problem *p = &job->problem->softmax;
     const sd_softmax_factors factors = sd_factors_of(p, &(sd_softmax_options){.cap = 0}, p->scale);
-    const sd_softmax_math math = {p->in_type,        p->out_type, false,    sd_is_log(p),
-                                  job->plan->stream, 1,           &factors, false};
+    const sd_softmax_math math = {p->in_type,        p->out_type, sd_is_backward(p), sd_is_log(p),
+                                  job->plan->stream, 1,           &factors,          false};
     for (int64_t offset[SD_SOFTMAX_VIEWS], rows; begin < end; begin += rows) {
         rows = neighbours(&p->lines, begin, end);
         sd_loop_offsets(&p->lines, begin, SD_SOFTMAX_VIEWS, offset);
-        job->kernels->plain_rows(
-            &math, (char *[]){p->data[SD_OUT] + offset[SD_OUT], p->data[SD_IN] + offset[SD_IN]},
-            p->lines.stride[p->lines.rank - 1], rows, p->length);
+        char *at[SD_SOFTMAX_VIEWS];
+        for (int v = 0; v < SD_SOFTMAX_VIEWS; v++)
+            at[v] = p->data[v] + offset[v];
+        (math.backward ? job->kernels->plain_gradients : job->kernels->plain_rows)(
+            &math, at, p->lines.stride[p->lines.rank - 1], rows, p->length);
     }
+    if (math.backward && math.stream)
+        job->kernels->fence();
+}
+
+static bool is_plain(const sd_problem *problem) {
+    const sd_softmax_problem *p = &problem->softmax;
+    return !problem->options && sd_softmax_adjacent(p, p->step) &&
+           p->length <= (sd_is_backward(p) ? SD_PANEL_FLOATS : SD_SHORT_ROW);
 }
 
 static sd_block input_block(const sd_softmax_problem *p, const char *x, int64_t b) {
@@ -90,17 +100,17 @@ static void pipelined_task(const void *argument, int thread, int64_t begin, int6
 static void run_whole_rows(const sd_cpu_job *job) {
     const sd_softmax_problem *p = &job->problem->softmax;
     sd_parallel(job->plan->threads, p->lines.count,
-                p->length > SD_SHORT_ROW                     ? pipelined_task
-                : job->problem->options || sd_is_backward(p) ? short_task
-                                                             : plain_task,
+                is_plain(job->problem)     ? plain_task
+                : p->length > SD_SHORT_ROW ? pipelined_task
+                                           : short_task,
                 job);
 }
 
-/* It needs a next row, and elements that are their own logits. */
+/* It needs a next row, and contiguous elements that are their own logits. */
 static bool suits_pipeline(const sd_softmax_problem *p, const sd_softmax_options *o) {
     return !sd_is_backward(p) && o->stage == SD_WHOLE_LINES && sd_writes_elements(p, o) &&
-           !sd_is_overlaid(p, o) && !o->reproducible && !sd_needs_distances(p) &&
-           (p->lines.count > 1 || p->length <= SD_PANEL_FLOATS);
+           sd_softmax_adjacent(p, p->step) && !sd_is_overlaid(p, o) && !o->reproducible &&
+           !sd_needs_distances(p) && (p->lines.count > 1 || p->length <= SD_PANEL_FLOATS);
 }
 
 void sd_cpu_plan_rows(const sd_cpu *cpu, const sd_problem *problem, sd_cpu_plan *plan) {
@@ -121,7 +131,8 @@ void sd_cpu_plan_rows(const sd_cpu *cpu, const sd_problem *problem, sd_cpu_plan 
                                    .fold = 1,
                                    .apart = 1};
     const int64_t blocks = plan->softmax.panels;
-    if (!is_short && (!pipelines || blocks > SD_SEGMENTS ||
+    const bool on_stack = is_short || is_plain(problem);
+    if (!on_stack && (!pipelines || blocks > SD_SEGMENTS ||
                       (blocks >= 4 && sd_shares_unevenly(p->lines.count, plan->threads)))) {
         sd_share_tiles(cpu, problem, plan);
         return;
@@ -129,5 +140,5 @@ void sd_cpu_plan_rows(const sd_cpu *cpu, const sd_problem *problem, sd_cpu_plan 
     plan->kernel = is_short ? "softmax_short_rows" : "softmax_rows";
     plan->run = run_whole_rows;
     plan->threads = (int)sd_min(plan->threads, p->lines.count);
-    plan->thread_bytes = is_short ? 0 : (p->length + 2 * SD_WIDEST_VECTOR) * (int64_t)sizeof(float);
+    plan->thread_bytes = on_stack ? 0 : (p->length + 2 * SD_WIDEST_VECTOR) * (int64_t)sizeof(float);
 }

@@ -1,5 +1,5 @@
-/* The steps on a panel whose lines lie along its rows. Rows are read where they lie, unless the
- * logits step or the reproducible sum wants them as floats first. */
+/* The steps on a panel whose lines lie along its rows. Rows are read where they lie, unless they
+ * are strided, or the logits step or the reproducible sum wants them as floats first. */
 #include "cpu/softmax/tile.h"
 
 static bool works_on_floats(const sd_tile *t) {
@@ -16,9 +16,34 @@ static sd_softmax_math math_of(const sd_tile *t, int64_t row) {
     return math;
 }
 
+SD_INLINE void gather_as(int64_t bytes, const sd_panel *from, char *restrict to) {
+    const int64_t width = from->width, step = from->column_stride;
+    for (int64_t r = 0; r < from->rows; r++, to += width * bytes) {
+        const char *row = from->data + r * from->row_stride;
+#pragma GCC unroll 8
+        for (int64_t i = 0; i < width; i++)
+            memcpy(to + i * bytes, row + i * step, (size_t)bytes);
+    }
+}
+
+/* Moves each input's panel to a contiguous copy, if it is strided. */
+static void gather(sd_tile *t) {
+    const int64_t bytes = sd_unit_bytes(t->p->in_type);
+    for (int v = SD_IN; v <= (t->math.backward ? SD_GRAD : SD_IN); v++) {
+        sd_panel *in = &t->panel[v];
+        char *copy = t->gathered[v - SD_IN];
+        if (in->column_stride == bytes)
+            continue;
+        bytes == 2 ? gather_as(2, in, copy) : gather_as(4, in, copy);
+        in->data = copy, in->ahead = 0;
+        in->row_stride = in->width * bytes, in->column_stride = bytes;
+    }
+}
+
 /* Going backward, `max` is that of y if empty lines are constants. */
 static void load(sd_tile *t, float *max) {
     const sd_panel *in = &t->panel[SD_IN];
+    gather(t);
     if (t->math.backward && !t->o->zero_empty)
         memset(max, 0, (size_t)in->rows * sizeof *max);
     else if (!t->math.backward && works_on_floats(t))
@@ -37,7 +62,8 @@ static void load(sd_tile *t, float *max) {
 static void sum_blocks(sd_tile *t, sd_partials part) {
     const sd_panel *in = &t->panel[SD_IN];
     const char *next = in->data + in->width * in->column_stride;
-    const int64_t left = t->p->length - (next - t->at[SD_IN]) / in->column_stride;
+    const int64_t left =
+        in->data == t->gathered[0] ? 0 : t->p->length - (next - t->at[SD_IN]) / in->column_stride;
     const bool apart = t->at[SD_OUT] != t->at[SD_IN] || !sd_writes_elements(t->p, t->o);
     t->scanned =
         left && apart ? (sd_block){next, sd_min(left, in->width), 0} : (sd_block){NULL, 0, 0};
@@ -64,6 +90,7 @@ static void sum(sd_tile *t, sd_partials part) {
 
 static bool gradient(sd_tile *t, sd_partials whole) {
     const sd_panel *out = &t->panel[SD_OUT];
+    gather(t);
     const bool to_floats = t->overlay.active || t->o->zero_empty;
     const int64_t ahead[SD_SOFTMAX_VIEWS] = {0, t->panel[SD_IN].ahead, t->panel[SD_GRAD].ahead};
     for (int64_t r = 0; r < out->rows; r++) {
