@@ -8,6 +8,7 @@
 #define GROUP INT64_C(16)    /* rows of the right operand that stay there for a second pass */
 #define SHORT_DEPTH 192
 #define WIDEST_TILE 1024
+#define NARROW_TILE 32768 /* elements of the right operand that repay finding a tile */
 #define BUFFERED_DEPTH INT64_C(1024)
 
 _Static_assert(MOST_ROWS *DEPTH / SOFTDOT_NVFP4_BLOCK <= SD_PATCH_SCALES &&
@@ -159,11 +160,12 @@ void sd_forget_decoded(const sd_cpu_job *job) {
 
 /* Along a short K, adding up each sum's lanes would take longer than packing. */
 static bool can_stream(int64_t left_rows, const sd_matrix *right, int64_t k) {
-    return sd_rows_are_adjacent(right) ? left_rows <= MOST_ROWS
-                                       : right->unit_stride == sd_unit_bytes(right->type) &&
-                                             left_rows <= (k > SHORT_DEPTH        ? MOST_ROWS
-                                                           : k > SOFTDOT_MX_BLOCK ? 2
-                                                                                  : 1);
+    if (sd_rows_are_adjacent(right))
+        return left_rows <= MOST_ROWS;
+    const int64_t most = k > SHORT_DEPTH        ? MOST_ROWS
+                         : k > SOFTDOT_MX_BLOCK ? 2
+                                                : k == SOFTDOT_MX_BLOCK;
+    return right->unit_stride == sd_unit_bytes(right->type) && left_rows <= most;
 }
 
 bool sd_plan_stream(const sd_dot_problem *p, sd_cpu_plan *plan) {
@@ -174,7 +176,8 @@ bool sd_plan_stream(const sd_dot_problem *p, sd_cpu_plan *plan) {
      * long runs of memory across rows. */
     const bool across = sd_rows_are_adjacent(plan->swapped ? &p->a : &p->b);
     const int64_t columns = sd_right_rows(p, plan),
-                  widest = across || p->k > DEPTH ? WIDEST_TILE : 64;
+                  narrow = sd_max(NARROW_TILE / sd_max(p->k, 1), 64),
+                  widest = across || p->k > DEPTH ? WIDEST_TILE : sd_min(narrow, WIDEST_TILE);
     plan->kernel = across ? "dot_stream_across" : "dot_stream";
     plan->task = stream_task;
     plan->tile_rows = sd_left_rows(p, plan);

@@ -34,6 +34,12 @@ static void run_lines(const sd_cpu_job *job) {
 
 /* ---- Bundles ---- */
 
+static void read_from_output(sd_bundle *b) {
+    for (int v = SD_IN; v <= SD_GRAD; v++)
+        b->data[v] = b->data[SD_OUT], b->step[v] = b->step[SD_OUT],
+        b->line_stride[v] = b->line_stride[SD_OUT];
+}
+
 /* The logits step leaves its values in the output, where the kernels then read them. */
 static void write_logits(sd_line first, sd_bundle *b) {
     const int64_t run = b->along ? b->length : 64; /* so that neighbours find their cache lines */
@@ -43,14 +49,31 @@ static void write_logits(sd_line first, sd_bundle *b) {
             for (int64_t i = start; i < part.end; i++)
                 sd_f64_put(&part, i, sd_f64_value(&part, i));
         }
-    for (int v = SD_IN; v <= SD_GRAD; v++)
-        b->data[v] = b->data[SD_OUT], b->step[v] = b->step[SD_OUT],
-        b->line_stride[v] = b->line_stride[SD_OUT];
+    read_from_output(b);
+}
+
+/* A strided input is gathered once in the same way, if the output's vectors are contiguous. */
+static void gather(sd_bundle *b) {
+    const int64_t *within = b->along ? b->step : b->line_stride,
+                  *between = b->along ? b->line_stride : b->step;
+    const int64_t count = b->along ? b->length : b->lines, runs = b->along ? b->lines : b->length;
+    const int64_t stride = within[SD_IN];
+    if (stride == sizeof(double) || within[SD_OUT] != sizeof(double))
+        return;
+    for (int64_t run = 0; run < runs; run++) {
+        double *to = (double *)(b->data[SD_OUT] + run * between[SD_OUT]);
+        const char *from = b->data[SD_IN] + run * between[SD_IN];
+        for (int64_t i = 0; i < count; i++)
+            to[i] = *(const double *)(from + i * stride);
+    }
+    read_from_output(b);
 }
 
 static void run_forward(const sd_cpu_kernels *kernels, sd_line l, sd_bundle *b) {
     if (sd_is_overlaid(l.p, l.o))
         write_logits(l, b);
+    else
+        gather(b);
     b->scale = sd_scaling_of(l.p, l.o, l.p->scale).late;
     kernels->bundle_sum(l.p->finish, b);
     const bool differ = sd_lines_differ(l.o);

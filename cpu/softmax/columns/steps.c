@@ -31,7 +31,8 @@ static void sum(sd_tile *t, sd_partials part) {
 }
 
 static bool gradient(sd_tile *t, sd_partials whole) {
-    for (int64_t line = 0; line < t->lines; line++)
+    const int64_t lines = t->lines;
+    for (int64_t line = 0; line < lines; line++)
         t->factor[line] = (float)whole.sum[line];
     spread(t, t->factor);
     t->kernels->panel_gradient(&t->math, t->panel, t->factor);
@@ -39,8 +40,11 @@ static bool gradient(sd_tile *t, sd_partials whole) {
     for (int64_t c = 0; c < y->width && t->o->zero_empty; c++)
         sd_clear_if_empty(t, whole.max[c % t->lines], SOFTDOT_F32, y->values + c,
                           t->panel[SD_OUT].values + c, y->rows, y->pitch);
-    for (int64_t line = 0; line < t->lines; line++)
-        t->factor[line] = t->factors[t->math.per_line ? line : 0].scale;
+    const float scale = t->factors[0].scale;
+    for (int64_t line = 0; line < lines; line++)
+        t->factor[line] = scale;
+    for (int64_t line = 1; line < lines && t->math.per_line; line++)
+        t->factor[line] = t->factors[line].scale;
     return true;
 }
 
