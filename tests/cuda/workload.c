@@ -4,10 +4,19 @@
 
 #define ROWS INT64_C(1536)
 #define DEPTH INT64_C(2048)
-#define SLOT_BYTES (ROWS * DEPTH * 4) /* each call writes one, or parts of one */
-#define OUTPUT_BYTES ((size_t)(WORKLOAD_CALLS * SLOT_BYTES))
+#define SLOT_BYTES (ROWS * DEPTH * 4) /* each large call writes one, or parts of one */
+#define OUTPUT_BYTES ((size_t)((LARGE_CALLS + 1) * SLOT_BYTES))
 
-static void *input; /* bf16 [ROWS, DEPTH] */
+/* The steps of a model share the last slot. */
+#define TOKENS 40
+#define CHOICES 2
+#define MOST_VIEWS 16
+#define VIEW_BYTES (INT64_C(128) << 10)
+#define MOST_OUTPUTS 3
+_Static_assert(VIEW_BYTES *MOST_OUTPUTS *MODEL_CALLS <= SLOT_BYTES, "their outputs must fit");
+
+static void *input;    /* bf16 [ROWS, DEPTH] */
+static void *integers; /* a `choices` */
 static uint64_t serial_checksum;
 
 static char *slot(const workload *w, int call) {
@@ -51,8 +60,50 @@ static softdot_status queue_gradients(const workload *w, int call, const softdot
     return softdot_scaled_dot_backward(w->ctx, NULL, &b, &dc, &da, NULL, &dbias, NULL, exec);
 }
 
+/* Each of these is in range, whether as a target, an offset, an expert or a seed. */
+typedef struct choices {
+    int64_t wide[TOKENS * CHOICES];
+    int32_t narrow[TOKENS];
+} choices;
+
+static _Thread_local struct {
+    char *output;
+    int count;
+    softdot_tensor views[MOST_VIEWS];
+    softdot_operand operands[MOST_VIEWS];
+} made;
+
+static const softdot_tensor *make_view(const char *name, bool is_output, softdot_dtype dtype,
+                                       int rank, const int64_t *extents) {
+    (void)name;
+    choices *own = integers;
+    void *data = is_output              ? made.output
+                 : dtype == SOFTDOT_I64 ? (void *)own->wide
+                 : dtype == SOFTDOT_I32 ? (void *)own->narrow
+                                        : input;
+    made.output += is_output ? VIEW_BYTES : 0;
+    made.views[made.count] = softdot_contiguous(data, dtype, rank, extents);
+    return &made.views[made.count++];
+}
+
+static const softdot_operand *make_floats(const char *name, int rank, const int64_t *extents) {
+    softdot_operand *o = &made.operands[made.count];
+    *o = (softdot_operand)SOFTDOT_OPERAND_INIT;
+    o->elements = *make_view(name, false, SOFTDOT_BF16, rank, extents);
+    return o;
+}
+
+static softdot_status queue_model_call(const workload *w, int which, const softdot_exec *exec) {
+    made.output = slot(w, LARGE_CALLS) + VIEW_BYTES * MOST_OUTPUTS * which;
+    made.count = 0;
+    return model_call(w->ctx, which,
+                      &(model_maker){TOKENS, 200, 64, CHOICES, make_view, make_floats}, exec);
+}
+
 softdot_status queue_call(const workload *w, int call) {
     const softdot_exec exec = {.size = sizeof exec, .stream = w->stream};
+    if (call >= LARGE_CALLS)
+        return queue_model_call(w, call - LARGE_CALLS, &exec);
     if (call < 6)
         return queue_softmax(w, call, &exec);
     if (call == 13)
@@ -94,7 +145,18 @@ void check_outputs(const workload *w) {
     CHECK(checksum_of_outputs(w) == serial_checksum, "the bits are not those of a serial run");
 }
 
+static void upload_choices(void) {
+    choices own;
+    for (int i = 0; i < COUNT(own.wide); i++)
+        own.wide[i] = i % 3;
+    for (int i = 0; i < COUNT(own.narrow); i++)
+        own.narrow[i] = 15 * (i + 1) % 200;
+    CHECK_OK(softdot_alloc(target, sizeof own, &integers));
+    CHECK_OK(softdot_copy(target, integers, &own, sizeof own, NULL));
+}
+
 static void run_serially(workload w) {
+    upload_choices();
     uint16_t *values = allocate(2 * ROWS * DEPTH);
     for (int64_t i = 0; i < ROWS * DEPTH; i++)
         values[i] = sd_to_bf16((float)random_normal());

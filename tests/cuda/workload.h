@@ -5,11 +5,12 @@
 
 #include <cuda_runtime_api.h>
 
+#include "tests/api/model_calls.h"
 #include "tests/harness/test.h"
 
 #define CHECK_CUDA(call) CHECK((call) == cudaSuccess, "%s", cudaGetErrorString(cudaGetLastError()))
 
-enum { WORKLOAD_CALLS = 14 };
+enum { LARGE_CALLS = 14, WORKLOAD_CALLS = LARGE_CALLS + MODEL_CALLS };
 
 typedef struct workload {
     const softdot_context *ctx;

@@ -80,7 +80,7 @@ static void fill_offsets(grouped *g, bool bad) {
 }
 
 static void any_groups(void) {
-    for (int round = 0; round < 120; round++) {
+    for (int round = 0; round < 120; round = next_round(round)) {
         const bool stored = round % 3 == 0;
         grouped g = {random_below(round % 16 == 1 ? 900 : 100), random_below(7),
                      random_below(round % 16 == 1 ? 20 : 150),

@@ -231,7 +231,7 @@ static void check_layer(layer l, bool stored, bool in_pieces) {
 }
 
 static void any_layer(void) {
-    for (int round = 0; round < 120; round++) {
+    for (int round = 0; round < 120; round = next_round(round)) {
         const bool stored = round % 4 == 0;
         check_layer((layer){random_below(round % 8 == 1 ? 100 : 20), random_below(4),
                             random_below(6),

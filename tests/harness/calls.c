@@ -5,6 +5,11 @@
 #include "api/context.h"
 #include "tests/harness/oracle.h"
 
+int next_round(int round) {
+    protect_pages = random_below(2);
+    return round + 1;
+}
+
 layout any_layout(void) {
     return random_below(2) ? DENSE : (layout)random_below(LAYOUTS);
 }

@@ -6,6 +6,9 @@
 
 #define ROUNDING 0x1p-24
 
+/* Counts a random case's rounds, and sets protect_pages for about half of them. */
+int next_round(int round);
+
 layout any_layout(void);
 softdot_dtype any_float(void); /* that is computed in f32 */
 softdot_dtype any_integer(void);

@@ -3,7 +3,7 @@
 #include <stdarg.h>
 #include <stdatomic.h>
 
-#include "tests/harness/test.h"
+#include "tests/harness/array.h"
 
 #define SKIPPED 77
 #define FAILURES_SHOWN 10
@@ -166,6 +166,7 @@ static int run_cases(const test_case *cases, const char *only, uint64_t seed) {
             continue;
         random_state = seed;
         failures = 0;
+        protect_pages = false;
         describe("%s", cases->name);
         cases->run();
         printf("%s %s\n", failures ? "FAIL" : "ok  ", cases->name);

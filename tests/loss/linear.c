@@ -141,7 +141,7 @@ static void check_linear(int64_t rows, int64_t classes, int64_t depth, bool stor
 
 /* Small buffers give several tiles and chunks, and a small workspace two sweeps. */
 static void any_options_in_any_blocks(void) {
-    for (int round = 0; round < 80; round++) {
+    for (int round = 0; round < 80; round = next_round(round)) {
         const bool stored = round % 4 == 0;
         shrink_chains(round % 5 ? 1 << 12 : 0, round % 2 ? 1 << 12 : 0);
         check_linear(random_below(round % 3 ? 200 : 5), random_below(round % 7 ? 330 : 3),

@@ -126,12 +126,12 @@ static void check_random(int64_t rows, int64_t classes) {
 }
 
 static void any_options_on_short_rows(void) {
-    for (int round = 0; round < 600; round++)
+    for (int round = 0; round < 600; round = next_round(round))
         check_random(random_below(round % 20 ? 40 : 600), random_below(round % 3 ? 40 : 300));
 }
 
 static void any_options_on_long_rows(void) {
-    for (int round = 0; round < 60; round++)
+    for (int round = 0; round < 60; round = next_round(round))
         check_random(1 + random_below(round % 2 ? 2 : 5),
                      300 + random_below(round % 2 ? 40000 : 6000));
     /* These are more than a cluster of GPU blocks can hold. */

@@ -11,7 +11,7 @@ static shape any_matrices(int64_t rows, int64_t k) {
 }
 
 static void products(void) {
-    for (int round = 0; round < 80; round++) {
+    for (int round = 0; round < 80; round = next_round(round)) {
         const int64_t k = random_below(round == 7 ? 20000 : 700),
                       n = 1 + random_below(round == 7 ? 20 : 300);
         operand weights = make_fp8(any_matrices(n, k), any_layout(), (softdot_dtype)0, INPUT);
@@ -24,7 +24,7 @@ static void products(void) {
 }
 
 static void dequantizing(void) {
-    for (int round = 0; round < 60; round++) {
+    for (int round = 0; round < 60; round = next_round(round)) {
         const shape s =
             round % 10 ? any_matrices(random_below(300), random_below(300)) : SHAPE(2500);
         operand q = make_fp8(s, any_layout(), (softdot_dtype)0, INPUT);
@@ -69,7 +69,7 @@ static void check_codes(const array *x, const operand *q) {
 
 static void quantizing(void) {
     static const double specials[] = {0, 0x1p-140, 65504, 0x1.FEp127, FLT_MAX, NAN, -INFINITY};
-    for (int round = 0; round < 60; round++) {
+    for (int round = 0; round < 60; round = next_round(round)) {
         const shape s =
             round % 10 ? any_matrices(random_below(200), random_below(300)) : SHAPE(700);
         array x = normal_array(any_float(), s, any_layout(),

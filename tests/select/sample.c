@@ -132,12 +132,12 @@ static void check_random(int64_t rows, int64_t classes) {
 }
 
 static void short_rows(void) {
-    for (int round = 0; round < 400; round++)
+    for (int round = 0; round < 400; round = next_round(round))
         check_random(random_below(30), random_below(round % 2 ? 12 : 300));
 }
 
 static void long_rows(void) {
-    for (int round = 0; round < 24; round++)
+    for (int round = 0; round < 24; round = next_round(round))
         check_random(1 + random_below(6), 300 + random_below(round % 3 ? 5000 : 60000));
 }
 

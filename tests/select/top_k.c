@@ -99,12 +99,12 @@ static void check_random(int64_t rows, int64_t classes) {
 }
 
 static void experts(void) {
-    for (int round = 0; round < 300; round++)
+    for (int round = 0; round < 300; round = next_round(round))
         check_random(random_below(30), 1 + random_below(round % 2 ? 20 : 400));
 }
 
 static void vocabularies(void) {
-    for (int round = 0; round < 16; round++)
+    for (int round = 0; round < 16; round = next_round(round))
         check_random(1 + random_below(5), 400 + random_below(30000));
 }
 
