@@ -1,7 +1,7 @@
 /* Forward kernels for the blocks of long, contiguous lines. */
 #include "cpu/softmax/exp_simd.h"
 
-#define PREFETCH_BYTES 2048 /* ahead of the search for a maximum */
+#define PREFETCH_BYTES 4096 /* ahead of the search for a maximum */
 
 SD_INLINE float max_from(softdot_dtype in, const char *x, int64_t i, int64_t count, vf so_far) {
     vf max[4] = {so_far, so_far, so_far, so_far};
@@ -54,9 +54,10 @@ SD_INLINE float hold_as(softdot_dtype in, softdot_dtype out, bool log, const sd_
     const int64_t count = block->count;
     const exp_constants c = exp_constants_of(math->factors);
     const vf shift = shift_of(&c, log, vf_set(block->max));
-    /* A shorter block cannot be scanned in step, so this one stands in for it. */
-    const bool in_step = next->count >= count, stream = math->stream;
+    /* The scan of a shorter block stays at its end. This block stands in for a tiny one. */
+    const bool in_step = next->count >= WAYS * VL, stream = math->stream;
     const char *scanned = in_step ? next->x : x;
+    const int64_t last_scan = in_step ? next->count - WAYS * VL : 0;
     vf max = vf_set(-INFINITY), terms[TERMS / WAYS];
     vsum sum = vsum_zero();
     int64_t i = 0;
@@ -73,7 +74,7 @@ SD_INLINE float hold_as(softdot_dtype in, softdot_dtype out, bool log, const sd_
                 /* Loads come first: one that follows a store at the same offset in another page
                  * waits for it. */
                 vf e[WAYS];
-                max = scan_ways(in, scanned, at, max);
+                max = scan_ways(in, scanned, sd_min(at, last_scan), max);
                 EACH (j, WAYS)
                     e[j] = load_at(in, x, at + j * VL);
                 write_vectors(out, log, WAYS, held, output.to, lines.begin + at, factor, offset,
@@ -88,7 +89,7 @@ SD_INLINE float hold_as(softdot_dtype in, softdot_dtype out, bool log, const sd_
     }
     for (; i + STEP <= count; i += STEP) {
         EACH (w, TERMS / WAYS)
-            max = scan_ways(in, scanned, i + w * WAYS * VL, max);
+            max = scan_ways(in, scanned, sd_min(i + w * WAYS * VL, last_scan), max);
         sum = vsum_add(sum, hold_step(in, log, &c, shift, x, held, i));
     }
     next->max =

@@ -3,6 +3,8 @@
 #include "cpu/softmax/partials.h"
 #include "cpu/softmax/tile.h"
 
+#define BLOCK_UNIT INT64_C(128) /* elements in a turn of the widest main loop */
+
 /* The rows from `begin` on that are neighbours in the last loop, up to `end`. */
 static int64_t neighbours(const sd_loops *lines, int64_t begin, int64_t end) {
     const int64_t extent = lines->extent[lines->rank - 1];
@@ -47,9 +49,10 @@ static bool is_plain(const sd_problem *problem) {
            p->length <= (sd_is_backward(p) ? SD_PANEL_FLOATS : SD_SHORT_ROW);
 }
 
-static sd_block input_block(const sd_softmax_problem *p, const char *x, int64_t b) {
-    return (sd_block){x + b * SD_ROW_BLOCK * p->step[SD_IN],
-                      sd_min(SD_ROW_BLOCK, p->length - b * SD_ROW_BLOCK), 0};
+static sd_block input_block(const sd_tile *t, const char *x, int64_t b) {
+    const int64_t first = b * t->plan->depth;
+    return (sd_block){x + first * t->p->step[SD_IN], sd_min(t->plan->depth, t->p->length - first),
+                      0};
 }
 
 /* Each row is written while the next one is computed, and each block finds the next one's maximum,
@@ -61,10 +64,10 @@ static void pipelined_task(const void *argument, int thread, int64_t begin, int6
     sd_tile t;
     sd_tile_open(&t, job, held);
     const sd_softmax_problem *p = t.p;
-    const int64_t blocks = t.plan->panels;
+    const int64_t blocks = t.plan->panels, depth = t.plan->depth;
     int64_t offset[SD_SOFTMAX_VIEWS];
     sd_loop_offsets(&p->lines, begin, SD_SOFTMAX_VIEWS, offset);
-    sd_block next = input_block(p, p->data[SD_IN] + offset[SD_IN], 0);
+    sd_block next = input_block(&t, p->data[SD_IN] + offset[SD_IN], 0);
     next.max = t.kernels->row_max(p->in_type, next.x, next.count);
     for (sd_line l = {p, t.o, begin}; l.index < end; l.index++) {
         const char *x = next.x;
@@ -73,15 +76,15 @@ static void pipelined_task(const void *argument, int thread, int64_t begin, int6
         sd_totals whole = {0, 0};
         for (int64_t b = 0; b < blocks; b++) {
             const sd_block block = next;
-            next = b + 1 < blocks      ? input_block(p, x, b + 1)
-                   : l.index + 1 < end ? input_block(p, p->data[SD_IN] + offset[SD_IN], 0)
+            next = b + 1 < blocks      ? input_block(&t, x, b + 1)
+                   : l.index + 1 < end ? input_block(&t, p->data[SD_IN] + offset[SD_IN], 0)
                                        : (sd_block){NULL, 0, 0};
-            const sd_totals part = {
-                block.max, t.kernels->row_hold(&t.math, &block, held + b * SD_ROW_BLOCK, &next,
-                                               l.index > begin ? &outputs[b] : NULL)};
+            const sd_totals part = {block.max,
+                                    t.kernels->row_hold(&t.math, &block, held + b * depth, &next,
+                                                        l.index > begin ? &outputs[b] : NULL)};
             whole = b == 0 ? part : sd_merge(t.factors->late, whole, part);
             max[b] = block.max;
-            outputs[b].to = y + b * SD_ROW_BLOCK * p->step[SD_OUT];
+            outputs[b].to = y + b * depth * p->step[SD_OUT];
         }
         sd_norm n =
             t.lines_differ ? sd_close_line(&l, whole, true, false) : (sd_norm){whole.sum, 1, 0};
@@ -92,8 +95,8 @@ static void pipelined_task(const void *argument, int thread, int64_t begin, int6
                                            sd_gap(t.factors->late, max[b], whole.max), n);
     }
     for (int64_t b = 0; b < blocks; b++)
-        t.kernels->row_write(&t.math, held + b * SD_ROW_BLOCK,
-                             input_block(p, p->data[SD_IN], b).count, &outputs[b]);
+        t.kernels->row_write(&t.math, held + b * depth, input_block(&t, p->data[SD_IN], b).count,
+                             &outputs[b]);
     t.kernels->fence();
 }
 
@@ -118,7 +121,10 @@ void sd_cpu_plan_rows(const sd_cpu *cpu, const sd_problem *problem, sd_cpu_plan 
     const bool is_short = p->length <= SD_SHORT_ROW;
     /* Only the pipeline has three blocks in the cache at a time. */
     const bool pipelines = suits_pipeline(p, sd_options_of(problem));
-    const int64_t depth = sd_min(p->length, pipelines ? SD_ROW_BLOCK : SD_PANEL_FLOATS);
+    /* Blocks of one size scan each other in step. */
+    const int64_t pieces = sd_ceil_div(p->length, pipelines ? SD_ROW_BLOCK : SD_PANEL_FLOATS);
+    const int64_t depth =
+        sd_min(p->length, sd_round_up(sd_ceil_div(p->length, pieces), BLOCK_UNIT));
     plan->softmax = (sd_tile_plan){&sd_row_steps,
                                    .along = true,
                                    .moments = plan->softmax.moments,
