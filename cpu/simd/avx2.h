@@ -231,6 +231,13 @@ SD_INLINE vf vf_decode_bytes(softdot_dtype dtype, const uint8_t *from) {
     return vf_mul(_mm256_cvtph_ps(_mm_xor_si128(moved, top)), vf_set(256));
 }
 
+/* Only the last step crosses the halves. */
+SD_INLINE vf vf_unzip(vf a, vf b, bool odd, bool last) {
+    if (last)
+        return odd ? _mm256_permute2f128_ps(a, b, 0x31) : _mm256_permute2f128_ps(a, b, 0x20);
+    return odd ? _mm256_shuffle_ps(a, b, 0xDD) : _mm256_shuffle_ps(a, b, 0x88);
+}
+
 SD_INLINE void vf_transpose(vf *v) {
     vf pairs[8], quads[8];
     for (int i = 0; i < 8; i += 2) {

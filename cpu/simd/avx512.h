@@ -219,6 +219,12 @@ SD_INLINE vf vf_decode_bytes(softdot_dtype dtype, const uint8_t *from) {
     return vf_mul(_mm512_cvtph_ps(_mm256_xor_si256(moved, top)), vf_set(256));
 }
 
+SD_INLINE vf vf_unzip(vf a, vf b, bool odd, bool last) {
+    (void)last;
+    const vi even = _mm512_setr_epi32(0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30);
+    return _mm512_permutex2var_ps(a, vi_add(even, vi_set(odd)), b);
+}
+
 /* Four perfect shuffles of the rows make a transposition. */
 SD_INLINE void vf_transpose(vf *v) {
     const vi low = _mm512_setr_epi32(0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23);

@@ -169,6 +169,11 @@ SD_INLINE vf vf_decode_bytes(softdot_dtype dtype, const uint8_t *from) {
     return vmulq_n_f32(widen(SOFTDOT_F16, veor_u16(moved, top)), 256);
 }
 
+SD_INLINE vf vf_unzip(vf a, vf b, bool odd, bool last) {
+    (void)last;
+    return odd ? vuzp2q_f32(a, b) : vuzp1q_f32(a, b);
+}
+
 /* Two perfect shuffles of the rows make a transposition. */
 SD_INLINE void vf_transpose(vf *v) {
     for (int round = 0; round < 2; round++) {

@@ -230,6 +230,13 @@ SD_INLINE vf vf_decode_e2m1(vi codes) {
                 values[codes[3] & 15]};
 }
 
+/* The even or the odd lanes of a, and then those of b. A level may order them otherwise, so long as
+ * reduce_each gets the same pairs, and its `last` step leaves them in order. */
+SD_INLINE vf vf_unzip(vf a, vf b, bool odd, bool last) {
+    (void)last;
+    return (vf){a[odd], a[2 + odd], b[odd], b[2 + odd]};
+}
+
 /* Transposes VL vectors in place. */
 SD_INLINE void vf_transpose(vf *v) {
     const vf old[VL] = {v[0], v[1], v[2], v[3]};

@@ -132,9 +132,10 @@ SD_INLINE vf reduce_each(reduction how, const vf *each) {
     vf v[VL];
     EACH (i, VL)
         v[i] = each[i];
-    vf_transpose(v);
     EACH (node, VL - 1) {
-        const vf a = v[2 * node % VL], b = v[(2 * node + 1) % VL];
+        const vf left = v[2 * node % VL], right = v[(2 * node + 1) % VL];
+        const vf a = vf_unzip(left, right, false, node == VL - 2);
+        const vf b = vf_unzip(left, right, true, node == VL - 2);
         v[node] = how == BY_SUM    ? vf_add(a, b)
                   : how == BY_MAX  ? vf_max(a, b)
                   : how == BY_BITS ? vi_float(vi_max(vf_bits(a), vf_bits(b)))
