@@ -121,12 +121,13 @@ SD_INLINE uint32_t sd_block_scale(softdot_dtype dtype, uint32_t amax, softdot_ro
     /* Of the subnormals only those from 2^-127 up can reach a nonzero byte. This gives them an
      * exponent field of 0 and a normalised fraction. */
     const int32_t bits = amax < 1U << 23 ? (int32_t)(2 * amax) - (1 << 23) : (int32_t)amax;
-    const int32_t carry = rounding == SOFTDOT_ROUNDING_RCEIL
-                              ? 0x7FFFFF - (int32_t)(sd_bits(f.largest) & 0x7FFFFF)
-                          : rounding == SOFTDOT_ROUNDING_EVEN ? 1 << (22 - f.mantissa)
-                                                              : 0;
-    const int32_t byte = (int32_t)(((int64_t)bits + carry) >> 23) - f.emax;
-    return amax >= SD_F32_INF ? SD_SCALE_NAN : byte < 0 ? 0 : byte > 254 ? 254 : (uint32_t)byte;
+    const uint32_t carry =
+        (rounding == SOFTDOT_ROUNDING_RCEIL) * (0x7FFFFF - (sd_bits(f.largest) & 0x7FFFFF)) +
+        (rounding == SOFTDOT_ROUNDING_EVEN) * (1U << (22 - f.mantissa));
+    /* Only a NaN's sum wraps around. In 32 bits and without branches, this is vectorised. */
+    const int32_t byte = ((int32_t)((uint32_t)bits + carry) >> 23) - f.emax;
+    const uint32_t clamped = byte < 0 ? 0 : byte > 254 ? 254 : (uint32_t)byte;
+    return clamped | (amax >= SD_F32_INF) * SD_SCALE_NAN;
 }
 
 /* The exponent of the first power of two that a type of floats cannot hold. */

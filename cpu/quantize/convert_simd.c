@@ -51,15 +51,19 @@ SD_INLINE void pack_codes(int bits, const uint8_t *restrict codes, uint8_t *rest
             packed[i] = (uint8_t)(codes[2 * i] | codes[2 * i + 1] << 4);
         return;
     }
-    /* Each step closes the gap between neighbours, in a little-endian word. */
+    /* Each step closes the gap between neighbours, in a little-endian word. The stores overlap, so
+     * they have a loop of their own, and this one is vectorised. */
+    uint64_t words[BATCH / 8];
     for (int64_t i = 0; i < count / 8; i++) {
         uint64_t word;
         memcpy(&word, codes + 8 * i, sizeof word);
         word = (word & 0x003F003F003F003F) | (word >> 2 & 0x0FC00FC00FC00FC0);
         word = (word & 0x00000FFF00000FFF) | (word >> 4 & 0x00FFF00000FFF000);
-        word = (word & 0xFFFFFF) | (word >> 32 << 24);
-        memcpy(packed + 6 * i, &word, sizeof word);
+        words[i] = (word & 0xFFFFFF) | (word >> 32 << 24);
     }
+    for (int64_t i = 0; i < count / 8; i += 4)
+        EACH (j, 4)
+            memcpy(packed + 6 * (i + j), &words[i + j], sizeof *words);
 }
 
 static void pack_gguf(const uint8_t *restrict codes, const uint32_t *scales,
@@ -128,11 +132,11 @@ SD_INLINE uint32_t choose_scales(softdot_dtype dtype, const batch *in, uint32_t 
         return choose_nvfp4_scales(in, count, amax, scales, inverse);
     const softdot_rounding rounding = in->rounding;
     uint32_t largest = 0;
-#pragma omp simd reduction(max : largest)
-    for (int64_t b = 0; b < count; b++) {
+    for (int64_t b = 0; b < sd_round_up(count, VL); b++) {
         const uint32_t byte = sd_block_scale(dtype, sd_bits(amax[b]), rounding);
         /* The inverse of byte 254 is subnormal, and a NaN block's codes are replaced. */
-        const uint32_t power = byte < 254 ? (254 - byte) << 23 : 1U << 22;
+        const uint32_t power = (254 - (byte < 254 ? byte : 254)) << 23 | (uint32_t)(byte >= 254)
+                                                                             << 22;
         scales[b] = byte;
         inverse[b] = sd_float(power);
         largest = byte > largest ? byte : largest;

@@ -9,7 +9,7 @@
 #define PIECE INT64_C(2048) /* elements of one row */
 #define TURNED_ROWS INT64_C(32)
 #define TURNED_DEPTH INT64_C(256)
-#define GRAIN 32768
+#define GRAIN 16384
 
 /* The problem as the tasks see it. */
 typedef struct conversion {

@@ -75,8 +75,10 @@ T = TypeVar("T")
 
 def spelled(name: object) -> str:
     """A name in any letter case, and with any separators."""
-    plain = name.strip().lower() if isinstance(name, str) else ""
-    return plain.replace("_", "").replace("-", "").replace(" ", "")
+    plain = name.lower() if isinstance(name, str) else ""
+    if plain.isalnum():
+        return plain
+    return plain.strip().replace("_", "").replace("-", "").replace(" ", "")
 
 
 def choose(argument: str, value: object, choices: Mapping[str, T]) -> T:
@@ -87,7 +89,8 @@ def choose(argument: str, value: object, choices: Mapping[str, T]) -> T:
 
 
 def format_name(given: object) -> str:
-    name = FORMAT_NAMES.get(spelled(given), spelled(given))
+    plain = spelled(given)
+    name = FORMAT_NAMES.get(plain, plain)
     if name not in FORMATS:
         raise ValueError(
             f"format is {given!r}, but must be one of mxfp4, mxfp8, {', '.join(FORMATS)}"
