@@ -159,6 +159,9 @@ const sd_microkernel *sd_choose_microkernel(const sd_cpu *cpu, const sd_dot_prob
 static bool swaps(const sd_cpu *cpu, const sd_dot_problem *p, const sd_microkernel *micro) {
     if (!micro->swapped_name)
         return !takes(micro, &p->a, &p->b);
+    /* So few columns would leave most lanes empty. */
+    if (p->n <= cpu->kernels.lanes / 4 && p->m >= 2 * cpu->kernels.lanes)
+        return true;
     return p->m <= sd_min(FEW_ROWS, p->k / 2) && p->n > 4 * FEW_ROWS &&
            !sd_rows_are_adjacent(&p->b) &&
            sd_round_up(p->m, cpu->kernels.lanes) < sd_round_up(p->m, micro->rows) + 6;
