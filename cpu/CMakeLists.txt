@@ -4,8 +4,8 @@ softdot_add_objects(softdot_cpu
     scaled_dot/groups.c scaled_dot/mend.c scaled_dot/packed.c scaled_dot/stream.c scaled_dot/tables.c
     scaled_dot/tile.c
     select/plan.c
-    softmax/f64.c softmax/finish.c softmax/loss.c softmax/moments.c softmax/plan.c
-    softmax/split.c softmax/tile.c
+    softmax/f64.c softmax/finish.c softmax/loss.c softmax/moments.c softmax/plain.c
+    softmax/plan.c softmax/split.c softmax/tile.c
     softmax/columns/plan.c softmax/columns/steps.c softmax/rows/plan.c softmax/rows/steps.c)
 if(softdot_has_OPENMP)
     target_link_libraries(softdot_cpu PRIVATE OpenMP::OpenMP_C)

@@ -97,6 +97,10 @@ static inline sd_kept sd_kept_of(const sd_panel *panel, const sd_kept *kept, int
     return kept ? kept[row] : (sd_kept){0, (int32_t)panel->width};
 }
 
+/* Takes whole lines that start at `at` in each view. `stride` leads from one row to the next. */
+typedef void sd_plain_kernel(const sd_softmax_math *math, char *const *at, const int64_t *stride,
+                             int64_t lines, int64_t length);
+
 #define SD_BUNDLE_LINES 512 /* the most */
 
 /* Neighbouring f64 lines, and a number or two for each. Those past the last line are finite. */
@@ -205,11 +209,9 @@ typedef struct sd_cpu_kernels {
                        const float *offset);
 
     /* All three steps, for short rows without options. */
-    void (*plain_rows)(const sd_softmax_math *math, char *const *at, const int64_t *stride,
-                       int64_t rows, int64_t length);
-    /* The same going backward, for rows of up to a panel. */
-    void (*plain_gradients)(const sd_softmax_math *math, char *const *at, const int64_t *stride,
-                            int64_t rows, int64_t length);
+    sd_plain_kernel *plain_rows;
+    /* The same going backward, for rows of up to a panel, and for short columns. */
+    sd_plain_kernel *plain_row_gradients, *plain_column_gradients;
 
     float (*row_max)(softdot_dtype dtype, const char *x, int64_t count);
     /* Turns a block into held values, and returns the sum of its exps. Meanwhile it finds the

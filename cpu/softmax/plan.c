@@ -37,8 +37,14 @@ void sd_cpu_plan_softmax(const sd_cpu *cpu, const sd_problem *problem, sd_cpu_pl
                                       sd_softmax_bytes(p, SD_IN) * (1 + sd_is_backward(p)));
     plan->stream = !in_place && bytes > cpu->topology->cache_bytes;
 
+    /* Without tiles, a gradient is still faster with a wide vector half empty. */
+    const int64_t lanes_to_fill = sd_min(cpu->kernels.lanes, sd_is_backward(p) ? 8 : INT64_MAX);
     if (f64)
         sd_cpu_plan_f64(problem, plan);
+    else if (sd_has_plain_rows(problem) && fills_vectors(p, lanes_to_fill))
+        sd_cpu_plan_plain(p, true, plan);
+    else if (sd_has_plain_columns(problem))
+        sd_cpu_plan_plain(p, false, plan);
     else if (lies_along_rows(p, o) && fills_vectors(p, cpu->kernels.lanes))
         sd_cpu_plan_rows(cpu, problem, plan);
     else

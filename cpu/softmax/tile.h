@@ -27,6 +27,12 @@ static inline int64_t sd_tile_count(const sd_softmax_problem *p, const sd_tile_p
     return p->lines.count / extent * sd_ceil_div(extent, plan->lines);
 }
 
+/* The lines from `begin` on that are neighbours in the last loop, up to `end`. */
+static inline int64_t sd_neighbours(const sd_loops *lines, int64_t begin, int64_t end) {
+    const int64_t extent = lines->extent[lines->rank - 1];
+    return sd_min(end - begin, extent - (begin < extent ? begin : begin % extent));
+}
+
 /* ---- Scratch ---- */
 
 /* Kernels may touch whole squares of vectors, and a vector past the last row. */
@@ -158,7 +164,12 @@ void sd_tile_close(sd_tile *t, sd_partials whole, bool leads);
 /* Writes the located panel, whose values are held against `max`. */
 void sd_tile_finish(sd_tile *t, const float *max, sd_partials whole);
 
+/* plain.c. Whether a call can do without tiles. */
+bool sd_has_plain_rows(const sd_problem *problem);
+bool sd_has_plain_columns(const sd_problem *problem);
+
 /* Each of these completes a plan that has its threads. */
+void sd_cpu_plan_plain(const sd_softmax_problem *p, bool along, sd_cpu_plan *plan);
 void sd_cpu_plan_f64(const sd_problem *problem, sd_cpu_plan *plan);
 void sd_cpu_plan_rows(const sd_cpu *cpu, const sd_problem *problem, sd_cpu_plan *plan);
 void sd_cpu_plan_columns(const sd_cpu *cpu, const sd_problem *problem, sd_cpu_plan *plan);

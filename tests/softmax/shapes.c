@@ -132,6 +132,19 @@ static void many_short_lines(void) {
         }
 }
 
+/* Every width, so that groups of vectors end in whole ones and in a part of one. */
+static void gradients_of_short_columns(void) {
+    const int64_t lengths[] = {1, 2, 4, 7, 9, 30, 128, 129};
+    for (int width = 2; width <= 150; width++) {
+        softmax_case c = {SHAPE(3, lengths[random_below(COUNT(lengths))], width), 1,
+                          .backward = true, .log = random_below(2), .scale = 0.75};
+        set_type_pair(&c, (int)random_below(F32_TYPE_PAIRS));
+        if (c.in == c.out && width % 3)
+            c.in_place = width % 3 == 1 ? OVER_FIRST : OVER_SECOND;
+        check_softmax(c);
+    }
+}
+
 static void random_problems(void) {
     for (int trial = 0; trial < 600; trial++)
         check_softmax(random_softmax(exp2(2 + trial / 42.0)));
@@ -155,6 +168,7 @@ const test_case softmax_shape_cases[] = {
     CASE(more_lines_than_a_grid_axis_holds),
     CASE(lines_that_span_warps),
     CASE(many_short_lines),
+    CASE(gradients_of_short_columns),
     CASE(random_problems),
     CASE(larger_than_the_cache),
     END_OF_CASES,

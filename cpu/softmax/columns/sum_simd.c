@@ -1,4 +1,4 @@
-/* Kernels for loaded panels, in which each lane of a vector belongs to a different line. */
+/* Kernels in which each lane of a vector belongs to a different line. */
 #include "cpu/softmax/exp_simd.h"
 #include "cpu/softmax/fetch_simd.h"
 
@@ -89,7 +89,62 @@ static void panel_gradient(const sd_softmax_math *math, const sd_panel *panels, 
         }
 }
 
+/* Sums and then finishes `count` vectors of columns from `c` on, or their lanes before `end`. */
+SD_INLINE void plain_vectors(softdot_dtype in, softdot_dtype out, bool log, int count,
+                             char *const *at, const int64_t *stride, int64_t c, int64_t end,
+                             int64_t length, vf scale) {
+    const int64_t bytes = sd_unit_bytes(in);
+    vsum sums[WAYS];
+    EACH (j, count)
+        sums[j] = vsum_zero();
+    for (int64_t r = 0; r < length;) {
+        vf terms[WAYS];
+        EACH (j, count)
+            terms[j] = vf_set(0);
+        for (const int64_t last = sd_min(r + 4, length); r < last; r++) {
+            const char *y = at[SD_IN] + r * stride[SD_IN], *dy = at[SD_GRAD] + r * stride[SD_GRAD];
+            EACH (j, count)
+                terms[j] =
+                    vf_add(terms[j], gradient_term(log, load_until(in, y, c + j * VL, end, 0),
+                                                   load_until(in, dy, c + j * VL, end, 0)));
+        }
+        EACH (j, count)
+            sums[j] = vsum_add(sums[j], terms[j]);
+    }
+    for (int64_t r = 0; r < length; r++) {
+        const char *y = at[SD_IN] + r * stride[SD_IN], *dy = at[SD_GRAD] + r * stride[SD_GRAD];
+        if (count > 1) {
+            prefetch_bytes(y + end * bytes, count * VL * bytes);
+            prefetch_bytes(dy + end * bytes, count * VL * bytes);
+        }
+        EACH (j, count) {
+            const vf dx = gradient_of(log, load_until(in, y, c + j * VL, end, 0),
+                                      load_until(in, dy, c + j * VL, end, 0), sums[j].total);
+            store_until(out, at[SD_OUT] + r * stride[SD_OUT], c + j * VL, end, vf_mul(dx, scale),
+                        false);
+        }
+    }
+}
+
+SD_INLINE void plain_as(softdot_dtype in, softdot_dtype out, bool log, const sd_softmax_math *math,
+                        char *const *first, const int64_t *steps, int64_t lines, int64_t length) {
+    char *const at[] = {first[SD_OUT], first[SD_IN], first[SD_GRAD]};
+    const int64_t stride[] = {steps[SD_OUT], steps[SD_IN], steps[SD_GRAD]};
+    const vf scale = vf_set(math->factors->scale);
+    int64_t c = 0;
+    for (; c + WAYS * VL <= lines; c += WAYS * VL)
+        plain_vectors(in, out, log, WAYS, at, stride, c, c + WAYS * VL, length, scale);
+    for (; c < lines; c += VL)
+        plain_vectors(in, out, log, 1, at, stride, c, lines, length, scale);
+}
+
+static void plain_column_gradients(const sd_softmax_math *math, char *const *at,
+                                   const int64_t *stride, int64_t lines, int64_t length) {
+    WITH_MODE(math, plain_as, math, at, stride, lines, length);
+}
+
 void SD_AT_LEVEL(sd_install_columns)(sd_cpu_kernels *kernels) {
+    kernels->plain_column_gradients = plain_column_gradients;
     kernels->panel_sum = panel_sum;
     kernels->panel_gradient = panel_gradient;
 }

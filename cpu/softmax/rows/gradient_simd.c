@@ -72,13 +72,13 @@ SD_INLINE void plain_as(softdot_dtype in, softdot_dtype out, bool log, const sd_
     }
 }
 
-static void plain_gradients(const sd_softmax_math *math, char *const *at, const int64_t *stride,
-                            int64_t rows, int64_t length) {
+static void plain_row_gradients(const sd_softmax_math *math, char *const *at, const int64_t *stride,
+                                int64_t rows, int64_t length) {
     WITH_MODE(math, plain_as, math, at, stride, rows, length);
 }
 
 void SD_AT_LEVEL(sd_install_gradient)(sd_cpu_kernels *kernels) {
-    kernels->plain_gradients = plain_gradients;
+    kernels->plain_row_gradients = plain_row_gradients;
     kernels->row_sum = row_sum;
     kernels->row_gradient = row_gradient;
 }

@@ -5,48 +5,16 @@
 
 #define BLOCK_UNIT INT64_C(128) /* elements in a turn of the widest main loop */
 
-/* The rows from `begin` on that are neighbours in the last loop, up to `end`. */
-static int64_t neighbours(const sd_loops *lines, int64_t begin, int64_t end) {
-    const int64_t extent = lines->extent[lines->rank - 1];
-    return sd_min(end - begin, extent - (begin < extent ? begin : begin % extent));
-}
-
 /* Tiles of short rows are cheap to find, and fit the stack. */
 static void short_task(const void *argument, int thread, int64_t begin, int64_t end) {
     (void)thread;
     _Alignas(SD_CACHE_LINE) float values[SD_PANEL_FLOATS + SD_WIDEST_VECTOR];
     sd_tile t;
     for (sd_tile_open(&t, argument, values); begin < end; begin += t.lines) {
-        sd_tile_move(&t, begin, neighbours(&t.p->lines, begin, sd_min(end, begin + t.plan->lines)));
+        sd_tile_move(&t, begin,
+                     sd_neighbours(&t.p->lines, begin, sd_min(end, begin + t.plan->lines)));
         sd_tile_run_panel(&t);
     }
-}
-
-/* The smallest calls would feel even that, and so would a gradient, which has little arithmetic. */
-static void plain_task(const void *argument, int thread, int64_t begin, int64_t end) {
-    (void)thread;
-    const sd_cpu_job *job = argument;
-    const sd_softmax_problem *p = &job->problem->softmax;
-    const sd_softmax_factors factors = sd_factors_of(p, &(sd_softmax_options){.cap = 0}, p->scale);
-    const sd_softmax_math math = {p->in_type,        p->out_type, sd_is_backward(p), sd_is_log(p),
-                                  job->plan->stream, 1,           &factors,          false};
-    for (int64_t offset[SD_SOFTMAX_VIEWS], rows; begin < end; begin += rows) {
-        rows = neighbours(&p->lines, begin, end);
-        sd_loop_offsets(&p->lines, begin, SD_SOFTMAX_VIEWS, offset);
-        char *at[SD_SOFTMAX_VIEWS];
-        for (int v = 0; v < SD_SOFTMAX_VIEWS; v++)
-            at[v] = p->data[v] + offset[v];
-        (math.backward ? job->kernels->plain_gradients : job->kernels->plain_rows)(
-            &math, at, p->lines.stride[p->lines.rank - 1], rows, p->length);
-    }
-    if (math.backward && math.stream)
-        job->kernels->fence();
-}
-
-static bool is_plain(const sd_problem *problem) {
-    const sd_softmax_problem *p = &problem->softmax;
-    return !problem->options && sd_softmax_adjacent(p, p->step) &&
-           p->length <= (sd_is_backward(p) ? SD_PANEL_FLOATS : SD_SHORT_ROW);
 }
 
 static sd_block input_block(const sd_tile *t, const char *x, int64_t b) {
@@ -103,10 +71,7 @@ static void pipelined_task(const void *argument, int thread, int64_t begin, int6
 static void run_whole_rows(const sd_cpu_job *job) {
     const sd_softmax_problem *p = &job->problem->softmax;
     sd_parallel(job->plan->threads, p->lines.count,
-                is_plain(job->problem)     ? plain_task
-                : p->length > SD_SHORT_ROW ? pipelined_task
-                                           : short_task,
-                job);
+                p->length > SD_SHORT_ROW ? pipelined_task : short_task, job);
 }
 
 /* It needs a next row, and contiguous elements that are their own logits. */
@@ -137,8 +102,7 @@ void sd_cpu_plan_rows(const sd_cpu *cpu, const sd_problem *problem, sd_cpu_plan 
                                    .fold = 1,
                                    .apart = 1};
     const int64_t blocks = plan->softmax.panels;
-    const bool on_stack = is_short || is_plain(problem);
-    if (!on_stack && (!pipelines || blocks > SD_SEGMENTS ||
+    if (!is_short && (!pipelines || blocks > SD_SEGMENTS ||
                       (blocks >= 4 && sd_shares_unevenly(p->lines.count, plan->threads)))) {
         sd_share_tiles(cpu, problem, plan);
         return;
@@ -146,5 +110,5 @@ void sd_cpu_plan_rows(const sd_cpu *cpu, const sd_problem *problem, sd_cpu_plan 
     plan->kernel = is_short ? "softmax_short_rows" : "softmax_rows";
     plan->run = run_whole_rows;
     plan->threads = (int)sd_min(plan->threads, p->lines.count);
-    plan->thread_bytes = on_stack ? 0 : (p->length + 2 * SD_WIDEST_VECTOR) * (int64_t)sizeof(float);
+    plan->thread_bytes = is_short ? 0 : (p->length + 2 * SD_WIDEST_VECTOR) * (int64_t)sizeof(float);
 }
