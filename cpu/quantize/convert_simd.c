@@ -133,6 +133,7 @@ SD_INLINE uint32_t choose_scales(softdot_dtype dtype, const batch *in, uint32_t 
     const softdot_rounding rounding = in->rounding;
     uint32_t largest = 0;
     for (int64_t b = 0; b < sd_round_up(count, VL); b++) {
+        // NOLINTNEXTLINE(clang-analyzer-core.CallAndMessage): find_amax fills whole vectors
         const uint32_t byte = sd_block_scale(dtype, sd_bits(amax[b]), rounding);
         /* The inverse of byte 254 is subnormal, and a NaN block's codes are replaced. */
         const uint32_t power = (254 - (byte < 254 ? byte : 254)) << 23 | (uint32_t)(byte >= 254)
@@ -201,6 +202,7 @@ static void place_row(const batch *in, const sd_matrix *m, int64_t row, const ui
     const int64_t step = m->scale_stride, count = sd_scale_count(m->type, in->count);
     uint8_t *bytes = m->scales + row * m->scale_row_stride + sd_scale_count(m->type, in->k) * step;
     for (int64_t b = 0; b < count; b++)
+        // NOLINTNEXTLINE(clang-analyzer-core.uninitialized.Assign): each block has its scale
         bytes[b * step] = (uint8_t)scales[b];
 }
 

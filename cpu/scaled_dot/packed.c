@@ -160,7 +160,7 @@ static bool swaps(const sd_cpu *cpu, const sd_dot_problem *p, const sd_microkern
     if (!micro->swapped_name)
         return !takes(micro, &p->a, &p->b);
     /* So few columns would leave most lanes empty. */
-    if (p->n <= cpu->kernels.lanes / 4 && p->m >= 2 * cpu->kernels.lanes)
+    if (p->n <= cpu->kernels.lanes / 4 && p->m / 2 >= cpu->kernels.lanes)
         return true;
     return p->m <= sd_min(FEW_ROWS, p->k / 2) && p->n > 4 * FEW_ROWS &&
            !sd_rows_are_adjacent(&p->b) &&
