@@ -167,6 +167,33 @@ static bool read_setting(const cublasLtMatmulAlgo_t *algorithm,
     return !lt.MatmulAlgoConfigGetAttribute(algorithm, attribute, value, sizeof *value, &written);
 }
 
+/* The blocks of a cluster shape, or for an unusual one the most that it can have. */
+static int cluster_blocks(uint16_t shape) {
+    switch (shape) {
+    case CUBLASLT_CLUSTER_SHAPE_AUTO:
+    case CUBLASLT_CLUSTER_SHAPE_1x1x1: return 1;
+    case CUBLASLT_CLUSTER_SHAPE_1x2x1:
+    case CUBLASLT_CLUSTER_SHAPE_2x1x1: return 2;
+    case CUBLASLT_CLUSTER_SHAPE_1x4x1:
+    case CUBLASLT_CLUSTER_SHAPE_2x2x1:
+    case CUBLASLT_CLUSTER_SHAPE_4x1x1: return 4;
+    case CUBLASLT_CLUSTER_SHAPE_1x8x1:
+    case CUBLASLT_CLUSTER_SHAPE_2x4x1:
+    case CUBLASLT_CLUSTER_SHAPE_4x2x1:
+    case CUBLASLT_CLUSTER_SHAPE_8x1x1: return 8;
+    default: return SD_LARGEST_CLUSTER;
+    }
+}
+
+/* In a green context, cuBLASLt offers clusters that only the whole GPU can run. */
+static bool fits_context(const call *c, const sd_gpu *gpu) {
+    uint16_t shape = CUBLASLT_CLUSTER_SHAPE_AUTO;
+    size_t written;
+    return !lt.MatmulAlgoConfigGetAttribute(&c->algorithm, CUBLASLT_ALGO_CONFIG_CLUSTER_SHAPE_ID,
+                                            &shape, sizeof shape, &written) &&
+           (gpu->arch < 90 || cluster_blocks(shape) <= gpu->max_cluster);
+}
+
 /* Keeps c->algorithm clear of faults.h, if need be with fewer splits of K. */
 static bool make_safe(call *c, const sd_gpu *gpu, const sd_blas_product *product) {
     int32_t id = 0, offered = 0;
@@ -196,7 +223,7 @@ static bool choose_among(call *c, const sd_gpu *gpu, const sd_blas_product *prod
         return false;
     for (int i = 0; i < count; i++) {
         c->algorithm = offers[i].algo;
-        if (make_safe(c, gpu, product))
+        if (fits_context(c, gpu) && make_safe(c, gpu, product))
             return true;
     }
     return false;
