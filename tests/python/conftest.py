@@ -12,6 +12,8 @@ SEED = int(os.environ.get("SOFTDOT_TEST_SEED", "1"))
 
 # JAX shares the GPU with the other frameworks here.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+# On a GPU, transformers would download kernels for its other layers.
+os.environ.setdefault("USE_HUB_KERNELS", "NO")
 # The tests of sharding make meshes of these.
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
 

@@ -15,7 +15,7 @@ def masked(function):
 
 
 def backward(dy, y, dim, input_dtype):
-    return softdot.softmax_backward(y, dy, dim).to(input_dtype)
+    return softdot.softmax_backward(y.to(dy.dtype), dy, dim).to(input_dtype)
 
 
 def their_logsumexp(x, dim, keepdim=False):
@@ -75,7 +75,8 @@ def test_samples(device, rng, info, dtype):
         args, keywords = (sample.input, *sample.args), sample.kwargs
         wide = [in_float64(value) for value in args]
         y, exact = OURS[info.name](*args, **keywords), info.op(*wide, **keywords)
-        assert y.dtype == keywords.get("dtype", dtype)
+        asked = [value for value in (*args, *keywords.values()) if isinstance(value, torch.dtype)]
+        assert y.dtype == (asked or [dtype])[0]
         close(y, exact)
         exact = their_logsumexp(*wide, **keywords) if info.name == "logsumexp" else exact
         if exact.isnan().any():  # PyTorch's gradient is then NaN at masked positions too

@@ -22,6 +22,9 @@ class CuPy(NumPy):
             capsule = (x.view(cupy.uint16) if x.itemsize == 2 else x).__dlpack__(stream=-1)
         return capsule, self.code(x.dtype)
 
+    def aligned(self, x: Array) -> Array:
+        return x
+
     def scratch(self, device: int, size: int) -> Exported:
         with cupy.cuda.Device(device):
             return self.export(cupy.empty(size, self.uint8))
@@ -45,6 +48,10 @@ class CuPy(NumPy):
         values = super().constant(beside, value, dtype)
         with beside.device if isinstance(beside, cupy.ndarray) else cupy.cuda.Device():
             return cupy.asarray(values) if values.ndim else cupy.full((), values.item(), dtype)
+
+    def arange(self, beside: Array, count: int) -> Array:
+        with beside.device:
+            return cupy.arange(count)
 
     def move(self, x: Array, device: Any, non_blocking: bool) -> Array:
         if isinstance(device, str):
