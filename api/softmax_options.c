@@ -256,6 +256,6 @@ void sd_reduce_softmax(sd_softmax_call *c, sd_softmax_options *o, const sd_view 
     for (int role = 0; role < count; role++)
         *(role < SD_OPTION_VIEWS ? &o->view[role] : &reduced[role - SD_OPTION_VIEWS]) =
             optional[role];
-    for (int d = 1; o && d < p->lines.rank; d++)
-        o->reciprocal[d] = 1 / (double)p->lines.extent[d];
+    if (o)
+        sd_set_reciprocals(o, &p->lines);
 }

@@ -16,7 +16,7 @@ softdot_add_objects(softdot_cuda
     select/sample.cu select/top_k.cu
     softmax/any_strides.cu softmax/f64.cu softmax/launch.c softmax/loss.cu softmax/merge.cu
     softmax/rows/flat.cu softmax/rows/options.cu softmax/rows/ragged.cu softmax/rows/reproducible.cu
-    softmax/rows/rows.cu
+    softmax/rows/rows.cu softmax/rows/sweep.cu
     softmax/columns/columns1.cu softmax/columns/columns4.cu softmax/columns/staged.cu
     softmax/columns/strips.cu)
 # These must give the CPU's bits.

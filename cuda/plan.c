@@ -34,6 +34,8 @@ const sd_cuda_variant sd_cuda_variants[] = {
     IN_SIZES(ragged, RAGGED, _cluster, CLUSTER, 8),
     SOFTMAX(ragged, RAGGED, _split, SPLIT, 32),
     IN_SCOPES(ragged, RAGGED, "_options"),
+    {"softmax_sweep_block", SD_CUDA_SOFTMAX_SWEEP, SD_SCOPE_BLOCK, .options = true},
+    {"softmax_sweep_cluster", SD_CUDA_SOFTMAX_SWEEP, SD_SCOPE_CLUSTER, .options = true},
     SHORT_LINES(flat, FLAT),
     {"softmax_flat_options", SD_CUDA_SOFTMAX_FLAT, .options = true},
     IN_SIZES(columns4, COLUMNS4, _block, BLOCK, 8),

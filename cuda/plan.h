@@ -4,6 +4,7 @@
 #define SOFTDOT_CUDA_PLAN_H
 
 #include "backends/problem.h"
+#include "backends/softmax/finish.h"
 
 #ifdef __cplusplus
 extern "C" {
@@ -32,6 +33,7 @@ typedef struct sd_gpu {
 typedef enum sd_cuda_kernel {
     SD_CUDA_SOFTMAX_ROWS,     /* contiguous lines that are aligned, in registers */
     SD_CUDA_SOFTMAX_RAGGED,   /* the same for any contiguous lines */
+    SD_CUDA_SOFTMAX_SWEEP,    /* long ones of which no element is written */
     SD_CUDA_SOFTMAX_FLAT,     /* short lines of a dense tensor, through shared memory */
     SD_CUDA_SOFTMAX_COLUMNS4, /* neighbouring lines in registers, four to a thread */
     SD_CUDA_SOFTMAX_COLUMNS1, /* the same with one to a thread */
@@ -114,6 +116,7 @@ typedef struct sd_cuda_plan {
      */
     sd_cuda_scope scope;
     bool options;  /* the kernel takes them, and holds its elements as floats */
+    int records;   /* of lines with options, in a block */
     int registers; /* that a thread fills from each input */
     int lines, lanes;
     int inner; /* flat and any-strides kernels: lines that interleave */
@@ -148,6 +151,20 @@ SD_INLINE int sd_exchange_pitch(const sd_cuda_plan *plan) {
     return (plan->owned ? plan->owned : sd_pane_lines(plan)) | 1;
 }
 
+/* What the threads of a line with options share; softmax/records.cuh fills it. Its size is an odd
+ * number of eight bytes, so that neighbours lie in different banks. */
+typedef struct sd_line_record {
+    sd_softmax_factors f;
+    sd_line_inputs inputs;
+    sd_totals totals;
+    int64_t index;
+    /* Of the block's segment: */
+    char *out;
+    const char *start[SD_QUERY]; /* in the views that have a value for each element */
+    int kept[2];                 /* from and before */
+    bool live, padding[8];       /* a slot that is not live repeats another's line */
+} sd_line_record;
+
 /* Where each view's part of a tile lies in shared memory. */
 typedef struct sd_staging {
     int offset[SD_SOFTMAX_VIEWS];
@@ -165,6 +182,9 @@ sd_staging sd_staging_of(const sd_softmax_problem *p, const sd_cuda_plan *plan);
 #define SD_BINS_PER_THREAD 4 /* of the sampler's histogram */
 
 #define SD_SPLIT_REGISTERS 16
+#define SD_SWEEP_THREADS 256
+#define SD_SWEEP_PACKS 4 /* of 16 bytes, that a thread takes at a time */
+#define SD_LONGEST_SEGMENT (1 << 30) /* elements, with options */
 
 /* The two values of `registers` for the row and any-strides kernels with options. */
 #define SD_FEW_VALUES 8

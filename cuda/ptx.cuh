@@ -34,6 +34,26 @@ SD_DEVICE char *dynamic_shared() {
     return reinterpret_cast<char *>(dynamic_shared_memory);
 }
 
+/* Hides where a value came from. The compiler would otherwise keep its ingredients in registers,
+ * or values that it once derived from it. */
+template <class T>
+SD_DEVICE T opaque(T value) {
+    asm volatile("" : "+r"(value));
+    return value;
+}
+
+SD_DEVICE float opaque(float value) {
+    asm volatile("" : "+f"(value));
+    return value;
+}
+
+/* For a pointer that was kept in memory, where the compiler loses track of what it points to. */
+template <class T>
+SD_DEVICE T *global(T *pointer) {
+    __builtin_assume(__isGlobal(pointer));
+    return pointer;
+}
+
 SD_DEVICE void prefetch_to_l2(const void *global) {
     asm volatile("prefetch.global.L2 [%0];" ::"l"(global));
 }

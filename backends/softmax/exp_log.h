@@ -40,6 +40,32 @@ SD_INLINE int sd_limbs_for(int64_t length) {
     return length > INT64_C(1) << 24 ? SD_LIMBS : 2;
 }
 
+/* n / d, correctly rounded, where both are finite, d is not 0, and nothing comes near the ends of
+ * the range. A GPU's own division takes these steps. For other cases it calls a subroutine, whose
+ * mere presence makes a kernel spill registers. */
+SD_INLINE double sd_quotient(double n, double d) {
+#ifdef __CUDA_ARCH__
+    double r;
+    asm("rcp.approx.ftz.f64 %0, %1;" : "=d"(r) : "d"(d));
+    const double error = fma(-d, r, 1.0);
+    r = fma(r, fma(error, error, error), r);
+    r = fma(r, fma(-d, r, 1.0), r);
+    const double q = __dmul_rn(n, r);
+    return fma(fma(-d, q, n), r, q);
+#else
+    return n / d;
+#endif
+}
+
+/* The same for floats. Rounding their quotient twice gives the same result as rounding it once. */
+SD_INLINE float sd_float_quotient(float n, float d) {
+#ifdef __CUDA_ARCH__
+    return (float)sd_quotient(n, d);
+#else
+    return n / d;
+#endif
+}
+
 /* exp(gap) for gap <= 0, within 3e-10; exactly 1 at 0, and 0 below -709. Like sd_log_sum it neither
  * branches nor calls libm, so loops over lines vectorise. */
 SD_INLINE double sd_weight(double gap) {
@@ -57,7 +83,7 @@ SD_INLINE double sd_log_sum(double sum) {
     const uint64_t one = sd_double_bits(1), bits = sd_double_bits(sum);
     const uint64_t field = (bits + (one - sd_double_bits(0x1.6a09e667f3bcdp-1))) >> 52;
     const double n = sd_double(field | sd_double_bits(0x1p52)) - (0x1p52 + 1023);
-    const double m = sd_double(bits - (field << 52) + one), s = (m - 1) / (m + 1), s2 = s * s;
+    const double m = sd_double(bits - (field << 52) + one), s = sd_quotient(m - 1, m + 1), s2 = s * s;
     const double series =
         2 + s2 * (2. / 3 + s2 * (2. / 5 + s2 * (2. / 7 + s2 * (2. / 9 + s2 * (2. / 11)))));
     return sum > 0 ? n * SD_LN2 + s * series : sum - INFINITY;

@@ -39,16 +39,30 @@ SD_INLINE bool sd_lines_differ(const sd_softmax_options *o) {
            sd_has(o, SD_LOGSUMEXP) || sd_has(o, SD_UPSTREAM) || sd_has(o, SD_STATISTICS);
 }
 
+/* What closing a line reads from memory. */
+typedef struct sd_line_inputs {
+    double scale, late, sink, upstream;
+} sd_line_inputs;
+
+SD_INLINE sd_line_inputs sd_inputs_of(const sd_line *l) {
+    const double scale = sd_line_scale(l);
+    const sd_line_inputs own = {scale, sd_scaling_of(l->p, l->o, scale).late,
+                                sd_has(l->o, SD_SINK) ? sd_line_value(l, SD_SINK) : 0,
+                                sd_has(l->o, SD_UPSTREAM) ? sd_line_value(l, SD_UPSTREAM) : 0};
+    return own;
+}
+
 /* Closes a line going forward. Of all who do that for one line, one `leads`, and writes.
  *
  * The sink joins a finished sum as one more part. So it counts once however the line was split, and
  * the fixed-point sum of the reproducible mode never sees it. */
-SD_INLINE sd_norm sd_close_line(const sd_line *l, sd_totals whole, bool leads, bool exact) {
-    const double scale = sd_line_scale(l), late = sd_scaling_of(l->p, l->o, scale).late;
+SD_INLINE sd_norm sd_close_with(const sd_line *l, const sd_line_inputs *given, sd_totals whole,
+                                bool leads, bool exact) {
+    const double late = given->late;
     sd_norm n = {isnan(late) ? late : whole.sum, 1, 0};
     double top = late * whole.max, of_sink = 0;
     if (sd_has(l->o, SD_SINK)) {
-        const double sink = sd_line_value(l, SD_SINK);
+        const double sink = given->sink;
         const double gap = sink == -INFINITY  ? sink
                            : sink == INFINITY ? NAN
                                               : fma(-late, whole.max, sink);
@@ -65,12 +79,16 @@ SD_INLINE sd_norm sd_close_line(const sd_line *l, sd_totals whole, bool leads, b
     /* The exps of an empty line are already 0, and their logarithms -inf. */
     n.sum = n.sum == 0 && l->o->zero_empty ? 1 : n.sum;
     if (sd_has(l->o, SD_UPSTREAM)) {
-        const double upstream = sd_line_value(l, SD_UPSTREAM);
         if (leads && sd_has(l->o, SD_DSINK))
-            sd_put_line_value(l, SD_DSINK, upstream * of_sink / n.sum);
-        n.share *= upstream * scale;
+            sd_put_line_value(l, SD_DSINK, given->upstream * of_sink / n.sum);
+        n.share *= given->upstream * given->scale;
     }
     return n;
+}
+
+SD_INLINE sd_norm sd_close_line(const sd_line *l, sd_totals whole, bool leads, bool exact) {
+    const sd_line_inputs given = sd_inputs_of(l);
+    return sd_close_with(l, &given, whole, leads, exact);
 }
 
 /* Closes a line going backward, for the one who leads. */
@@ -86,7 +104,7 @@ SD_INLINE void sd_close_gradient(const sd_line *l, double sum, bool exact) {
 /* The last step of the f32 kernels: they multiply an exp by this, or add it to a distance. A line
  * that is all -inf sums to 0, and comes out NaN. */
 SD_INLINE float sd_last_step(bool log, sd_norm n) {
-    return log ? (float)(0 - n.lift - sd_log_sum(n.sum)) : (float)n.share / (float)n.sum;
+    return log ? (float)(0 - n.lift - sd_log_sum(n.sum)) : sd_float_quotient((float)n.share, (float)n.sum);
 }
 
 /* ---- What entropy, smoothing and z-loss add ---- */
@@ -118,7 +136,7 @@ typedef struct sd_gradient_terms {
 SD_INLINE sd_gradient_terms sd_gradient_terms_of(const sd_line *l, double late, sd_totals whole,
                                                  double gap) {
     const sd_loss_terms *given = (const sd_loss_terms *)sd_line_start(l, SD_UPSTREAM);
-    const double share = sd_weight(gap) / (isnan(late) ? late : whole.sum);
+    const double share = sd_quotient(sd_weight(gap), isnan(late) ? late : whole.sum);
     const double log_sum = sd_log_sum(whole.sum);
     const sd_gradient_terms own = {
         (float)(share * sd_term_at(given, late * whole.max + log_sum, gap - log_sum)),

@@ -25,20 +25,22 @@ typedef struct sd_line {
     int64_t index;
 } sd_line;
 
-/* A GPU divides 64-bit integers in a subroutine that takes many registers. An index is below 2^48,
- * so a product of doubles is close enough to give the same quotient. */
+/* Takes the step of loop `d` off an index. A GPU divides 64-bit integers in a subroutine that takes
+ * many registers. An index is below 2^48, so a product of doubles gives the same quotient. */
+SD_INLINE int64_t sd_take_step(const sd_line *l, int d, int64_t *index) {
+    const int64_t whole = *index;
+    *index = (int64_t)(((double)whole + 0.5) * l->o->reciprocal[d]);
+    return whole - *index * l->p->lines.extent[d];
+}
+
 SD_INLINE int64_t sd_offset_in(const sd_line *l, const sd_optional_view *view) {
-    const int64_t *stride = view->stride;
     int64_t offset = 0, index = l->index;
 #ifdef __CUDA_ARCH__
 #pragma unroll 1
 #endif
-    for (int d = l->p->lines.rank - 1; d > 0; d--) {
-        const int64_t rest = (int64_t)(((double)index + 0.5) * l->o->reciprocal[d]);
-        offset += (index - rest * l->p->lines.extent[d]) * stride[d];
-        index = rest;
-    }
-    return offset + index * stride[0];
+    for (int d = l->p->lines.rank - 1; d > 0; d--)
+        offset += sd_take_step(l, d, &index) * view->stride[d];
+    return offset + index * view->stride[0];
 }
 
 SD_INLINE int64_t sd_line_offset(const sd_line *l, int view) {
@@ -133,8 +135,8 @@ SD_INLINE sd_softmax_factors sd_factors_of(const sd_softmax_problem *p, const sd
     const sd_softmax_factors f = {
         shrink,         (float)gain,
         gain2,          (float)scale,
-        (float)s.early, o->cap != 0 ? -sd_finite_float(2 * SD_LOG2E * scale / o->cap) : 0,
-        exp_gain,       -127 / exp_gain,
+        (float)s.early, o->cap != 0 ? -sd_finite_float(sd_quotient(2 * SD_LOG2E * scale, o->cap)) : 0,
+        exp_gain,       sd_float_quotient(-127, exp_gain),
         s.late};
     return f;
 }

@@ -133,6 +133,11 @@ typedef struct sd_softmax_options {
     sd_optional_view view[SD_OPTION_VIEWS];
 } sd_softmax_options;
 
+static inline void sd_set_reciprocals(sd_softmax_options *o, const sd_loops *lines) {
+    for (int d = 1; d < lines->rank; d++)
+        o->reciprocal[d] = 1 / (double)lines->extent[d];
+}
+
 SD_INLINE bool sd_has(const sd_softmax_options *o, int view) {
     return o->present >> view & 1;
 }

@@ -9,18 +9,15 @@ template <mode Mode, int Values>
 __global__ void __launch_bounds__(1024)
     softmax_any_strides(const __grid_constant__ sd_softmax_args a,
                         const __grid_constant__ sd_softmax_options o) {
-    const team<true, rounds_for<Mode, true>> own(a.teams, a.teams.scope, block_index(a));
-    const bool live = own.line < a.p.lines.count;
-    const int64_t index = live ? own.line : 0;
-    const option_line line(a, o, index, line_pointers<SD_SOFTMAX_VIEWS>(a, index).at);
     const int lanes = a.teams.lanes;
-    const int64_t first = static_cast<int64_t>(own.segment) * (lanes * Values) + own.lane;
-    const auto left =
-        static_cast<uint32_t>(live ? sd_max(sd_min(a.p.length - first, lanes * Values), 0) : 0);
+    const line_block<Mode, true> block(a, o, lanes * Values);
+    const int64_t after = a.p.length - block.base - block.team.lane;
+    const auto left = static_cast<uint32_t>(
+        block.team.line < a.p.lines.count ? sd_max(sd_min(after, lanes * Values), 0) : 0);
     logit_share<Mode, 1, Values, true> share(
-        line, first, lanes,
+        block.line, block.team.lane, lanes,
         bits_between(0, static_cast<int>(sd_divide(&a.per_lanes, left + lanes - 1)), Values));
-    run_line<Mode>(a, line, own, share, a.phase, live);
+    block.run(share);
 }
 
 template <mode Mode>

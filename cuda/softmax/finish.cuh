@@ -72,29 +72,28 @@ SD_DEVICE void with_terms(sd_finish finish, Body body) {
 }
 
 /* A share is a thread's elements of a line: `count` of them, as x(n) and going backward dy(n). It
- * knows their max(), and store(result) writes result(x, dy) for each.
- *
- * This gives the partial of the team's line, or in a split of its segment. Lines that interleave
- * settle their maximum first, because each lane would have many partials to weigh. */
+ * knows their max(), and without options store(result) writes result(x, dy) for each. */
+template <class Share>
+SD_DEVICE float sum_of_terms(const sd_softmax_factors &f, sd_finish finish, const Share &share,
+                             float shift) {
+    float sum = 0;
+    with_terms<Share::backward>(finish, [&](auto terms) {
+        sum = tree_sum<Share::count>(
+            [&](int n) { return terms.term(f, share.x(n), share.dy(n), shift); });
+    });
+    return sum;
+}
+
+/* Gives the partial of the team's line, or in a split of its segment. */
 template <class Team, class Share>
 SD_DEVICE partial measure(const Team &team, const sd_softmax_factors &f, sd_finish finish,
                           const Share &share) {
-    constexpr bool backward = Share::backward, has_max = !backward || Share::has_options;
+    constexpr bool backward = Share::backward;
     partial own = {0, 0};
-    if constexpr (Team::interleaved)
-        own.x = team.template reduce<0>(largest{}, share.max());
-    else if constexpr (has_max)
+    if constexpr (!backward)
         own.x = team.in_warp().max(share.max());
-    const float shift = shift_of(f, own.x);
-    with_terms<backward>(finish, [&](auto terms) {
-        own.y = tree_sum<Share::count>(
-            [&](int n) { return terms.term(f, share.x(n), share.dy(n), shift); });
-    });
-    own.y = team.in_warp().sum(own.y);
-    if constexpr (Team::interleaved)
-        return {own.x, static_cast<float>(team.template across_warps<1>(total<double>{}, own.y))};
-    else
-        return team.template across_warps<0>(online<backward, has_max>{f}, own);
+    own.y = team.in_warp().sum(sum_of_terms(f, finish, share, shift_of(f, own.x)));
+    return team.template across_warps<0>(online<backward>{f}, own);
 }
 
 /* Writes a share of a line that has no options. */

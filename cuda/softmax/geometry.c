@@ -2,9 +2,10 @@
 
 #define PARTIAL_BYTES 8
 
+/* The most in which a team with options reduces: maximum, sum and moments. */
+#define OPTION_ROUNDS 3
+
 /* A block reads this many partials a thread, at most, before a merging launch is cheaper. */
-#define OPTION_ROUNDS                                                                              \
-    3 /* the most in which a team with options reduces: maximum, sum and moments */
 #define PARTIALS_PER_LANE 4
 
 bool sd_rows_start_on(const sd_softmax_problem *p, int bytes) {
@@ -97,6 +98,28 @@ sd_cuda_plan sd_rows_geometry(const sd_softmax_problem *p, sd_sizes sizes) {
     plan.shared_bytes = (sizes.options ? OPTION_ROUNDS : 1) * SD_ROUND_BYTES;
     set_scope(p, &plan, p->lines.count, sizes, (int64_t)SD_WARP * PARTIALS_PER_LANE);
     return plan;
+}
+
+sd_cuda_plan sd_sweep_geometry(const sd_softmax_problem *p, int64_t segments) {
+    const int skew = sd_rows_start_on(p, 128) ? 0 : 7;
+    const int64_t packs = p->length * sd_softmax_bytes(p, SD_IN) / 16 + skew;
+    return (sd_cuda_plan){.kernel = SD_CUDA_SOFTMAX_SWEEP,
+                          .blocks = p->lines.count * segments,
+                          .threads = SD_SWEEP_THREADS,
+                          .shared_bytes = OPTION_ROUNDS * SD_ROUND_BYTES,
+                          .scope = segments > 1 ? SD_SCOPE_CLUSTER : SD_SCOPE_BLOCK,
+                          .options = true,
+                          .lines = 1,
+                          .lanes = SD_SWEEP_THREADS,
+                          .segments = segments,
+                          .span = sd_round_up(sd_ceil_div(packs, segments), 8),
+                          .skew = skew};
+}
+
+void sd_add_records(const sd_softmax_options *o, sd_cuda_plan *plan) {
+    plan->records = plan->kernel != SD_CUDA_SOFTMAX_FLAT || o->present || o->causal ? plan->lines : 1;
+    plan->shared_bytes =
+        (int)sd_round_up(plan->shared_bytes, 8) + plan->records * (int)sizeof(sd_line_record);
 }
 
 /* Cuts `reach` into rounds of at most `most` elements, as even as multiples of `unit` allow. */

@@ -12,6 +12,7 @@ static const void *kernel_of(const sd_softmax_args *args, const sd_softmax_optio
     switch (plan->kernel) {
     case SD_CUDA_SOFTMAX_F64: return sd_f64_kernel();
     case SD_CUDA_SOFTMAX_ANY_STRIDES: return sd_any_strides_kernel(p, plan, o->reproducible);
+    case SD_CUDA_SOFTMAX_SWEEP: return sd_sweep_kernel(p);
     case SD_CUDA_SOFTMAX_STRIPS: return sd_strips_kernel(p);
     case SD_CUDA_SOFTMAX_STAGED: return sd_staged_kernel(p, args->phase);
     case SD_CUDA_SOFTMAX_COLUMNS4: return sd_columns4_kernel(p, plan);
@@ -165,6 +166,12 @@ cudaError_t sd_launch_softmax(sd_launch l, const sd_problem *problem, const sd_c
     l.cluster = plan->scope == SD_SCOPE_CLUSTER ? (int)plan->segments : 1;
     if (plan->kernel == SD_CUDA_SOFTMAX_ROWS && !plan->options)
         return launch_plain_rows(&l, p, plan, factors);
+    sd_softmax_options none;
+    if (plan->options && !problem->options) {
+        none = *o;
+        sd_set_reciprocals(&none, &p->lines);
+        o = &none;
+    }
     sd_softmax_args args = {factors, .phase = SD_PHASE_ALL, .teams = teams_of(plan), .plan = *plan,
                             .p = *p};
     set_short_cut(&args);

@@ -1,5 +1,5 @@
 /* One line with options, from a team's shares to its output, in any phase. Every kernel that takes
- * options only finds its team and its shares, and then calls run_line.
+ * options only finds its shares, and then calls run_line.
  *
  * The reproducible mode must be compiled with no contraction of multiplications; see
  * backends/softmax/exp_log.h. */
@@ -10,10 +10,9 @@
 
 namespace sd {
 
-/* The rounds that a team needs. The last is for moments, in the modes that can have them. */
+/* A team settles a line's maximum, then its sum, and going forward perhaps its moments. */
 template <mode Mode, bool Interleaved>
-constexpr int rounds_for = (Interleaved || Mode == mode::reproducible ? 2 : 1) +
-                           (Mode == mode::distances || Mode == mode::reproducible);
+using option_team = team<Interleaved, Mode == mode::backward ? 2 : 3>;
 
 /* A thread's terms of a reproducible sum. */
 template <int Limbs>
@@ -23,7 +22,7 @@ struct tally {
     /* Replaces each of the share's values by what the last step needs, and adds its exp. */
     template <class Share>
     SD_DEVICE tally(const option_line &line, Share &share, float max) {
-        const sd_softmax_factors &f = line.f;
+        const sd_softmax_factors f = line.record.f;
         const bool distances = sd_holds_distances(line.p);
         with_finish<false>(distances ? SD_FINISH_LOG_SOFTMAX : SD_FINISH_SOFTMAX, [&](auto finish) {
             const float shift = fmaxf(max, -FLT_MAX) * (finish.log ? f.shrink : 1);
@@ -67,39 +66,38 @@ struct line_run {
     const Team &team;
     Share &share;
     sd_phase phase;
-    bool live, speaks = live && team.lane == 0; /* for the team */
+    char *staged; /* the output, if that is not where the record says */
+    bool repeats; /* another team's line */
+
+    SD_DEVICE bool speaks() const { return team.lane == 0 && !repeats && line.record.live; }
 
     SD_DEVICE void publish(partial own) const {
-        if (speaks)
-            static_cast<partial *>(a.partials.data)[line.index * a.partials.line_stride +
+        if (speaks())
+            static_cast<partial *>(a.partials.data)[line.record.index * a.partials.line_stride +
                                                     team.segment * a.partials.step] = own;
     }
 
     SD_DEVICE partial merged() const {
         wait_for_previous_kernel();
-        return static_cast<const partial *>(a.merged)[line.index];
+        return static_cast<const partial *>(a.merged)[line.record.index];
     }
 
     SD_DEVICE void run() const {
-        const sd_softmax_factors &f = line.f;
-        const partial whole =
-            phase == SD_PHASE_FINISH ? merged() : measure(team, f, line.p->finish, share);
+        const bool measures = phase != SD_PHASE_FINISH;
+        partial whole = measures ? partial{team.template reduce<0>(largest{}, share.max()), 0}
+                                 : merged();
+        const float terms = take_terms(whole.x);
+        if (measures)
+            whole.y = add_up(terms);
         if (phase == SD_PHASE_MEASURE)
             return publish(whole);
-        if constexpr (Mode == mode::distances) {
-            const float shift = shift_of(f, whole.x);
-            share.each([&](float &value) { value = fmaf(value, f.shrink, -shift) * f.gain; });
-            measure_moments();
-            if (line.p->finish == SD_FINISH_LOSS_GRADIENT)
-                take_loss_gradient(line, share, {whole.x, whole.y});
-        } else {
-            finish_elements(whole);
-        }
+        if constexpr (Share::backward)
+            finish_gradient(whole);
+        else
+            finish_elements({whole.x, whole.y});
         if (Share::backward || __builtin_expect(sd_is_gradient(line.p), 0))
             share.unwind();
-        if (live && sd_writes_elements(line.p, line.o))
-            share.write(false);
-        write_line_values({whole.x, whole.y});
+        leave({whole.x, whole.y}, false);
     }
 
     /* The true maximum comes first, and then a sum of integers, which no order changes. */
@@ -109,7 +107,7 @@ struct line_run {
         const float max = finds_max ? team.template reduce<0>(largest{}, share.max()) : merged().x;
         if (phase == SD_PHASE_MAX)
             return publish({max, 0});
-        fixed_point *limbs = static_cast<fixed_point *>(a.limbs) + line.index * SD_LIMBS;
+        fixed_point *limbs = static_cast<fixed_point *>(a.limbs) + line.record.index * SD_LIMBS;
         if (phase == SD_PHASE_MEASURE)
             return add_to_limbs(limbs, max);
 
@@ -128,32 +126,65 @@ struct line_run {
         const sd_totals whole = {max, max < INFINITY ? sum : NAN};
         sd_norm norm = {whole.sum, 1, 0};
         if (__builtin_expect(sd_lines_differ(line.o), 0))
-            norm = sd_close_line(&line, whole, false, false);
-        with_finish<false>(line.p->finish, [&](auto finish) {
-            const float last = sd_last_step(finish.log, norm);
-            share.each([&](float &value) { value = finish.log ? value + last : value * last; });
-        });
-        if (live && sd_writes_elements(line.p, line.o))
-            share.write(!(norm.sum > 0));
-        write_line_values(whole);
+            norm = norm_of(whole);
+        take_last_step(sd_last_step(sd_is_log(line.p), norm));
+        leave(whole, !(norm.sum > 0));
     }
 
   private:
-    SD_DEVICE void finish_elements(partial whole) const {
-        const sd_softmax_factors &f = line.f;
-        line_factors own;
-        with_finish<Share::backward>(line.p->finish,
-                                     [&](auto finish) { own = finish.of_line(f, whole); });
-        if (!Share::backward && __builtin_expect(sd_lines_differ(line.o), 0))
-            own.last = sd_last_step(sd_is_log(line.p),
-                                    sd_close_line(&line, {whole.x, whole.y}, false, false));
-        with_finish<Share::backward>(line.p->finish, [&](auto finish) {
+    /* Gives the thread's part of the sum. Going forward, each value becomes its distance from the
+     * maximum if the finish needs that, and else the exp of that. */
+    SD_DEVICE float take_terms(float max) const {
+        const sd_softmax_factors f = line.record.f;
+        const float shift = shift_of(f, max);
+        if constexpr (Share::backward)
+            return sum_of_terms(f, line.p->finish, share, shift);
+        if (__builtin_expect(sd_holds_distances(line.p), 0))
+            return take_distances(f, share, shift);
+        share.each([&](float &value) { value = forward_finish<false>::term(f, value, 0, shift); });
+        return tree_sum<Share::count>([&](int n) { return share.x(n); });
+    }
+
+    /* Where lines interleave, a lane adds up many warps' sums one after another. */
+    SD_DEVICE float add_up(float terms) const {
+        using wide = std::conditional_t<Team::interleaved, double, float>;
+        return static_cast<float>(
+            team.template across_warps<1>(total<wide>{}, team.in_warp().sum(terms)));
+    }
+
+    SD_DEVICE void take_last_step(float last) const {
+        with_finish<false>(line.p->finish, [&](auto finish) {
+            share.each([&](float &value) { value = finish.log ? value + last : value * last; });
+        });
+    }
+
+    SD_DEVICE void finish_elements(sd_totals whole) const {
+        const sd_softmax_options *o = line.o;
+        if (__builtin_expect(sd_needs_distances(line.p), 0)) {
+            measure_moments();
+            if (line.p->finish == SD_FINISH_LOSS_GRADIENT)
+                take_loss_gradient(line, share, whole);
+            return;
+        }
+        auto sum = static_cast<float>(whole.sum);
+        float share_of_line = 1, lift = 0;
+        if (o->zero_empty || sd_has(o, SD_SINK) || sd_has(o, SD_UPSTREAM)) {
+            const sd_norm n = norm_of(whole);
+            sum = static_cast<float>(n.sum), lift = static_cast<float>(n.lift);
+            share_of_line = static_cast<float>(n.share);
+        }
+        take_last_step(sd_is_log(line.p) ? -lift - logf(sum)
+                                         : share_of_line * fast_reciprocal(sum));
+    }
+
+    SD_DEVICE void finish_gradient(partial whole) const {
+        const sd_softmax_factors f = line.record.f;
+        with_finish<true>(line.p->finish, [&](auto finish) {
             int n = 0;
             share.each([&](float &value) {
                 /* An empty line of a log-softmax is a constant. */
-                const bool constant =
-                    Share::backward && finish.log && whole.x == -INFINITY && value == -INFINITY;
-                value = constant ? 0 : finish.result(f, value, share.dy(n), own);
+                const bool constant = finish.log && whole.x == -INFINITY && value == -INFINITY;
+                value = constant ? 0 : finish.result(f, value, share.dy(n), {0, whole.y});
                 n++;
             });
         });
@@ -167,19 +198,21 @@ struct line_run {
             moment_sums{}, moments_of(share, line.o->entropy));
         if (phase == SD_PHASE_FINISH)
             publish(sums);
-        else if (speaks)
-            write_moments(line, sums.x, sums.y);
+        else if (speaks())
+            write_moments(line.scalar(), sums.x, sums.y);
     }
 
-    /* This comes last, when the share no longer fills the registers. */
-    SD_DEVICE void write_line_values(sd_totals whole) const {
-        constexpr unsigned outputs = 1U << SD_LOGSUMEXP | 1U << SD_DSINK | 1U << SD_STATISTICS;
-        if (!(line.o->present & outputs) || !speaks || team.segment != 0)
-            return;
-        if (Share::backward)
-            sd_close_gradient(&line, whole.sum, false);
-        else
-            sd_close_line(&line, whole, true, false);
+    SD_DEVICE sd_norm norm_of(sd_totals whole) const {
+        const sd_line scalar = line.scalar();
+        return sd_close_with(&scalar, &line.record.inputs, whole, false, false);
+    }
+
+    /* The totals are for line_records::close. Lines that share a record have no use for that. */
+    SD_DEVICE void leave(sd_totals whole, bool nans) const {
+        if (line.o->present && team.lane == 0 && !repeats)
+            line.record.totals = whole;
+        if (!repeats && sd_writes_elements(line.p, line.o))
+            share.write(Share::staged ? staged : global(line.record.out), nans);
     }
 
     SD_DEVICE void add_to_limbs(fixed_point *limbs, float max) const {
@@ -190,32 +223,73 @@ struct line_run {
         const fixed_point parts[] = {coarse >> 23, coarse & ((1 << 23) - 1), fine};
 #pragma unroll
         for (int i = 0; i < SD_LIMBS; i++)
-            if (speaks && i < sd_limbs_for(a.p.length))
+            if (speaks() && i < sd_limbs_for(a.p.length))
                 atomicAdd(limbs + i, parts[i]);
     }
 };
 
-/* A team that is not `live` has some other team's line, and writes nothing. */
+/* Takes a share whose loads have started. */
 template <mode Mode, class Team, class Share>
 SD_DEVICE void run_line(const sd_softmax_args &a, const option_line &line, const Team &team,
-                        Share &share, sd_phase phase, bool live) {
-    if (phase < SD_PHASE_FINISH)
-        let_next_kernel_start();
-    share.fetch(sd_kept_range(&line));
+                        Share &share, sd_phase phase, char *staged = nullptr,
+                        bool repeats = false) {
     share.arrive();
-    const line_run<Mode, Team, Share> own = {a, line, team, share, phase, live};
+    const line_run<Mode, Team, Share> own = {a, line, team, share, phase, staged, repeats};
     if constexpr (Mode == mode::reproducible)
         own.run_reproducibly();
     else
         own.run();
 }
 
+/* A block in which each team has one line, or one segment of it. A team beyond the last line must
+ * have an empty share. */
+template <mode Mode, bool Interleaved>
+struct line_block {
+    const sd_softmax_args &a;
+    option_team<Mode, Interleaved> team;
+    line_records records;
+    option_line line;
+    sd_line scalar;
+    int64_t base;
+    segment_pointers<Mode == mode::backward ? 3 : 2> start;
+
+    /* Segments are `span` elements apart. */
+    SD_DEVICE line_block(const sd_softmax_args &args, const sd_softmax_options &o, int span)
+        : a(args), team(a.teams, a.teams.scope, block_index(a)), records{a, o},
+          line(records.line(team.slot)), scalar{&a.p, &o, sd_min(team.line, a.p.lines.count - 1)},
+          base(int64_t{team.segment} * span), start(scalar, base) {}
+
+    template <class Share>
+    SD_DEVICE void open(Share &share) const {
+        if (a.phase < SD_PHASE_FINISH)
+            let_next_kernel_start();
+        if (line.o->causal)
+            share.keep(kept_from(scalar, base));
+        share.fetch(start.at);
+        records.open(team.line - team.slot, base);
+        __syncthreads();
+    }
+
+    SD_DEVICE void close() const {
+        if (a.phase < SD_PHASE_FINISH || !records.have_outputs() || team.segment != 0)
+            return;
+        __syncthreads();
+        records.close<Mode == mode::backward>();
+    }
+
+    template <class Share>
+    SD_DEVICE void run(Share &share) const {
+        open(share);
+        run_line<Mode>(a, line, team, share, a.phase);
+        close();
+    }
+};
+
 /* Calls `pick` with the mode of a call that is not reproducible, as a constant. */
 template <class Pick>
 const void *with_mode(const sd_softmax_problem &p, Pick pick) {
-    return sd_is_backward(&p)       ? pick(std::integral_constant<mode, mode::backward>{})
-           : sd_needs_distances(&p) ? pick(std::integral_constant<mode, mode::distances>{})
-                                    : pick(std::integral_constant<mode, mode::forward>{});
+    return sd_is_backward(&p) ? pick(std::integral_constant<mode, mode::backward>{})
+                              : pick(std::integral_constant<mode, mode::forward>{});
 }
 
 /* Calls `pick` with the elements that a thread holds, as a constant. */

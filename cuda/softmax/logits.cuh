@@ -4,28 +4,13 @@
 #ifndef SOFTDOT_CUDA_SOFTMAX_LOGITS_CUH
 #define SOFTDOT_CUDA_SOFTMAX_LOGITS_CUH
 
-#include "backends/softmax/finish.h"
-#include "cuda/softmax/finish.cuh"
+#include "cuda/softmax/records.cuh"
 #include "cuda/types.cuh"
 
 namespace sd {
 
-/* How a line is summed. Each is a kernel of its own; all else is a branch. The finishes that need
- * `distances` go forward too, but as a branch they would make the others spill registers. */
-enum class mode { forward, distances, reproducible, backward };
-
-/* A line with options, as a thread finds it. */
-struct option_line : sd_line {
-    sd_softmax_factors f;
-    char *at[SD_SOFTMAX_VIEWS];
-
-    SD_DEVICE option_line(const sd_softmax_args &a, const sd_softmax_options &options, int64_t line,
-                          char *const *start)
-        : sd_line{&a.p, &options, line}, f(a.factors), at{start[0], start[1], start[2]} {
-        if (sd_has(o, SD_LINE_SCALE))
-            f = sd_factors_of(p, o, sd_line_scale(this));
-    }
-};
+/* How a line is summed. Each is a kernel of its own; all else is a branch. */
+enum class mode { forward, reproducible, backward };
 
 /* Bits `first` to `end` of the lowest `count`. */
 SD_DEVICE uint32_t bits_between(int first, int end, int count) {
@@ -38,18 +23,17 @@ SD_DEVICE uint32_t bits_between(int first, int end, int count) {
  * access takes it from each main view. */
 template <mode Mode, int Width, int Packs, bool Aligned>
 struct logit_share {
-    static constexpr bool backward = Mode == mode::backward, has_options = true;
+    static constexpr bool backward = Mode == mode::backward, staged = !Aligned;
     static constexpr int count = Width * Packs, inputs = 1 + backward,
                          together = Aligned ? Width : 1;
 
-    const option_line &line;
-    int64_t origin;
-    int stride;
+    option_line line;
+    int origin, stride;
     uint32_t present, kept;
     uint32_t raw[inputs][count];
     float value[inputs][count];
 
-    SD_DEVICE logit_share(const option_line &own, int64_t first, int apart, uint32_t existing)
+    SD_DEVICE logit_share(const option_line &own, int first, int apart, uint32_t existing)
         : line(own), origin(first), stride(apart), present(existing), kept(existing) {}
 
     SD_DEVICE bool exists(int n) const { return any<1>(present, n); }
@@ -63,26 +47,25 @@ struct logit_share {
             value[n / count][n % count] = backward ? 0 : -INFINITY;
     }
 
-    /* Starts the loads. Going forward, packs that the causal mask hides are never read. */
-    SD_DEVICE void fetch(sd_range range) {
-        if (line.o->causal) {
-            const auto near = [&](int64_t i) {
-                return static_cast<int>(sd_max(sd_min(i - origin, 1 << 30), -1));
-            };
-            uint32_t within = 0;
+    /* Applies the causal mask. Going forward, the packs that it hides are then never read. */
+    SD_DEVICE void keep(int2 range) {
+        const int first = range.x - origin, end = range.y - origin;
+        uint32_t within = 0;
 #pragma unroll
-            for (int i = 0; i < Packs; i++)
-                within |= bits_between(near(range.first) - i * stride, near(range.end) - i * stride,
-                                       Width)
-                          << i * Width;
-            kept &= within;
-        }
+        for (int i = 0; i < Packs; i++)
+            within |= bits_between(first - i * stride, end - i * stride, Width) << i * Width;
+        kept &= within;
+    }
+
+    /* Starts the loads, from the segment's start in each view. Only this and keep may come before
+     * the line's record is filled. */
+    SD_DEVICE void fetch(char *const *start) {
         with_main_type(line.p->in_type, [&](auto type) {
             using input = pack<decltype(type)::value, together>;
 #pragma unroll
             for (int v = 0; v < inputs; v++)
                 each_access<together>(
-                    line.at[SD_IN + v], main_step(SD_IN + v, type), [&](int n, const char *from) {
+                    start[SD_IN + v], main_step(SD_IN + v, type), [&](int n, const char *from) {
                         input own = input::filled(!backward);
                         if (any<together>(backward || !Aligned ? present : kept, n))
                             own.load(from);
@@ -93,6 +76,8 @@ struct logit_share {
 
     /* Leaves the values of the logits, or y and dy. */
     SD_DEVICE void arrive() {
+        if constexpr (Aligned)
+            origin = opaque(origin), present = opaque(present);
         if (sd_has(line.o, SD_MASK))
             read_mask();
         with_main_type(line.p->in_type, [&](auto type) {
@@ -107,10 +92,11 @@ struct logit_share {
             return;
         if (line.o->cap != 0)
             cap();
+        const float early = line.record.f.early;
         if (sd_has(line.o, SD_BIAS))
-            read(SD_BIAS, [&](float &own, float bias) { own = fmaf(own, line.f.early, bias); });
-        else if (line.f.early != 1)
-            each([&](float &own) { own *= line.f.early; });
+            read(SD_BIAS, [&](float &own, float bias) { own = fmaf(own, early, bias); });
+        else if (early != 1)
+            each([&](float &own) { own *= early; });
         hide(-INFINITY);
     }
 
@@ -136,15 +122,15 @@ struct logit_share {
     /* Takes a gradient back through the logits step. */
     SD_DEVICE void unwind() {
         if (line.o->cap != 0)
-            read(SD_X, [&](float &own, float x) {
-                const float e = fast_exp2(fabsf(x) * line.f.cap_gain), r = fast_reciprocal(1 + e);
+            read(SD_X, [gain = line.record.f.cap_gain](float &own, float x) {
+                const float e = fast_exp2(fabsf(x) * gain), r = fast_reciprocal(1 + e);
                 own *= 4 * e * r * r;
             });
         hide(0);
     }
 
     /* With `nans`, the values are all NaN, and are written as the positive quiet one. */
-    SD_DEVICE void write(bool nans) const {
+    SD_DEVICE void write(char *start, bool nans) const {
         const auto write_as = [&](auto type) {
             constexpr softdot_dtype Type = decltype(type)::value;
             constexpr uint32_t nan = Type == SOFTDOT_F32   ? SD_F32_NAN
@@ -152,7 +138,7 @@ struct logit_share {
                                                            : 0x7FC07FC0;
             using output = pack<Type, together>;
             const auto write_each = [&](auto make) {
-                each_access<together>(line.at[SD_OUT], main_step(SD_OUT, type),
+                each_access<together>(start, main_step(SD_OUT, type),
                                       [&](int n, char *to) {
                                           const output own = make(n);
                                           if (exists(n))
@@ -224,7 +210,7 @@ struct logit_share {
     /* Calls use(value, the view's element), with 0 for an element that is not read. */
     template <class Use>
     SD_DEVICE void read(int view, Use use) {
-        const char *start = sd_line_start(&line, view);
+        const char *start = global(line.record.start[view]);
         with_float_type(line.o->view[view].type, [&](auto type) {
             constexpr softdot_dtype Type = decltype(type)::value;
             with_access<bytes_of<Type>>(
@@ -243,7 +229,7 @@ struct logit_share {
     }
 
     SD_DEVICE void read_mask() {
-        const char *start = sd_line_start(&line, SD_MASK);
+        const char *start = global(line.record.start[SD_MASK]);
         uint32_t unmasked = 0;
         with_access<1>(start, line.o->view[SD_MASK].step, [&](auto most, int64_t step) {
             constexpr int Count = decltype(most)::value;
@@ -271,7 +257,7 @@ struct logit_share {
     /* Two approximate instructions leave an error of 6 * 2^-24 in tanh, however small that is.
      * Beside a 16-bit x, under a cap of the usual size, that does not show. */
     SD_DEVICE void cap() {
-        const float gain = line.f.cap_gain;
+        const float gain = line.record.f.cap_gain;
         if (Mode == mode::reproducible || line.p->in_type == SOFTDOT_F32 || line.o->cap > 256)
             each([&](float &x) { x = sd_capped(x, gain); });
         else

@@ -59,16 +59,18 @@ __global__ void __launch_bounds__(1024)
     softmax_merge_options(const __grid_constant__ sd_softmax_args a,
                           const __grid_constant__ sd_softmax_options o) {
     const team<true, 2> own(a.teams, a.teams.scope, blockIdx.x);
-    const option_line line(a, o, sd_min(own.line, a.p.lines.count - 1), a.p.data);
+    const sd_line line = {&a.p, &o, sd_min(own.line, a.p.lines.count - 1)};
     if (a.phase == SD_PHASE_FINISH && sd_has_moments(&a.p, &o))
         return merge_moments(a, own, line);
-    const sd_totals whole = merge_line(a, own, line.f);
+    const sd_softmax_factors f =
+        sd_has(&o, SD_LINE_SCALE) ? sd_factors_of(&a.p, &o, sd_line_scale(&line)) : a.factors;
+    const sd_totals whole = merge_line(a, own, f);
     if (own.lane > 0 || own.line >= a.p.lines.count)
         return;
     if (o.stage == SD_WRITES_STATS)
-        sd_write_stats(&line, line.f.late, whole);
+        sd_write_stats(&line, f.late, whole);
     else
-        leave(a, own.line, o.stage == SD_READS_STATS ? sd_read_stats(&line, line.f.late) : whole);
+        leave(a, own.line, o.stage == SD_READS_STATS ? sd_read_stats(&line, f.late) : whole);
     for (int i = 0; i < SD_LIMBS && o.reproducible; i++)
         static_cast<fixed_point *>(a.limbs)[own.line * SD_LIMBS + i] = 0;
 }

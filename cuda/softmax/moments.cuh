@@ -1,4 +1,4 @@
-/* What entropy, label smoothing and z-loss add to a line. Both steps take a share whose values are
+/* What entropy, label smoothing and z-loss add to a line. They need a share whose values are
  * distances d from the whole line's maximum. */
 #ifndef SOFTDOT_CUDA_SOFTMAX_MOMENTS_CUH
 #define SOFTDOT_CUDA_SOFTMAX_MOMENTS_CUH
@@ -27,6 +27,18 @@ SD_DEVICE float exp_of_distance(float d) {
     return fast_exp2(d * static_cast<float>(SD_LOG2E));
 }
 
+/* Replaces each value by its distance, and gives the sum of their exps. Those are kept apart from
+ * the ones of other branches, which the compiler would otherwise hold beside the distances. */
+template <class Share>
+SD_DEVICE float take_distances(const sd_softmax_factors &f, Share &share, float shift) {
+    const float gain2 = opaque(f.gain2);
+    share.each([&](float &value) { value = fmaf(value, f.shrink, -shift); });
+    const float sum = tree_sum<Share::count>([&](int n) { return fast_exp2(share.x(n) * gain2); });
+    if (f.gain != 1)
+        share.each([&](float &value) { value *= f.gain; });
+    return sum;
+}
+
 template <class Share>
 SD_DEVICE float2 moments_of(const Share &share, bool entropy) {
     float2 own = {0, tree_sum<Share::count>([&](int n) {
@@ -48,10 +60,12 @@ SD_DEVICE void write_moments(const sd_line &line, double weighted, double distan
 /* Replaces each distance by the gradient of its x, before the soft cap and the masks. */
 template <class Share>
 SD_DEVICE void take_loss_gradient(const option_line &line, Share &share, sd_totals whole) {
-    const sd_gradient_terms t = sd_gradient_terms_of(&line, line.f.late, whole, 0);
+    const sd_line scalar = line.scalar();
+    const sd_gradient_terms t = sd_gradient_terms_of(&scalar, line.record.f.late, whole, 0);
+    const float scale = line.record.f.scale;
     share.each([&](float &value) {
         const float d = finite_distance(value);
-        value = fmaf(exp_of_distance(d), fmaf(d, t.slope, t.constant), t.uniform) * line.f.scale;
+        value = fmaf(exp_of_distance(d), fmaf(d, t.slope, t.constant), t.uniform) * scale;
     });
 }
 

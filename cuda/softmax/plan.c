@@ -95,6 +95,24 @@ static sd_cuda_plan plan_rows(const sd_gpu *gpu, const sd_problem *problem) {
     return plan;
 }
 
+/* The elements that a block of the row kernel holds. A sweep pays for longer rows. */
+#define SWEEP_ROUND ((int64_t)SD_SWEEP_THREADS * SD_MANY_VALUES(false))
+
+/* With fewer rows than this, only a split reaches every multiprocessor. */
+static bool suits_sweep(const sd_gpu *gpu, const sd_softmax_problem *p,
+                        const sd_softmax_options *o) {
+    return !sd_writes_elements(p, o) && o->stage == SD_WHOLE_LINES && !o->reproducible &&
+           sd_rows_share_packs(p) && p->length > SWEEP_ROUND && p->length < SD_LONGEST_SEGMENT &&
+           p->lines.count * gpu->max_cluster >= INT64_C(2) * gpu->multiprocessors;
+}
+
+/* Rows are shared until there are four waves of blocks, so that the last one counts for little. */
+static sd_cuda_plan plan_sweep(const sd_gpu *gpu, const sd_softmax_problem *p) {
+    const int64_t wanted = INT64_C(4) * (1024 / SD_SWEEP_THREADS) * gpu->multiprocessors;
+    return sd_sweep_geometry(p, sd_min(sd_ceil_div(wanted, p->lines.count),
+                                       sd_min(p->length / SWEEP_ROUND, gpu->max_cluster)));
+}
+
 /* ---- Short lines of a dense tensor ---- */
 
 static bool suits_flat(const sd_softmax_problem *p, const sd_softmax_options *o) {
@@ -118,18 +136,20 @@ static bool suits_flat(const sd_softmax_problem *p, const sd_softmax_options *o)
     return shared <= (p->lines.count > 64 * inner ? 64 : 20) * SD_KIB;
 }
 
-static sd_cuda_plan plan_flat(const sd_softmax_problem *p) {
+static sd_cuda_plan plan_flat(const sd_softmax_problem *p, const sd_softmax_options *o) {
     const int64_t bytes = p->length * sd_softmax_bytes(p, SD_IN), inner = sd_dense_inner(p);
     int lanes = sd_power_of_two_from(sd_ceil_div(p->length, 16));
     /* Shares of a multiple of 32 bytes would all start in the same few banks. */
     while (lanes < SD_WARP && bytes % (INT64_C(32) * lanes) == 0)
         lanes *= 2;
     const bool long_halves = inner == 1 && p->length > 128 && bytes == 2 * p->length;
-    return sd_flat_geometry(p,
-                            bytes * inner > 8 * SD_KIB ? 256
-                            : long_halves              ? 64
-                                                       : 128,
-                            lanes, 8 * SD_KIB);
+    const int threads = bytes * inner > 8 * SD_KIB ? 256 : long_halves ? 64 : 128;
+    /* The records of very short lines would outgrow the tile. */
+    const bool many_records = o && (o->present || o->causal);
+    sd_cuda_plan plan = sd_flat_geometry(
+        p, threads, lanes, (int)sd_min(8 * SD_KIB, many_records ? threads * bytes : ANY));
+    plan.options = o != NULL;
+    return plan;
 }
 
 /* ---- Any strides ---- */
@@ -192,8 +212,9 @@ void sd_cuda_plan_softmax(const sd_gpu *gpu, const sd_problem *problem, sd_cuda_
     if (sd_softmax_needs_f64(p, sd_options_of(problem))) {
         *plan = plan_f64(p);
     } else if (suits_flat(p, o)) {
-        *plan = plan_flat(p);
-        plan->options = o != NULL;
+        *plan = plan_flat(p, o);
+    } else if (o && suits_sweep(gpu, p, o)) {
+        *plan = plan_sweep(gpu, p);
     } else if (o ? sd_rows_share_packs(p) && p->length >= 8 : sd_softmax_adjacent(p, p->step)) {
         *plan = plan_rows(gpu, problem);
     } else if (!o && sd_lines_are_neighbours(p)) {
@@ -201,4 +222,6 @@ void sd_cuda_plan_softmax(const sd_gpu *gpu, const sd_problem *problem, sd_cuda_
     } else {
         *plan = plan_any_strides(gpu, p, sd_options_of(problem));
     }
+    if (plan->options)
+        sd_add_records(sd_options_of(problem), plan);
 }

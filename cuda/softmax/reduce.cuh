@@ -107,7 +107,7 @@ struct total {
 };
 
 /* The online softmax: sums against maxima of their own. Going backward they simply add. */
-template <bool Backward, bool HasMax = !Backward>
+template <bool Backward>
 struct online {
     using state = partial;
     const sd_softmax_factors &f;
@@ -115,7 +115,7 @@ struct online {
     static SD_DEVICE partial none() { return {-INFINITY, 0}; }
 
     SD_DEVICE partial over(lane_group g, partial own) const {
-        const float max = HasMax ? g.max(own.x) : 0;
+        const float max = Backward ? 0 : g.max(own.x);
         return {max, g.sum(own.y * weight_of<Backward>(f, own.x, max))};
     }
 };
@@ -163,6 +163,7 @@ struct team {
     const sd_teams &shape;
     sd_cuda_scope scope;
     int64_t line;
+    int slot = 0; /* of the line among the block's */
     int segment = 0, lane = static_cast<int>(threadIdx.x);
 
     /* A scope that is a constant leaves only its own code behind. */
@@ -182,8 +183,8 @@ struct team {
         }
         line = block;
         if (Interleaved || scope == SD_SCOPE_WARP) {
-            line = line * shape.lines + (lane >> shape.log_threads << log_inner()) +
-                   (lane & (inner() - 1));
+            slot = (lane >> shape.log_threads << log_inner()) + (lane & (inner() - 1));
+            line = line * shape.lines + slot;
             lane = (lane & ((1 << shape.log_threads) - 1)) >> log_inner();
         }
     }

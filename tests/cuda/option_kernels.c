@@ -1,4 +1,5 @@
 /* Each of the GPU's kernels with options, in each mode. */
+#include "tests/cuda/routes.h"
 #include "tests/softmax/check.h"
 
 /* Rows that are aligned, that have edges and whose input lags, and then columns. Each has a length
@@ -40,6 +41,22 @@ static void check_kind(int regime, int kind) {
     check_softmax(c);
 }
 
+/* Enough rows for the kernel that sweeps: in one block, and in a cluster. */
+static void check_sweeps(int rounds) {
+    for (int i = 0; i < 2 * rounds; i++) {
+        const int64_t length = (i % 2 ? 17000 : 8200) + random_below(8000);
+        softmax_case c = {SHAPE(on_hopper() ? 20 : 300, length), 1, .logsumexp = true};
+        set_type_pair(&c, (int)random_below(F32_TYPE_PAIRS));
+        c.causal = random_below(2);
+        c.bias = (overlay){random_below(2), (unsigned)random_below(2), .dtype = SOFTDOT_F32};
+        c.mask = (overlay){random_below(2), (unsigned)random_below(2), .layout = DENSE};
+        c.cap = random_below(2) ? 0 : 20;
+        c.sink.present = random_below(2);
+        c.line_scale.present = random_below(2);
+        check_softmax(c);
+    }
+}
+
 /* This is what compute-sanitizer runs. */
 static void each_kernel_once(void) {
     forget_kernels();
@@ -47,12 +64,14 @@ static void each_kernel_once(void) {
         for (int kind = 0; kind < KINDS; kind++)
             if (kind == REPRODUCIBLE || (regime + kind) % 2 == 0)
                 check_kind(regime, kind);
+    check_sweeps(1);
     check_options_reached();
 }
 
 static void each_kernel_in_each_mode(void) {
     for (int variant = 0; variant < 2 * KINDS * COUNT(regimes); variant++)
         check_kind(variant / KINDS / 2, variant % KINDS);
+    check_sweeps(8);
 }
 
 /* A cluster's fixed-point sum is full at 2^18 equal values. */

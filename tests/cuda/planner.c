@@ -43,7 +43,10 @@ static sd_problem random_softmax(void) {
                                       : SD_READS_STATS;
     options.reproducible = options.stage == SD_WHOLE_LINES && !sd_is_backward(p) &&
                            p->length <= SD_REPRODUCIBLE_LENGTH && random_below(2);
+    options.present = (unsigned)random_below(2) << SD_MASK;
     problem.options = random_below(5) ? NULL : &options;
+    if (problem.options && !sd_is_backward(p) && p->in_type == p->out_type && random_below(4) == 0)
+        p->finish = SD_FINISH_LOGSUMEXP;
     describe("softmax %d to %d, backward %d, %" PRId64 " x %" PRId64 " x %" PRId64 ", gap %" PRId64,
              p->in_type, p->out_type, sd_is_backward(p), outer, p->length, inner, gap);
     return problem;
@@ -130,6 +133,8 @@ static int64_t capacity(const sd_softmax_problem *p, const sd_cuda_plan *plan) {
               "a segment does not fit");
         return (plan->span * plan->segments - plan->skew) * width + width - 1;
     }
+    case SD_CUDA_SOFTMAX_SWEEP:
+        return (plan->span * plan->segments - plan->skew + 1) * (16 / in) - 1;
     case SD_CUDA_SOFTMAX_F64: return p->length;
     case SD_CUDA_SOFTMAX_ANY_STRIDES:
     case SD_CUDA_SOFTMAX_FLAT:

@@ -14,6 +14,7 @@ __global__ void __launch_bounds__(256) softmax_flat(const __grid_constant__ sd_s
     const int begin = Rows ? lane * length >> log_lanes : lane;
     const int count = Rows ? ((lane + 1) * length >> log_lanes) - begin
                            : (length - lane + a.plan.lanes - 1) >> log_lanes;
+    tile.arrive();
     with_short_count(a.plan.registers, [&](auto most) {
         tile.each_line(log_lanes, [&](int line, bool live) {
             const int slab = Rows ? line : static_cast<int>(sd_divide(&a.per_thread, line));
@@ -27,6 +28,7 @@ __global__ void __launch_bounds__(256) softmax_flat(const __grid_constant__ sd_s
             finish_short_line<Op, decltype(most)::value>(a, share, count, live);
         });
     });
+    __syncthreads();
     tile.write();
 }
 

@@ -32,6 +32,10 @@ struct flat_tile {
                 [&](int offset) { copy_16_async(to + offset, from + offset); },
                 [&](int offset) { copy_element<Unit>(to + offset, from + offset); });
         }
+    }
+
+    /* Waits for the inputs. */
+    SD_DEVICE void arrive() const {
         wait_for_copies();
         __syncthreads();
     }
@@ -46,8 +50,8 @@ struct flat_tile {
         }
     }
 
+    /* A barrier must come first. */
     SD_DEVICE void write() const {
-        __syncthreads();
         cover<bytes_of<Unit>>(
             whole_block(), out, lines * length * out_bytes,
             [&](int offset) {

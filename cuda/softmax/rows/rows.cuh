@@ -76,7 +76,7 @@ struct packed_share : row_place<16 / bytes_of<Op::out>> {
     static constexpr int packs = Registers / input::words;
     static constexpr int inputs = Op::views - 1, edges = Ragged ? 2 : 0,
                          count = packs * width + edges;
-    static constexpr bool backward = Op::backward, has_options = false;
+    static constexpr bool backward = Op::backward;
 
     input body[inputs][packs];
     single edge[inputs][2];

@@ -1,0 +1,119 @@
+/* What is the same for all of a line's elements. Finding it takes hundreds of scalar instructions,
+ * so one thread does that for each of a block's lines, while the elements are on their way. It
+ * leaves a record in shared memory, where it costs the others no registers. At the end the same
+ * thread writes the line's own outputs. */
+#ifndef SOFTDOT_CUDA_SOFTMAX_RECORDS_CUH
+#define SOFTDOT_CUDA_SOFTMAX_RECORDS_CUH
+
+#include "cuda/softmax/finish.cuh"
+
+namespace sd {
+
+/* A line with options, as a thread finds it. Its elements count from the start of the block's
+ * segment, so an int holds their places. */
+struct option_line {
+    const sd_softmax_problem *p;
+    const sd_softmax_options *o;
+    sd_line_record &record;
+
+    SD_DEVICE sd_line scalar() const { return {p, o, record.index}; }
+};
+
+/* What the causal mask keeps of a segment that starts at element `base`, or with a skew just before. */
+SD_DEVICE int2 kept_from(const sd_line &line, int64_t base) {
+    const sd_range range = sd_kept_range(&line);
+    const auto near = [&](int64_t i) {
+        return static_cast<int>(sd_max(sd_min(i - base, SD_LONGEST_SEGMENT), -1024));
+    };
+    return {near(range.first), near(range.end)};
+}
+
+/* Where element `base` of a line lies in the first `Views` of the main views. */
+template <int Views>
+struct segment_pointers {
+    char *at[SD_SOFTMAX_VIEWS] = {};
+
+    SD_DEVICE segment_pointers(const sd_line &line, int64_t base) {
+        const sd_softmax_problem &p = *line.p;
+        const auto move = [&](int64_t count, const int64_t *stride) {
+#pragma unroll
+            for (int v = 0; v < Views; v++)
+                at[v] += count * stride[v];
+        };
+#pragma unroll
+        for (int v = 0; v < Views; v++)
+            at[v] = p.data[v];
+        move(base, p.step);
+        int64_t index = line.index;
+#pragma unroll 1
+        for (int d = p.lines.rank - 1; d > 0; d--)
+            move(sd_take_step(&line, d, &index), p.lines.stride[d]);
+        move(index, p.lines.stride[0]);
+    }
+};
+
+/* The records of a block's lines, which end its shared memory. */
+struct line_records {
+    const sd_softmax_args &a;
+    const sd_softmax_options &o;
+
+    /* A plan gives one record to lines that are all alike. */
+    SD_DEVICE option_line line(int slot) const {
+        auto *end = reinterpret_cast<sd_line_record *>(dynamic_shared() + a.plan.shared_bytes);
+        return {&a.p, &o, end[-1 - min(slot, a.plan.records - 1)]};
+    }
+
+    /* For the lines from `first` on, and their elements from `base` on. Slots beyond the last line
+     * repeat it. A barrier must follow. */
+    SD_DEVICE void open(int64_t first, int64_t base) const {
+        each([&](int slot, sd_line_record &record) {
+            const sd_line own = {&a.p, &o, sd_min(first + slot, a.p.lines.count - 1)};
+            record.index = own.index;
+            record.live = own.index == first + slot;
+            record.out = segment_pointers<1>(own, base).at[SD_OUT];
+#pragma unroll 1
+            for (unsigned views = o.present & ((1U << SD_QUERY) - 1); views; views &= views - 1) {
+                const int view = __ffs(static_cast<int>(views)) - 1;
+                record.start[view] = sd_line_start(&own, view) + base * o.view[view].step;
+            }
+            if (o.causal) {
+                const int2 kept = kept_from(own, base);
+                record.kept[0] = kept.x, record.kept[1] = kept.y;
+            }
+            record.inputs = sd_inputs_of(&own);
+            record.f = a.factors;
+            if (sd_has(&o, SD_LINE_SCALE))
+                record.f = sd_factors_of(&a.p, &o, record.inputs.scale);
+        });
+    }
+
+    /* Whether close has anything to write. */
+    SD_DEVICE bool have_outputs() const {
+        return o.present & (1U << SD_LOGSUMEXP | 1U << SD_DSINK | 1U << SD_STATISTICS);
+    }
+
+    /* A barrier must come first. */
+    template <bool Backward>
+    SD_DEVICE void close() const {
+        each([&](int, const sd_line_record &record) {
+            const sd_line own = {&a.p, &o, record.index};
+            if (record.live && Backward)
+                sd_close_gradient(&own, record.totals.sum, false);
+            else if (record.live)
+                sd_close_with(&own, &record.inputs, record.totals, true, false);
+        });
+    }
+
+  private:
+    template <class Visit>
+    SD_DEVICE void each(Visit visit) const {
+#pragma unroll 1
+        for (int slot = static_cast<int>(threadIdx.x); slot < a.plan.records;
+             slot += static_cast<int>(blockDim.x))
+            visit(slot, line(slot).record);
+    }
+};
+
+} // namespace sd
+
+#endif
