@@ -58,23 +58,11 @@ struct epilogue {
     /* Whether every row has the same. */
     SD_DEVICE bool bias_repeats() const { return out.bias.row_stride == 0; }
 
-    /* Adding -0 changes nothing, not even the sign of a zero. */
     SD_DEVICE neighbours bias(int row, int column) const {
-        neighbours own;
-#pragma unroll
-        for (float &value : own.value)
-            value = -0.0F;
-        if (out.bias.data && row < rows)
+        neighbours own = none();
+        if (__builtin_expect(out.bias.data != nullptr, 0) && row < rows)
             with_float_type(out.bias.type, [&](auto type) {
-                const char *from =
-                    out.bias.data + row * out.bias.row_stride + column * out.bias.column_stride;
-#pragma unroll
-                for (int j = 0; j < Count; j++, from += out.bias.column_stride) {
-                    pack<decltype(type)::value, 1> element = {};
-                    if (column + j < columns)
-                        element.load(from);
-                    own.value[j] = element[0];
-                }
+                own = read_bias<decltype(type)::value>(row, column);
             });
         return own;
     }
@@ -98,21 +86,40 @@ struct epilogue {
         }
     }
 
+    template <int Across>
+    struct fragment_bias {
+        neighbours of[Across];
+    };
+
+    /* The first row's, for the columns that this lane has of `Across` fragments. */
+    template <int Across>
+    SD_DEVICE fragment_bias<Across> bias_of_fragments(int column) const {
+        fragment_bias<Across> own;
+#pragma unroll
+        for (int j = 0; j < Across; j++)
+            own.of[j] = none();
+        if (__builtin_expect(out.bias.data != nullptr, 0))
+            with_float_type(out.bias.type, [&](auto type) {
+#pragma unroll
+                for (int j = 0; j < Across; j++)
+                    own.of[j] = read_bias<decltype(type)::value>(
+                        0, column + static_cast<int>(threadIdx.x) % 4 * 2 + 8 * j);
+            });
+        return own;
+    }
+
     /* Stores the tensor cores' sums of 16 x 8 fragments, which lie Down x Across from a warp's
      * corner. sum(i, j) gives a fragment's four. */
     template <int Down, int Across, class Sum>
-    SD_DEVICE void store_fragments(int row, int column, Sum sum) const {
+    SD_DEVICE void store_fragments(int row, int column, const fragment_bias<Across> &added,
+                                   Sum sum) const {
         static_assert(Count == 2);
         const int lane = static_cast<int>(threadIdx.x) % SD_WARP;
         const bool whole =
             packed && row + 16 * Down <= rows && column + 8 * Across <= columns && bias_repeats();
         row += lane / 4, column += lane % 4 * 2;
-        neighbours added[Across];
-#pragma unroll
-        for (int j = 0; j < Across; j++)
-            added[j] = bias(0, column + 8 * j);
-        with_float_type(out.c.type, [&](auto type) {
-            const auto store_all = [&](auto all) {
+        const auto store_all = [&](auto all) {
+            with_float_type(out.c.type, [&](auto type) {
 #pragma unroll
                 for (int n = 0; n < 2 * Down * Across; n++) {
                     const int i = n / Across / 2, lower = n / Across % 2, j = n % Across;
@@ -120,21 +127,45 @@ struct epilogue {
                     const float *four = sum(i, j);
                     store<decltype(type)::value, decltype(all)::value>(
                         own_row, column + 8 * j, {four[2 * lower], four[2 * lower + 1]},
-                        decltype(all)::value || bias_repeats() ? added[j]
+                        decltype(all)::value || bias_repeats() ? added.of[j]
                                                                : own_bias(own_row, column + 8 * j));
                 }
-            };
-            if (__builtin_expect(whole, 1))
-                store_all(std::true_type{});
-            else
-                store_all(std::false_type{});
-        });
+            });
+        };
+        if (__builtin_expect(whole, 1))
+            store_all(std::true_type{});
+        else
+            store_all(std::false_type{});
     }
 
   private:
     struct offsets {
         int64_t of_view[SD_OUTPUT_VIEWS];
     };
+
+    /* Adding -0 changes nothing, not even the sign of a zero. */
+    static SD_DEVICE neighbours none() {
+        neighbours own;
+#pragma unroll
+        for (float &value : own.value)
+            value = -0.0F;
+        return own;
+    }
+
+    template <softdot_dtype Type>
+    SD_DEVICE neighbours read_bias(int row, int column) const {
+        neighbours own;
+        const char *from =
+            out.bias.data + row * out.bias.row_stride + column * out.bias.column_stride;
+#pragma unroll
+        for (int j = 0; j < Count; j++, from += out.bias.column_stride) {
+            pack<Type, 1> element = {};
+            if (column + j < columns)
+                element.load(from);
+            own.value[j] = element[0];
+        }
+        return own;
+    }
 
     /* A bias for each element is rare, so its code exists once. */
     static __device__ __noinline__ float element_at(softdot_dtype type, const char *from) {

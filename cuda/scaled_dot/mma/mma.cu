@@ -148,7 +148,7 @@ SD_DEVICE void multiply_operands(const sd_mma_args &args, int64_t k, const stage
         }
     }
     recent.move_to(total);
-    out.store_fragments<down, across>(a_row, b_row, [&](int i, int j) { return total.sum[i][j]; });
+    out.store_fragments<down, across>(a_row, b_row, out.bias_of_fragments<across>(b_row), [&](int i, int j) { return total.sum[i][j]; });
 }
 
 /* Shared memory holds [stage][plane][M + N rows]. Warps multiply, then load A, then load B. */

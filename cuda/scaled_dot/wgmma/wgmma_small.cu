@@ -152,7 +152,7 @@ SD_DEVICE void load_steps(const Loader &loader, int blocks, int operand) {
 SD_DEVICE void multiply(const sd_wgmma_small_args &a, const sd_work &w) {
     const int thread = static_cast<int>(threadIdx.x);
     const epilogue<2> out(a.epilogue, w);
-    out.prefetch(thread);
+    const auto added = out.bias_of_fragments<side / 8>(0);
     float sum[side / 2] = {};
     pin(sum);
 #pragma unroll 1
@@ -172,7 +172,7 @@ SD_DEVICE void multiply(const sd_wgmma_small_args &a, const sd_work &w) {
             arrive_at(free_barrier(step), SD_SMALL_THREADS);
     }
     pin(sum);
-    out.store_fragments<1, side / 8>(thread / SD_WARP * 16, 0,
+    out.store_fragments<1, side / 8>(thread / SD_WARP * 16, 0, added,
                                      [&](int, int j) { return sum + 4 * j; });
 }
 #endif
