@@ -18,7 +18,7 @@ from .timing import host_seconds
 
 PRECOMPILE_SECONDS = 150  # what is left after that compiles when its turn comes
 PACKAGES = {
-    "cuda": ["triton", "nvidia-cudnn-cu13", "quack-kernels"],
+    "cuda": ["triton", "nvidia-cudnn-cu13", "quack-kernels", "humming-kernels"],
     "cpu": ["numpy", "onnxruntime"],
 }
 

@@ -165,7 +165,8 @@ class Dot:
             if problem.b_transposed
             else b
         )
-        self.out = torch.empty(m, n, device=device)
+        dtype = torch.bfloat16 if problem.extra == "to-bf16" else torch.float32
+        self.out = torch.empty(m, n, device=device, dtype=dtype)
         self.bytes, self.flops = size_of(self.a) + size_of(b) + self.out.nbytes, 2 * m * n * k
         self.weights = self.rotation(self.b)
         self.floats = decoded(self.a, torch.bfloat16) if problem.extra == "quantizing" else None

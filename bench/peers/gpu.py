@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+import softdot
+
 from .data import (
     Dot,
     Job,
@@ -28,7 +30,7 @@ def ceiling(job: Job) -> tuple[str, list[Run]]:
     if not isinstance(job, Dot):
         return traffic(job)
     a, b = (decoded(x, torch.bfloat16) for x in (job.a, job.b))
-    return "cuBLAS bf16", [lambda: torch.mm(a, b.T, out_dtype=torch.float32)]
+    return "cuBLAS bf16", [lambda: torch.mm(a, b.T, out_dtype=job.out.dtype)]
 
 
 def pytorch(given: Job) -> list[Run]:
@@ -174,6 +176,7 @@ def triton_dot(job: Dot) -> list[Run]:
 
 
 def triton(job: Job) -> list[Run]:
+    require(job.problem.extra != "to-bf16")
     return triton_dot(job) if isinstance(job, Dot) else triton_softmax(softmax_of(job))
 
 
@@ -194,7 +197,33 @@ def decode_and_cublas(job: Job) -> list[Run]:
     if not isinstance(job, Dot):
         raise Unsupported
     a, b = decoder(job.a), decoder(job.b)
-    return [lambda: torch.mm(a(), b().T, out_dtype=torch.float32)]
+    return [lambda: torch.mm(a(), b().T, out_dtype=job.out.dtype)]
+
+
+def humming_layer(weights: softdot.MXTensor[Tensor]) -> Any:
+    """Humming repacks MXFP4 weights, which may be those of several experts."""
+    from humming.layer import HummingLayer
+
+    *experts, n, k = weights.shape
+    layer = HummingLayer(
+        shape_n=n,
+        shape_k=k,
+        weight_config={"quant_method": "mxfp4"},
+        pad_n_to_multiple=256,
+        pad_k_to_multiple=128,
+        num_experts=experts[0] if experts else None,
+        torch_dtype=torch.bfloat16,
+    ).cuda()
+    layer.load_from_tensors({"weight": weights.data, "weight_scale": weights.scales})
+    layer.transform()
+    return layer
+
+
+def humming(job: Job) -> list[Run]:
+    if not isinstance(job, Dot) or job.problem.extra != "to-bf16":
+        raise Unsupported
+    layer = humming_layer(job.b)
+    return [lambda: layer(job.a, outputs=job.out)]
 
 
 def quack(given: Job) -> list[Run]:
@@ -212,5 +241,6 @@ PEERS: dict[str, Callable[[Job], list[Run]]] = {
     "Triton": triton,
     "unfused": unfused,
     "decode+cuBLAS": decode_and_cublas,
+    "Humming": humming,
     "quack": quack,
 }

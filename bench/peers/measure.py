@@ -79,7 +79,7 @@ def measure(problem: Problem, device: str, peers: list[str], repeats: int) -> di
 def precompile(problem: Problem, peers: list[str]) -> None:
     """Fills the compilers' caches on disk. Whatever fails here is tried again when it is timed."""
     torch._inductor.config.compile_threads = 1
-    for name in {"Triton", "torch.compile", "decode+cuBLAS"} & set(peers):
+    for name in {"Triton", "torch.compile", "decode+cuBLAS", "Humming"} & set(peers):
         with contextlib.suppress(Exception):
             for run in gpu.PEERS[name](make_job(problem, "cuda")):
                 with contextlib.suppress(Exception):

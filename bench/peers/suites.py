@@ -14,9 +14,8 @@ class Problem:
     b_dtype: str = ""  # of B, or the MX format of a conversion
     b_transposed: bool = False
     fast: bool = False
-    extra: str = (
-        ""  # of a softmax: causal or mask, each with a scale, or to-f32; of a dot: quantizing
-    )
+    # Of a softmax: causal or mask, each with a scale, or to-f32. Of a dot: quantizing or to-bf16.
+    extra: str = ""
 
     def __str__(self) -> str:
         words = [
@@ -56,6 +55,21 @@ def conversions(dtype: str, n: int) -> list[Problem]:
     ]
 
 
+def layer(m: int, n: int, k: int) -> Problem:
+    """A linear layer with MXFP4 weights, as a server runs it."""
+    return Problem("dot", "bf16", (m, n, k), b_dtype="e2m1", extra="to-bf16")
+
+
+def other_layers() -> list[Problem]:
+    """N and K of some models' layers, each with ten batch sizes that are the same in every run."""
+    weights = [
+        *((6144, 4096), (4096, 14336), (18944, 3584), (3584, 18944), (27648, 5120)),
+        *((5120, 8192), (7168, 2048), (11008, 2048), (2560, 9728), (2880, 4096)),
+    ]
+    rng = random.Random(1)
+    return [layer(round(1024 ** rng.random()), n, k) for n, k in weights for _ in range(10)]
+
+
 GPU = {
     "rows": [
         *lengths("softmax", "bf16"),
@@ -87,6 +101,12 @@ GPU = {
         dot("bf16", "e4m3", 16, 14336, 4096),
         *(dot("bf16", "e2m1", m, 5760, 2880) for m in (1, 16, 512)),
     ],
+    "layers": [
+        layer(m, n, k)
+        for n, k in ((14336, 4096), (4096, 4096), (5760, 2880), (28672, 8192))
+        for m in (1, 16, 32, 64, 128, 256, 512, 4096)
+    ],
+    "other-layers": other_layers(),
     "quantize": conversions("bf16", 16384),
 }
 
