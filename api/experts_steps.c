@@ -2,6 +2,7 @@
  *
  *     sort -> gather x -> product with gate_up -> activate -> product with down -> combine into y
  *
+ * A GPU activates the first product's sums in its registers, so they never reach memory.
  * The gradient takes the first three steps again, and then the others backward. */
 #include "api/contraction.h"
 #include "api/experts.h"
@@ -10,7 +11,6 @@
 typedef struct piece {
     const sd_experts *e;
     sd_routing routing;
-    sd_view x, gate_up; /* gathered, and the first product's f32 result */
 } piece;
 
 static int64_t slots_of(const piece *p) {
@@ -22,21 +22,23 @@ static sd_view buffer_of(sd_chain *chain, const piece *p, softdot_dtype type, in
 }
 
 static softdot_status multiply(sd_chain *chain, const piece *p, sd_view a,
-                               const sd_own_operand *experts, const sd_view *bias, sd_view c) {
+                               const sd_own_operand *experts, const sd_view *bias, sd_view c,
+                               sd_gating gating) {
     const sd_view of_groups = sd_bias_of_groups(bias);
-    return sd_multiply(
-        chain, sd_floats_operand(a), *experts, c, &of_groups,
-        (sd_dot_mode){.reproducible = p->e->reproducible, .groups.bounds = p->routing.bounds});
+    return sd_multiply(chain, sd_floats_operand(a), *experts, c, &of_groups,
+                       (sd_dot_mode){.reproducible = p->e->reproducible,
+                                     .groups.bounds = p->routing.bounds,
+                                     .gating = gating});
 }
 
-static softdot_status start_piece(sd_chain *chain, piece *p) {
-    const sd_experts *e = p->e;
-    sd_take_routing(chain, &p->routing);
-    p->x = buffer_of(chain, p, e->x.dtype, e->hidden);
-    p->gate_up = buffer_of(chain, p, SOFTDOT_F32, 2 * e->inner);
-    SD_TRY(sd_sort_pairs(chain, &p->routing, &e->indices));
-    SD_TRY(sd_gather(chain, &p->routing, 0, p->x, &e->x, false));
-    return multiply(chain, p, p->x, &e->gate_up, &e->gate_up_bias, p->gate_up);
+static softdot_status gather(sd_chain *chain, const piece *p, const sd_view *tokens, sd_view *to) {
+    *to = buffer_of(chain, p, tokens->dtype, p->e->hidden);
+    return sd_gather(chain, &p->routing, 0, *to, tokens, false);
+}
+
+static softdot_status find_gate_up(sd_chain *chain, const piece *p, sd_view x, sd_view *gate_up) {
+    *gate_up = buffer_of(chain, p, SOFTDOT_F32, 2 * p->e->inner);
+    return multiply(chain, p, x, &p->e->gate_up, &p->e->gate_up_bias, *gate_up, (sd_gating){false});
 }
 
 static softdot_status combine(sd_chain *chain, const piece *p, const sd_view *slots,
@@ -48,17 +50,18 @@ static softdot_status combine(sd_chain *chain, const piece *p, const sd_view *sl
 }
 
 /* Takes pieces of one size, and at least one. A piece reads each chosen expert once, so it gets
- * half of the workspace. `floats` are those that a slot needs at most. */
-static softdot_status each_piece(sd_chain *chain, const sd_experts *e, int64_t floats,
+ * most of the workspace. `bytes` are those that a slot needs at most. */
+static softdot_status each_piece(sd_chain *chain, const sd_experts *e, int64_t bytes,
                                  softdot_status (*finish)(sd_chain *, const piece *)) {
-    const int64_t most = sd_max(sd_chain_device(chain)->chain_bytes / 2 /
-                                    sd_capped_product(4 * floats + 64, sd_max(e->pairs, 1)),
+    const int64_t most = sd_max(sd_chain_device(chain)->chain_bytes / 4 * 3 /
+                                    sd_capped_product(bytes + 128, sd_max(e->pairs, 1)),
                                 1);
     const int64_t size = sd_max(sd_ceil_div(e->tokens, sd_max(sd_ceil_div(e->tokens, most), 1)), 1);
     for (int64_t first = 0; first == 0 || first < e->tokens; first += size) {
         piece p = {e, .routing = {first, sd_min(size, e->tokens - first), e->pairs,
                                   .groups = (int)e->experts}};
-        SD_TRY(start_piece(chain, &p));
+        sd_take_routing(chain, &p.routing);
+        SD_TRY(sd_sort_pairs(chain, &p.routing, &e->indices));
         SD_TRY(finish(chain, &p));
         sd_chain_free_buffers(chain, 0);
     }
@@ -67,22 +70,40 @@ static softdot_status each_piece(sd_chain *chain, const sd_experts *e, int64_t f
 
 /* ---- Forward ---- */
 
-static softdot_status finish_forward(sd_chain *chain, const piece *p) {
+static softdot_status activate(sd_chain *chain, const piece *p, sd_view activation) {
     const sd_experts *e = p->e;
-    const sd_view activation = buffer_of(chain, p, e->x.dtype, e->inner),
-                  down = buffer_of(chain, p, SOFTDOT_F32, e->hidden);
+    sd_view x, gate_up;
+    SD_TRY(gather(chain, p, &e->x, &x));
+    if (sd_chain_device(chain)->gates) {
+        const bool halves = e->activation == SOFTDOT_ACTIVATION_SWIGLU;
+        activation.shape[1] *= 2; /* the columns of the product */
+        return multiply(chain, p, x, &e->gate_up, &e->gate_up_bias, activation,
+                        (sd_gating){true, e->activation, halves ? e->inner : 0});
+    }
+    SD_TRY(find_gate_up(chain, p, x, &gate_up));
     const sd_glue_problem glue = {.activation = e->activation,
                                   .routing = p->routing,
                                   .to = sd_grid_of(&activation),
-                                  .from = sd_grid_of(&p->gate_up)};
-    SD_TRY(sd_chain_glue(chain, glue, SD_GLUE_ACTIVATE, slots_of(p), e->inner));
-    SD_TRY(multiply(chain, p, activation, &e->down, &e->down_bias, down));
+                                  .from = sd_grid_of(&gate_up)};
+    return sd_chain_glue(chain, glue, SD_GLUE_ACTIVATE, slots_of(p), e->inner);
+}
+
+static softdot_status finish_forward(sd_chain *chain, const piece *p) {
+    const sd_experts *e = p->e;
+    const sd_view activation = buffer_of(chain, p, e->x.dtype, e->inner);
+    const int64_t mark = sd_chain_mark(chain);
+    SD_TRY(activate(chain, p, activation));
+    sd_chain_free_buffers(chain, mark);
+    const sd_view down = buffer_of(chain, p, SOFTDOT_F32, e->hidden);
+    SD_TRY(multiply(chain, p, activation, &e->down, &e->down_bias, down, (sd_gating){false}));
     return combine(chain, p, &down, &e->weights, &e->y);
 }
 
 softdot_status sd_experts_forward(sd_chain *chain, const void *argument) {
     const sd_experts *e = argument;
-    return each_piece(chain, e, 2 * e->hidden + 3 * e->inner, finish_forward);
+    const int64_t gate_up = sd_chain_device(chain)->gates ? 0 : 8 * e->inner;
+    return each_piece(chain, e, 4 * e->hidden + sd_unit_bytes(e->x.dtype) * e->inner + gate_up,
+                      finish_forward);
 }
 
 /* ---- Backward ---- */
@@ -104,19 +125,21 @@ static softdot_status finish_backward(sd_chain *chain, const piece *p) {
     const sd_view *out = e->gradient;
     /* bf16 has the range that a gradient needs, and f16 has not. */
     const softdot_dtype narrow = e->x.dtype == SOFTDOT_BF16 ? SOFTDOT_BF16 : SOFTDOT_F32;
-    const sd_view dy = buffer_of(chain, p, e->y.dtype, e->hidden),
-                  dactivation = buffer_of(chain, p, SOFTDOT_F32, e->inner),
+    sd_view x, gate_up, dy;
+    SD_TRY(gather(chain, p, &e->x, &x));
+    SD_TRY(find_gate_up(chain, p, x, &gate_up));
+    SD_TRY(gather(chain, p, &e->y, &dy));
+    const sd_view dactivation = buffer_of(chain, p, SOFTDOT_F32, e->inner),
                   dgate_up = buffer_of(chain, p, narrow, 2 * e->inner),
                   weighted = buffer_of(chain, p, narrow, out[SD_DOWN].count ? e->inner : 0),
                   weight = buffer_of(chain, p, SOFTDOT_F32, 1);
-    SD_TRY(sd_gather(chain, &p->routing, 0, dy, &e->y, false));
     SD_TRY(sd_contract_groups(chain, dactivation, dy, &e->down, p->routing.bounds));
 
     sd_glue_problem glue = sd_glue_on_tokens(
         &p->routing, &e->x,
         (const sd_view *[]){NULL, &e->indices, &e->weights, &out[SD_LAYER_WEIGHTS]});
     glue.activation = e->activation, glue.hidden = e->hidden;
-    glue.to = sd_grid_of(&dgate_up), glue.from = sd_grid_of(&p->gate_up);
+    glue.to = sd_grid_of(&dgate_up), glue.from = sd_grid_of(&gate_up);
     glue.second = sd_grid_of(&dactivation), glue.dy = sd_grid_of(&dy);
     glue.down_bias = sd_grid_of(out[SD_LAYER_WEIGHTS].count ? &e->down_bias : NULL);
     glue.weighted_activation = sd_grid_of(out[SD_DOWN].count ? &weighted : NULL);
@@ -126,7 +149,7 @@ static softdot_status finish_backward(sd_chain *chain, const piece *p) {
     sd_view ones;
     SD_TRY(sd_chain_ones(chain, slots_of(p), 1, &ones));
     SD_TRY(sum_slots(chain, p, SD_DOWN, dy, weighted, weight));
-    SD_TRY(sum_slots(chain, p, SD_GATE_UP, dgate_up, p->x, ones));
+    SD_TRY(sum_slots(chain, p, SD_GATE_UP, dgate_up, x, ones));
     if (!out[SD_LAYER_X].count)
         return SOFTDOT_OK;
     const sd_view dx = buffer_of(chain, p, SOFTDOT_F32, e->hidden);
@@ -136,5 +159,5 @@ static softdot_status finish_backward(sd_chain *chain, const piece *p) {
 
 softdot_status sd_experts_backward(sd_chain *chain, const void *argument) {
     const sd_experts *e = argument;
-    return each_piece(chain, e, 3 * e->hidden + 6 * e->inner, finish_backward);
+    return each_piece(chain, e, 4 * (3 * e->hidden + 6 * e->inner), finish_backward);
 }

@@ -78,12 +78,15 @@ static softdot_status dispatch(sd_call call, const grouped *g, bool backward,
 
 /* ---- Steps ---- */
 
-static softdot_status find_bounds(sd_chain *chain, const grouped *g, sd_glue_problem *glue) {
+/* It also writes what no group does of `c`, unless that is NULL. */
+static softdot_status find_bounds(sd_chain *chain, const grouped *g, const sd_view *c,
+                                  sd_glue_problem *glue) {
     *glue =
         (sd_glue_problem){.routing = {.tokens = g->c.shape[0], .groups = (int)g->offsets.shape[0]},
+                          .to = sd_grid_of(c),
                           .from = sd_grid_of(&g->offsets)};
     sd_take_routing(chain, &glue->routing);
-    return sd_chain_glue(chain, *glue, SD_GLUE_BOUNDS, 1, 0);
+    return sd_chain_glue(chain, *glue, SD_GLUE_BOUNDS, 1, c ? c->shape[1] : 0);
 }
 
 /* Writes what no group does. `out` has rows of tokens, or else matrices of groups. */
@@ -102,8 +105,7 @@ static softdot_status fill(sd_chain *chain, sd_glue_problem glue, const sd_view 
 static softdot_status forward_steps(sd_chain *chain, const void *argument) {
     const grouped *g = argument;
     sd_glue_problem glue;
-    SD_TRY(find_bounds(chain, g, &glue));
-    SD_TRY(fill(chain, glue, &g->c, true));
+    SD_TRY(find_bounds(chain, g, &g->c, &glue));
     sd_dot_mode mode = g->mode;
     mode.groups.bounds = glue.routing.bounds;
     const sd_view bias = sd_bias_of_groups(&g->bias);
@@ -124,7 +126,7 @@ static softdot_status backward_steps(sd_chain *chain, const void *argument) {
     const grouped *g = argument;
     const sd_view *out = g->gradient;
     sd_glue_problem glue;
-    SD_TRY(find_bounds(chain, g, &glue));
+    SD_TRY(find_bounds(chain, g, NULL, &glue));
     const int32_t *bounds = glue.routing.bounds;
     if (out[DBIAS].count) {
         sd_view ones;

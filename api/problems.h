@@ -13,6 +13,7 @@ softdot_status sd_read_dot_options(const softdot_scaled_dot_options *given,
 typedef struct sd_dot_mode {
     bool fast, reproducible;
     sd_groups groups;
+    sd_gating gating;
 } sd_dot_mode;
 
 static inline sd_dot_mode sd_mode_of(const softdot_scaled_dot_options *o) {

@@ -27,17 +27,30 @@ static void items_task(const void *argument, int thread, int64_t begin, int64_t 
     (void)thread;
     /* With its own copy, the compiler knows that no store changes the problem. */
     const sd_glue_problem p = *(const sd_glue_problem *)argument;
-    for (int64_t item = begin; item < end; item++) {
+    for (int64_t item = sd_max(begin, sd_first_glue_item(&p)); item < end; item++) {
         const double sum = sd_run_glue((sd_glue_part){&p, item, 0, 1});
         if (sd_glue_has_sum(&p))
             sd_end_glue(&p, item, sum);
     }
 }
 
+static void find_bounds(const sd_glue_problem *p, int threads) {
+    bool bad = false;
+    for (int g = 0; g < p->routing.groups; g++)
+        bad |= sd_is_bad_offset(p, g);
+    for (int g = 0; g < p->routing.groups + 2; g++)
+        p->routing.bounds[g] = sd_bound_from(p, g, bad);
+    sd_glue_problem fill = *p;
+    fill.step = SD_GLUE_FILL, fill.clears = true, fill.items = p->routing.tokens;
+    sd_parallel(threads, fill.items, items_task, &fill);
+}
+
 static void run_glue(const sd_cpu_job *job) {
     const sd_glue_problem *p = &job->problem->glue;
     if (p->step == SD_GLUE_SORT)
         sort_pairs(p);
+    else if (p->step == SD_GLUE_BOUNDS)
+        find_bounds(p, job->plan->threads);
     else
         sd_parallel(job->plan->threads, p->items, items_task, p);
 }

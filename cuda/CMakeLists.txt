@@ -1,6 +1,7 @@
 # The planner is plain C, so that every build can test it.
 softdot_add_objects(softdot_cuda_plan
     plan.c scaled_dot/costs.c scaled_dot/geometry.c scaled_dot/plan.c scaled_dot/stream/geometry.c
+    scaled_dot/wgmma/geometry.c
     softmax/geometry.c softmax/plan.c softmax/columns/plan.c)
 if(NOT softdot_has_CUDA)
     return()
@@ -9,19 +10,21 @@ endif()
 softdot_add_objects(softdot_cuda
     backend.c driver.c glue.cu launch.c probe.cu scratch.c survey.c
     quantize/convert.cu quantize/fp8.cu quantize/packed.cu
-    scaled_dot/launch.c scaled_dot/tokens.cu scaled_dot/mma/mma.cu scaled_dot/stream/stream.cu
-    scaled_dot/wgmma/wgmma.cu scaled_dot/wgmma/wgmma_small.cu
+    scaled_dot/launch.c scaled_dot/panel.c scaled_dot/tokens.cu scaled_dot/mma/mma.cu scaled_dot/stream/stream.cu
+    scaled_dot/wgmma/launch.c scaled_dot/wgmma/wgmma.cu scaled_dot/wgmma/wgmma_small.cu
     scaled_dot/cublas/across.cu scaled_dot/cublas/alpha.cu scaled_dot/cublas/calls.c
     scaled_dot/cublas/copy_out.cu scaled_dot/cublas/fold.cu scaled_dot/cublas/launch.c
     select/sample.cu select/top_k.cu
     softmax/any_strides.cu softmax/f64.cu softmax/launch.c softmax/loss.cu softmax/merge.cu
+    softmax/rows/bare.cu
     softmax/rows/flat.cu softmax/rows/options.cu softmax/rows/ragged.cu softmax/rows/reproducible.cu
     softmax/rows/rows.cu softmax/rows/sweep.cu
     softmax/columns/columns1.cu softmax/columns/columns4.cu softmax/columns/staged.cu
     softmax/columns/strips.cu)
 # These must give the CPU's bits.
 set_source_files_properties(glue.cu select/sample.cu select/top_k.cu
-                            softmax/any_strides.cu softmax/loss.cu softmax/rows/reproducible.cu
+                            softmax/any_strides.cu softmax/loss.cu softmax/rows/bare.cu
+                            softmax/rows/reproducible.cu
                             PROPERTIES COMPILE_OPTIONS --fmad=false)
 target_include_directories(softdot_cuda SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})
 

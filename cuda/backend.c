@@ -78,7 +78,8 @@ static softdot_status cuda_open(int index, const sd_caps *caps, sd_device **devi
     gpu_device own = {.base = {.backend = &sd_cuda_backend,
                                .index = index,
                                .buffer_bytes = BUFFER_BYTES,
-                               .chain_bytes = SD_CHAIN_BYTES}};
+                               .chain_bytes = SD_CHAIN_BYTES,
+                               .gates = true}};
     struct cudaDeviceProp properties;
     SD_TRY(report(cudaGetDeviceProperties(&properties, index), &own.base, "describe itself"));
     snprintf(own.name, sizeof own.name, "%.100s", properties.name);
@@ -176,7 +177,7 @@ static cudaError_t plan_in_context(gpu_device *device, unsigned long long contex
     for (;;) {
         sd_cuda_make_plan(&own.gpu, problem, &own.plan);
         const bool fp8 = own.plan.kernel == SD_CUDA_DOT_CUBLAS_FP8;
-        const char *refusal = fp8 || own.plan.kernel == SD_CUDA_DOT_CUBLAS_BF16
+        const char *refusal = own.plan.order.route == SD_ROUTE_CUBLAS
                                   ? sd_cublas_refusal(&own.gpu, &problem->dot, &own.plan)
                                   : NULL;
         if (!refusal)

@@ -46,19 +46,13 @@ struct phase_barrier {
             : "memory");
     }
 
-    SD_DEVICE void copy(void *shared, const void *global, int bytes) {
-        asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes "
-                     "[%1], [%2], %3, [%0];" ::"r"(shared_address(this)),
-                     "r"(shared_address(shared)), "l"(global), "r"(bytes)
-                     : "memory");
-    }
-
     /* What lies outside the tensor arrives as zeros. */
-    SD_DEVICE void copy_box(void *shared, const void *map, int x, int y, int z, uint64_t policy) {
+    SD_DEVICE void copy_box(void *shared, const void *map, int x, int y, int z, int w,
+                            uint64_t policy) {
         asm volatile(
-            "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
-            ".L2::cache_hint [%1], [%2, {%3, %4, %5}], [%0], %6;" ::"r"(shared_address(this)),
-            "r"(shared_address(shared)), "l"(map), "r"(x), "r"(y), "r"(z), "l"(policy)
+            "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+            ".L2::cache_hint [%1], [%2, {%3, %4, %5, %6}], [%0], %7;" ::"r"(shared_address(this)),
+            "r"(shared_address(shared)), "l"(map), "r"(x), "r"(y), "r"(z), "r"(w), "l"(policy)
             : "memory");
     }
 

@@ -9,16 +9,37 @@ namespace sd {
 
 using word = unsigned long long;
 
-/* `none` leaves any value as it is. */
-template <class T, class Combine>
-SD_DEVICE T over_block(T own, T none, Combine combine) {
-    __shared__ T of_warp[SD_WARP];
-    const auto over_warp = [&](T value) {
+SD_DEVICE word largest_in_warp(word own) {
+    const auto own_high = static_cast<unsigned>(own >> 32);
+    const unsigned high = __reduce_max_sync(all_lanes, own_high);
+    return word{high} << 32 |
+           __reduce_max_sync(all_lanes, own_high == high ? static_cast<unsigned>(own) : 0);
+}
+
+SD_DEVICE word sum_in_warp(word own) {
+    word sum = 0;
 #pragma unroll
-        for (int distance = SD_WARP / 2; distance > 0; distance /= 2)
-            value = combine(value, __shfl_xor_sync(all_lanes, value, distance));
-        return value;
-    };
+    for (int shift = 0; shift < 64; shift += 22)
+        sum += word{__reduce_add_sync(all_lanes, static_cast<unsigned>(own >> shift) & 0x3FFFFF)}
+               << shift;
+    return sum;
+}
+
+/* The sum of this lane and those before it. */
+template <class T>
+SD_DEVICE T sum_through_lane(T own) {
+#pragma unroll
+    for (unsigned distance = 1; distance < SD_WARP; distance *= 2) {
+        const T earlier = __shfl_up_sync(all_lanes, own, distance);
+        own += threadIdx.x % SD_WARP >= distance ? earlier : 0;
+    }
+    return own;
+}
+
+/* For a reduction that a 0 does not change. */
+template <class T, class OverWarp>
+SD_DEVICE T over_block(T own, OverWarp over_warp) {
+    __shared__ T of_warp[SD_WARP];
     own = over_warp(own);
     if (blockDim.x == SD_WARP)
         return own;
@@ -27,28 +48,28 @@ SD_DEVICE T over_block(T own, T none, Combine combine) {
         of_warp[threadIdx.x / SD_WARP] = own;
     __syncthreads();
     const unsigned lane = threadIdx.x % SD_WARP;
-    return over_warp(lane < blockDim.x / SD_WARP ? of_warp[lane] : none);
+    return over_warp(lane < blockDim.x / SD_WARP ? of_warp[lane] : T{0});
 }
 
 SD_DEVICE word largest_in_block(word own) {
-    return over_block(own, word{0}, [](word a, word b) { return a > b ? a : b; });
+    return over_block(own, [](word value) { return largest_in_warp(value); });
 }
 
 template <class T>
 SD_DEVICE T sum_in_block(T own) {
-    return over_block(own, T{0}, [](T a, T b) { return a + b; });
+    return over_block(own, [](T value) {
+#pragma unroll
+        for (int distance = SD_WARP / 2; distance > 0; distance /= 2)
+            value += __shfl_xor_sync(all_lanes, value, distance);
+        return value;
+    });
 }
 
 /* Each thread gets the sum of those before it. */
 SD_DEVICE word sum_before(word own) {
     __shared__ word of_warp[SD_WARP];
     const unsigned lane = threadIdx.x % SD_WARP, warp = threadIdx.x / SD_WARP;
-    word through = own;
-#pragma unroll
-    for (unsigned distance = 1; distance < SD_WARP; distance *= 2) {
-        const word earlier = __shfl_up_sync(all_lanes, through, distance);
-        through += lane >= distance ? earlier : 0;
-    }
+    word through = sum_through_lane(own);
     __syncthreads();
     if (lane == SD_WARP - 1)
         of_warp[warp] = through;

@@ -12,12 +12,17 @@ SD_DEVICE uint32_t multiply_pairs(uint32_t a, uint32_t b) {
     return bit_cast<uint32_t>(__hmul2(bit_cast<__nv_bfloat162>(a), bit_cast<__nv_bfloat162>(b)));
 }
 
-/* A scale byte's value, twice. As an exponent field, 0 reads as zero and 255 as infinity; the
- * maximum mends the first, and adding zero times itself the second. */
-SD_DEVICE uint32_t scale_pair(uint32_t scale) {
-    const auto pair = [](uint32_t half) { return bit_cast<__nv_bfloat162>(half * both_halves); };
-    const __nv_bfloat162 value = __hmax2(pair(scale << 7), pair(0x40));
+/* The values of two scale bytes, one in each half. As an exponent field, 0 reads as zero and 255 as
+ * infinity; the maximum mends the first, and adding zero times itself the second. */
+SD_DEVICE uint32_t scale_pairs(uint32_t scales) {
+    const auto pair = [](uint32_t both) { return bit_cast<__nv_bfloat162>(both); };
+    const __nv_bfloat162 value = __hmax2(pair(scales << 7), pair(0x40 * both_halves));
     return bit_cast<uint32_t>(__hfma2(value, pair(0), value));
+}
+
+/* A scale byte's value, twice. */
+SD_DEVICE uint32_t scale_pair(uint32_t scale) {
+    return scale_pairs(scale * both_halves);
 }
 
 /* 2^exponent, twice. */

@@ -104,14 +104,13 @@ int sd_cuda_locate(const void *pointer) {
     return type == CU_MEMORYTYPE_DEVICE && ordinal < SD_MAX_DEVICES ? ordinal : -1;
 }
 
-bool sd_cuda_map_bytes(void *map, const void *data, const uint64_t extent[3],
-                       const uint64_t stride[2], const uint32_t box[3]) {
-    const uint32_t every[] = {1, 1, 1};
+bool sd_cuda_map_bytes(void *map, const void *data, const uint64_t extent[4],
+                       const uint64_t stride[3], const uint32_t box[4]) {
+    const uint32_t every[] = {1, 1, 1, 1};
     return device_count() > 0 &&
-           driver.encode_map(map, CU_TENSOR_MAP_DATA_TYPE_UINT8, 3, (void *)data, extent, stride,
+           driver.encode_map(map, CU_TENSOR_MAP_DATA_TYPE_UINT8, 4, (void *)data, extent, stride,
                              box, every, CU_TENSOR_MAP_INTERLEAVE_NONE,
-                             box[0] == 128 ? CU_TENSOR_MAP_SWIZZLE_128B
-                                           : CU_TENSOR_MAP_SWIZZLE_NONE,
+                             box[0] == 128 ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_64B,
                              CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
                              CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) == CUDA_SUCCESS;
 }

@@ -10,10 +10,10 @@
 int sd_cuda_count(char *why, size_t why_size);
 int sd_cuda_locate(const void *pointer);
 
-/* Writes a CUtensorMap of bytes [extent[2]][extent[1]][extent[0]], with `stride` for the outer two,
- * that copies boxes of box[1] rows of box[0] bytes; rows of 128 are swizzled. False if refused. */
-bool sd_cuda_map_bytes(void *map, const void *data, const uint64_t extent[3],
-                       const uint64_t stride[2], const uint32_t box[3]);
+/* Writes a CUtensorMap of bytes, whose first axis is contiguous and whose others have `stride`. It
+ * copies swizzled boxes, with rows of 64 or 128 bytes. False if refused. */
+bool sd_cuda_map_bytes(void *map, const void *data, const uint64_t extent[4],
+                       const uint64_t stride[3], const uint32_t box[4]);
 
 /* Makes the context of `stream` current on this thread until the matching leave. For a default
  * stream that is the current context if it is on `device`, and else the device's primary one.

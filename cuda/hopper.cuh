@@ -36,6 +36,36 @@ SD_DEVICE uint64_t describe_columns(const void *shared, int columns) {
            between_eight_columns << 32;
 }
 
+/* The same for lines of 64 values that the copy engine has swizzled. The next 16 are 2 further. */
+SD_DEVICE uint64_t describe_swizzled(const void *shared) {
+    constexpr uint64_t between_eight_columns = 1024 / 16;
+    return (shared_address(shared) & 0x3FFFF) >> 4 | between_eight_columns << 32 |
+           uint64_t{1} << 62;
+}
+
+SD_DEVICE void prefetch_map(const void *map) {
+    asm volatile("prefetch.tensormap [%0];" ::"l"(map) : "memory");
+}
+
+/* True in one lane of a whole warp. */
+SD_DEVICE bool is_elected() {
+    uint32_t elected;
+    asm volatile("{ .reg .pred p;\nelect.sync _|p, 0xFFFFFFFF;\nselp.u32 %0, 1, 0, p; }"
+                 : "=r"(elected));
+    return elected;
+}
+
+/* The warpgroups of a block can trade registers. */
+template <int Count>
+SD_DEVICE void lower_registers_to() {
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Count));
+}
+
+template <int Count>
+SD_DEVICE void raise_registers_to() {
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Count));
+}
+
 /* Must lie on the way from ordinary stores to shared memory to the products that read them. */
 SD_DEVICE void show_to_tensor_cores() {
     asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
@@ -54,48 +84,58 @@ SD_DEVICE void wait_for_products() {
     asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(Pending) : "memory");
 }
 
-/* Keeps the compiler from moving uses of the sums across a wait. */
+/* Keeps the compiler from moving uses of the first `Count` sums across a wait. */
 template <int Count>
-SD_DEVICE void pin(float (&sum)[Count]) {
+SD_DEVICE void pin(float *sum) {
 #pragma unroll
-    for (float &value : sum)
-        asm volatile("" : "+f"(value)::"memory");
+    for (int i = 0; i < Count; i++)
+        asm volatile("" : "+f"(sum[i])::"memory");
 }
 
-#define SD_SUMS_8(at)                                                                              \
+#define SD_EIGHT_SUMS(at)                                                                          \
     "+f"(c[at]), "+f"(c[(at) + 1]), "+f"(c[(at) + 2]), "+f"(c[(at) + 3]), "+f"(c[(at) + 4]),       \
         "+f"(c[(at) + 5]), "+f"(c[(at) + 6]), "+f"(c[(at) + 7])
-#define SD_SUMS_32(at)                                                                             \
-    SD_SUMS_8(at), SD_SUMS_8((at) + 8), SD_SUMS_8((at) + 16), SD_SUMS_8((at) + 24)
+#define SD_SUMS_8 SD_EIGHT_SUMS(0)
+#define SD_SUMS_16 SD_SUMS_8, SD_EIGHT_SUMS(8)
+#define SD_SUMS_24 SD_SUMS_16, SD_EIGHT_SUMS(16)
+#define SD_SUMS_32 SD_SUMS_24, SD_EIGHT_SUMS(24)
+#define SD_SUMS_40 SD_SUMS_32, SD_EIGHT_SUMS(32)
+#define SD_SUMS_48 SD_SUMS_40, SD_EIGHT_SUMS(40)
+#define SD_SUMS_56 SD_SUMS_48, SD_EIGHT_SUMS(48)
+#define SD_SUMS_64 SD_SUMS_56, SD_EIGHT_SUMS(56)
 #define SD_NAMES_8 "%0, %1, %2, %3, %4, %5, %6, %7"
 #define SD_NAMES_16 SD_NAMES_8 ", %8, %9, %10, %11, %12, %13, %14, %15"
-#define SD_NAMES_32                                                                                \
-    SD_NAMES_16 ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
-#define SD_NAMES_64                                                                                \
-    SD_NAMES_32 ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47" \
-                ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
-#define SD_WGMMA(columns, sums, operands, ...)                                                     \
-    asm volatile("wgmma.mma_async.sync.aligned.m64n" #columns "k16.f32.bf16.bf16 {" sums           \
-                 "}, " operands ", 1, 1, 1, 0;"                                                    \
-                 : __VA_ARGS__                                                                     \
+#define SD_NAMES_24 SD_NAMES_16 ", %16, %17, %18, %19, %20, %21, %22, %23"
+#define SD_NAMES_32 SD_NAMES_24 ", %24, %25, %26, %27, %28, %29, %30, %31"
+#define SD_NAMES_40 SD_NAMES_32 ", %32, %33, %34, %35, %36, %37, %38, %39"
+#define SD_NAMES_48 SD_NAMES_40 ", %40, %41, %42, %43, %44, %45, %46, %47"
+#define SD_NAMES_56 SD_NAMES_48 ", %48, %49, %50, %51, %52, %53, %54, %55"
+#define SD_NAMES_64 SD_NAMES_56 ", %56, %57, %58, %59, %60, %61, %62, %63"
+#define SD_WGMMA(columns, sums, operands)                                                          \
+    if constexpr (Columns == (columns))                                                            \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n" #columns                                      \
+                 "k16.f32.bf16.bf16 {" SD_NAMES_##sums "}, " operands ", 1, 1, 1, 0;"              \
+                 : SD_SUMS_##sums                                                                  \
                  : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b))
 
-/* Starts c[64][2 * Count] += a[64][16] * b^T, with a in the warpgroup's registers. */
-template <int Count>
-SD_DEVICE void start_product(float (&c)[Count], const uint32_t (&a)[4], uint64_t b) {
-    if constexpr (Count == 16)
-        SD_WGMMA(32, SD_NAMES_16, "{%16, %17, %18, %19}, %20", SD_SUMS_8(0), SD_SUMS_8(8));
-    else if constexpr (Count == 32)
-        SD_WGMMA(64, SD_NAMES_32, "{%32, %33, %34, %35}, %36", SD_SUMS_32(0));
-    else
-        SD_WGMMA(128, SD_NAMES_64, "{%64, %65, %66, %67}, %68", SD_SUMS_32(0), SD_SUMS_32(32));
+/* Starts c[64][Columns] += a[64][16] * b^T, with a in the warpgroup's registers. */
+template <int Columns>
+SD_DEVICE void start_product(float *c, const uint32_t (&a)[4], uint64_t b) {
+    SD_WGMMA(16, 8, "{%8, %9, %10, %11}, %12");
+    SD_WGMMA(32, 16, "{%16, %17, %18, %19}, %20");
+    SD_WGMMA(48, 24, "{%24, %25, %26, %27}, %28");
+    SD_WGMMA(64, 32, "{%32, %33, %34, %35}, %36");
+    SD_WGMMA(80, 40, "{%40, %41, %42, %43}, %44");
+    SD_WGMMA(96, 48, "{%48, %49, %50, %51}, %52");
+    SD_WGMMA(112, 56, "{%56, %57, %58, %59}, %60");
+    SD_WGMMA(128, 64, "{%64, %65, %66, %67}, %68");
 }
 
 /* The same for 64 columns, with a in shared memory too. */
 SD_DEVICE void start_product(float (&c)[32], uint64_t a, uint64_t b) {
     asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16 {" SD_NAMES_32
                  "}, %32, %33, 1, 1, 1, 0, 0;"
-                 : SD_SUMS_32(0)
+                 : SD_SUMS_32
                  : "l"(a), "l"(b));
 }
 

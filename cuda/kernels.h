@@ -42,6 +42,7 @@ typedef struct sd_loss_args {
 typedef struct sd_select_args {
     sd_softmax_problem p;
     sd_select select;
+    sd_cuda_plan plan;
 } sd_select_args;
 
 /* The alignment that `packed` asks of a type's chunks. */
@@ -60,9 +61,9 @@ SD_INLINE bool sd_is_packed(const sd_matrix *m, const sd_loops *loops, int view)
 
 const void *sd_probe_kernel(void);
 const void *sd_loss_rows_kernel(void);
-const void *sd_sample_kernel(void);
+const void *sd_sample_kernel(bool held);
 const void *sd_top_k_kernel(void);
-const void *sd_glue_kernel(void);
+const void *sd_glue_kernel(sd_glue_step step);
 const void *sd_quantize_kernel(void);
 const void *sd_quantize_fp8_kernel(void);
 const void *sd_dequantize_kernel(void);

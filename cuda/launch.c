@@ -82,22 +82,30 @@ cudaError_t sd_launch_convert(const sd_launch *l, const sd_problem *problem,
     return error == cudaSuccess ? sd_start(l, sd_quantize_kernel(), &args) : error;
 }
 
+static cudaError_t launch_select(sd_launch l, const sd_problem *problem, const sd_cuda_plan *plan) {
+    const bool samples = problem->operation == SD_SAMPLE;
+    l.cluster = samples ? (int)plan->segments : 1;
+    return sd_start_with(&l, samples ? sd_sample_kernel(plan->packs > 0) : sd_top_k_kernel(),
+                         &(sd_select_args){problem->softmax, *problem->select, *plan},
+                         problem->options);
+}
+
 cudaError_t sd_cuda_launch(const sd_gpu *gpu, const sd_problem *problem, const sd_cuda_plan *plan,
                            cudaStream_t stream, void *workspace) {
     if (plan->blocks > INT32_MAX)
         return cudaErrorInvalidConfiguration;
-    const sd_launch l = sd_launch_of(gpu, stream, plan);
+    sd_launch l = sd_launch_of(gpu, stream, plan);
     if (problem->operation == SD_SOFTMAX)
         return sd_launch_softmax(l, problem, plan, workspace);
     if (problem->operation == SD_LOSS_ROWS)
         return sd_start_with(&l, sd_loss_rows_kernel(),
                              &(sd_loss_args){problem->softmax, *problem->loss}, problem->options);
     if (problem->operation == SD_SAMPLE || problem->operation == SD_TOP_K)
-        return sd_start_with(
-            &l, problem->operation == SD_SAMPLE ? sd_sample_kernel() : sd_top_k_kernel(),
-            &(sd_select_args){problem->softmax, *problem->select}, problem->options);
-    if (problem->operation == SD_GLUE)
-        return sd_start(&l, sd_glue_kernel(), &problem->glue);
+        return launch_select(l, problem, plan);
+    if (problem->operation == SD_GLUE) {
+        l.early = true;
+        return sd_start(&l, sd_glue_kernel(problem->glue.step), &problem->glue);
+    }
     if (problem->operation == SD_SCALED_DOT)
         return sd_launch_dot(l, &problem->dot, plan, workspace);
     return sd_launch_convert(&l, problem, plan, false);

@@ -1,5 +1,7 @@
 #include "cuda/plan.h"
 
+#include "cuda/softmax/geometry.h"
+
 #define CONVERT_THREADS 256
 
 #define SOFTMAX(name, kernel, scope_name, scope, registers)                                        \
@@ -68,17 +70,22 @@ const sd_cuda_variant sd_cuda_variants[] = {
     {"dot_stream_16", SD_CUDA_DOT_STREAM, .size = 16},
     {"dot_stream_32", SD_CUDA_DOT_STREAM, .size = 32},
     {"dot_wgmma_small", .kernel = SD_CUDA_DOT_WGMMA_SMALL},
-    {"dot_wgmma_32x128", SD_CUDA_DOT_WGMMA, .size = 32},
-    {"dot_wgmma_64x128", SD_CUDA_DOT_WGMMA, .size = 64},
-    {"dot_wgmma_128x128", SD_CUDA_DOT_WGMMA, .size = 128},
+    {"dot_wgmma", .kernel = SD_CUDA_DOT_WGMMA},
     {"dot_cublas_bf16", .kernel = SD_CUDA_DOT_CUBLAS_BF16},
+    {"dot_cublas_f16", .kernel = SD_CUDA_DOT_CUBLAS_F16},
+    {"dot_cublas_f32", .kernel = SD_CUDA_DOT_CUBLAS_F32},
     {"dot_cublas_fp8", .kernel = SD_CUDA_DOT_CUBLAS_FP8},
     {.name = NULL},
 };
 
 const sd_cuda_variant *sd_cuda_variant_of(const sd_cuda_plan *plan) {
-    const sd_cuda_scope scope = plan->kernel == SD_CUDA_SOFTMAX_F64 ? SD_SCOPE_WARP : plan->scope;
-    const int size = plan->options ? 0 : plan->registers + plan->panel_columns;
+    const sd_cuda_scope scope =
+        plan->kernel == SD_CUDA_SOFTMAX_F64                                      ? SD_SCOPE_WARP
+        : plan->kernel == SD_CUDA_SOFTMAX_SWEEP && plan->scope == SD_SCOPE_SPLIT ? SD_SCOPE_BLOCK
+                                                                                 : plan->scope;
+    const int size = plan->options || plan->kernel == SD_CUDA_DOT_WGMMA
+                         ? 0
+                         : plan->registers + plan->panel_columns;
     const sd_cuda_variant *v = sd_cuda_variants;
     while (v->name && (v->kernel != plan->kernel || v->scope != scope || v->size != size ||
                        v->options != plan->options))
@@ -124,23 +131,54 @@ static void plan_items(sd_cuda_kernel kernel, int64_t items, sd_cuda_plan *plan)
     plan->blocks = sd_ceil_div(items, SD_ITEM_THREADS);
 }
 
-/* A block for each row, in which a thread has about eight values. */
-static void plan_select(const sd_problem *problem, sd_cuda_plan *plan) {
-    const bool samples = problem->operation == SD_SAMPLE;
-    plan->kernel = samples ? SD_CUDA_SAMPLE : SD_CUDA_TOP_K;
-    plan->blocks = problem->softmax.lines.count;
-    for (plan->threads = SD_WARP;
-         plan->threads < 1024 && plan->threads * INT64_C(8) < problem->softmax.length;)
-        plan->threads *= 2;
-    plan->shared_bytes =
-        (samples ? plan->threads * SD_BINS_PER_THREAD : SOFTDOT_MAX_TOP_K) * (int)sizeof(uint64_t);
+/* As many threads up to `most` as give each about eight values. */
+static int threads_for(int64_t length, int most) {
+    return (int)sd_max(sd_power_of_two_from(sd_min(sd_ceil_div(length, 8), most)), SD_WARP);
 }
 
-static void plan_glue(const sd_glue_problem *p, sd_cuda_plan *plan) {
-    const bool sorts = p->step == SD_GLUE_SORT;
+static void plan_top_k(const sd_softmax_problem *p, sd_cuda_plan *plan) {
+    plan->kernel = SD_CUDA_TOP_K;
+    plan->blocks = p->lines.count;
+    plan->threads = threads_for(p->length, 1024);
+    plan->shared_bytes = 2 * SOFTDOT_MAX_TOP_K * (int)sizeof(uint64_t);
+}
+
+/* A row takes as few blocks as fit a multiprocessor two at a time, or more if the GPU would be
+ * idle. */
+static void plan_sample(const sd_gpu *gpu, const sd_softmax_problem *p, sd_cuda_plan *plan) {
+    const int64_t shared_run = 52, covered = p->length + 3;
+    plan->kernel = SD_CUDA_SAMPLE;
+    plan->threads = threads_for(p->length, SD_SAMPLER_THREADS);
+    const int64_t fewest = sd_ceil_div(covered, plan->threads * shared_run),
+                  idle = sd_min(gpu->multiprocessors / sd_max(p->lines.count, 1),
+                                covered / (INT64_C(12) * plan->threads));
+    plan->segments = sd_min(sd_max(fewest, idle), gpu->max_cluster);
+    plan->span = 4 * (sd_ceil_div(covered, 4 * plan->segments * plan->threads) | 1);
+    plan->segments = sd_ceil_div(covered, plan->span * plan->threads);
+    plan->blocks = p->lines.count * plan->segments;
+    plan->shared_bytes = sd_sampler_bytes(plan);
+    const int64_t held_bytes = plan->span * plan->threads * (int64_t)sizeof(float);
+    if (plan->span <= SD_LONGEST_HELD_RUN &&
+        plan->shared_bytes + held_bytes + SD_STATIC_SHARED <= gpu->shared_bytes)
+        plan->packs = (int)plan->span / 4, plan->shared_bytes += (int)held_bytes;
+}
+
+/* Many items get few threads each, since every thread has to find its item's rows. A sum's order
+ * must not depend on the number of items. */
+static void plan_glue(const sd_gpu *gpu, const sd_glue_problem *p, sd_cuda_plan *plan) {
+    const bool many = p->items > INT64_C(8) * gpu->multiprocessors;
     plan->kernel = SD_CUDA_GLUE;
-    plan->blocks = sorts ? p->routing.groups + 1 : p->items;
-    plan->threads = sorts || p->columns > SD_WARP ? SD_GLUE_THREADS : SD_WARP;
+    plan->blocks = p->step == SD_GLUE_FILL ? sd_min(p->items, gpu->multiprocessors) : p->items;
+    plan->threads = threads_for(p->columns, many && p->step != SD_GLUE_ACTIVATE_GRADIENT &&
+                                                    p->step != SD_GLUE_FILL
+                                                ? 2 * SD_WARP
+                                                : SD_GLUE_THREADS);
+    if (p->step == SD_GLUE_BOUNDS)
+        plan->blocks = sd_min(1 + p->routing.tokens / 16, gpu->multiprocessors),
+        plan->threads = 128;
+    if (p->step == SD_GLUE_SORT)
+        plan->blocks = p->routing.groups + 1,
+        plan->threads = threads_for(8 * p->routing.tokens, 1024);
 }
 
 void sd_cuda_make_plan(const sd_gpu *gpu, const sd_problem *problem, sd_cuda_plan *plan) {
@@ -150,11 +188,11 @@ void sd_cuda_make_plan(const sd_gpu *gpu, const sd_problem *problem, sd_cuda_pla
     case SD_LOSS_ROWS:
         plan_items(SD_CUDA_LOSS_ROWS, sd_loss_items(&problem->softmax, problem->loss), plan);
         break;
-    case SD_SAMPLE:
-    case SD_TOP_K: plan_select(problem, plan); break;
+    case SD_SAMPLE: plan_sample(gpu, &problem->softmax, plan); break;
+    case SD_TOP_K: plan_top_k(&problem->softmax, plan); break;
     case SD_QUANTIZE:
     case SD_DEQUANTIZE: plan_convert(problem, plan); break;
     case SD_SCALED_DOT: sd_cuda_plan_dot(gpu, &problem->dot, NULL, plan); break;
-    case SD_GLUE: plan_glue(&problem->glue, plan); break;
+    case SD_GLUE: plan_glue(gpu, &problem->glue, plan); break;
     }
 }

@@ -13,7 +13,8 @@ extern "C" {
 #define SD_WARP 32
 #define SD_STATIC_SHARED 1024 /* bytes that a kernel may declare, besides those of its plan */
 
-/* What cuBLASLt can be asked for: nothing, bf16 products, or also FP8 ones with a scale a row. */
+/* What cuBLASLt can be asked for: nothing, products of floats, or also FP8 ones with a scale a row.
+ */
 typedef enum sd_library { SD_LIBRARY_NONE, SD_LIBRARY_BF16, SD_LIBRARY_FP8 } sd_library;
 
 #define SD_LARGEST_CLUSTER 16 /* blocks */
@@ -33,7 +34,7 @@ typedef struct sd_gpu {
 typedef enum sd_cuda_kernel {
     SD_CUDA_SOFTMAX_ROWS,     /* contiguous lines that are aligned, in registers */
     SD_CUDA_SOFTMAX_RAGGED,   /* the same for any contiguous lines */
-    SD_CUDA_SOFTMAX_SWEEP,    /* long ones of which no element is written */
+    SD_CUDA_SOFTMAX_SWEEP,    /* long ones for the loss */
     SD_CUDA_SOFTMAX_FLAT,     /* short lines of a dense tensor, through shared memory */
     SD_CUDA_SOFTMAX_COLUMNS4, /* neighbouring lines in registers, four to a thread */
     SD_CUDA_SOFTMAX_COLUMNS1, /* the same with one to a thread */
@@ -58,7 +59,9 @@ typedef enum sd_cuda_kernel {
     SD_CUDA_DOT_STREAM,      /* mma.sync, for few tokens */
     SD_CUDA_DOT_WGMMA_SMALL, /* wgmma in one launch, decoding both operands to shared memory */
     SD_CUDA_DOT_WGMMA,       /* wgmma, decoding the weights in registers */
-    SD_CUDA_DOT_CUBLAS_BF16, /* bf16 panels, and cuBLASLt */
+    SD_CUDA_DOT_CUBLAS_BF16, /* panels of that type, and cuBLASLt */
+    SD_CUDA_DOT_CUBLAS_F16,
+    SD_CUDA_DOT_CUBLAS_F32,
     SD_CUDA_DOT_CUBLAS_FP8,
     SD_CUDA_KERNELS
 } sd_cuda_kernel;
@@ -113,7 +116,8 @@ typedef struct sd_cuda_plan {
     int64_t workspace_bytes;
 
     /* Softmax. A block takes one segment of each of `lines` lines, with `lanes` threads along it.
-     */
+     * The sampler has segments too. Its `span` is a thread's classes, and `packs` is 0 unless
+     * they wait in shared memory. */
     sd_cuda_scope scope;
     bool options;  /* the kernel takes them, and holds its elements as floats */
     int records;   /* of lines with options, in a block */
@@ -137,6 +141,9 @@ typedef struct sd_cuda_plan {
     } piece;           /* the most that goes through the kernels at a time */
     int panel_columns; /* wgmma and streaming kernels: a block's tokens, times their planes */
     int stages;        /* of their rings in shared memory */
+    int weight_rows;   /* wgmma kernel: in a tile */
+    int short_tiles;   /* the last so many along the weights have 64 rows fewer */
+    bool direct;       /* its blocks store from their registers, and take many tiles */
     int row_warps;     /* streaming kernel: warps along the rows of the weights */
     sd_scale_access scale_access;
     bool staged_c; /* cuBLASLt writes to the workspace, and a copy follows */
@@ -159,7 +166,7 @@ typedef struct sd_line_record {
     sd_totals totals;
     int64_t index;
     /* Of the block's segment: */
-    char *out;
+    char *at[SD_SOFTMAX_VIEWS];
     const char *start[SD_QUERY]; /* in the views that have a value for each element */
     int kept[2];                 /* from and before */
     bool live, padding[8];       /* a slot that is not live repeats another's line */
@@ -178,13 +185,19 @@ sd_staging sd_staging_of(const sd_softmax_problem *p, const sd_cuda_plan *plan);
 
 #define SD_ITEM_THREADS 128 /* of a kernel whose threads each take one item of a scalar step */
 
-#define SD_GLUE_THREADS 256
-#define SD_BINS_PER_THREAD 4 /* of the sampler's histogram */
+#define SD_GLUE_THREADS 512
+
+/* The sampler's blocks. A thread holds at most SD_LONGEST_HELD_RUN classes in shared memory. */
+#define SD_SAMPLER_THREADS 512
+#define SD_LONGEST_HELD_RUN 60
 
 #define SD_SPLIT_REGISTERS 16
 #define SD_SWEEP_THREADS 256
-#define SD_SWEEP_PACKS 4 /* of 16 bytes, that a thread takes at a time */
+#define SD_SWEEP_PACKS 4             /* of 16 bytes, that a thread takes at a time */
 #define SD_LONGEST_SEGMENT (1 << 30) /* elements, with options */
+
+/* The flat kernel with options gives a lane a multiple of this many elements. */
+#define SD_FLAT_GRAIN 4
 
 /* The two values of `registers` for the row and any-strides kernels with options. */
 #define SD_FEW_VALUES 8
@@ -192,6 +205,12 @@ sd_staging sd_staging_of(const sd_softmax_problem *p, const sd_cuda_plan *plan);
 
 /* The most threads with which a softmax kernel is compiled to run. */
 #define SD_THREAD_LIMIT(backward, registers) ((backward) && (registers) > 16 ? 512 : 1024)
+
+/* What comes before the row in the sampler's shared memory: a bin for each thread, and twice
+ * a tally for each warp of the cluster. */
+SD_INLINE int sd_sampler_bytes(const sd_cuda_plan *plan) {
+    return 8 * plan->threads + 2 * 16 * plan->threads / SD_WARP * (int)plan->segments;
+}
 
 /* The shared memory for one round of a team whose lines do not interleave. */
 #define SD_ROUND_BYTES (8 * (SD_WARP + SD_LARGEST_CLUSTER))
@@ -206,9 +225,15 @@ sd_staging sd_staging_of(const sd_softmax_problem *p, const sd_cuda_plan *plan);
 
 #define SD_STEP_DEPTH 128 /* the K of a step, in the wgmma and streaming kernels */
 
-#define SD_WGMMA_THREADS 256
-#define SD_WGMMA_ROWS 128 /* of weights, in a block */
+/* The most that a block of the wgmma kernel has: rows of weights, and columns of tokens. */
+#define SD_WGMMA_ROWS 256
+#define SD_WGMMA_COLUMNS 128
+#define SD_WGMMA_THREADS(rows) (2 * (rows) + 128)
+#define SD_WGMMA_ROW_BYTES(bits) ((bits) == 4 ? 64 : 128) /* that a row has in a stage */
 #define SD_MOST_STAGES 8
+/* These follow the wgmma kernel's stages; the second only for 4-bit weights. */
+#define SD_KEPT_BIAS_BYTES (4 * SD_WGMMA_ROWS)
+#define SD_PAIR_TABLE_BYTES (256 * 4 * SD_WARP)
 #define SD_SWIZZLE_BYTES 1024 /* that a stage is aligned to */
 
 /* The most that a block of the streaming kernel has. */
@@ -224,6 +249,10 @@ sd_staging sd_staging_of(const sd_softmax_problem *p, const sd_cuda_plan *plan);
 /* The bf16 values whose sum holds one of this type. */
 SD_INLINE int sd_planes_of(softdot_dtype type) {
     return type == SOFTDOT_F32 ? 3 : type == SOFTDOT_F16 ? 2 : 1;
+}
+
+SD_INLINE int sd_planes_in(const sd_matrix *m) {
+    return sd_planes_of(sd_has_float_scales(m) ? SOFTDOT_F32 : m->type);
 }
 
 /* Whether a view's rows all start on a multiple of `bytes`. */

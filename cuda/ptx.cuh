@@ -58,6 +58,16 @@ SD_DEVICE void prefetch_to_l2(const void *global) {
     asm volatile("prefetch.global.L2 [%0];" ::"l"(global));
 }
 
+/* The same for the whole 16-byte pieces of a run, on GPUs that have one instruction for it. */
+SD_DEVICE void prefetch_run([[maybe_unused]] const char *start, [[maybe_unused]] int bytes) {
+#if __CUDA_ARCH__ >= 900
+    const int head = static_cast<int>(-reinterpret_cast<uintptr_t>(start) % 16);
+    if (bytes - head >= 16)
+        asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(start + head),
+                     "r"((bytes - head) & -16));
+#endif
+}
+
 /* Within 2 units in the last place; results below 2^-126 are zero. */
 SD_DEVICE float fast_exp2(float x) {
     float y;
@@ -99,6 +109,12 @@ SD_DEVICE float max_or_nan(float a, float b) {
     return larger;
 }
 
+SD_DEVICE float min_or_nan(float a, float b) {
+    float smaller;
+    asm("min.NaN.f32 %0, %1, %2;" : "=f"(smaller) : "f"(a), "f"(b));
+    return smaller;
+}
+
 /* __syncthreads for a block whose warps run different code. */
 SD_DEVICE void meet_block() {
     asm volatile("barrier.sync 1;" ::: "memory");
@@ -119,10 +135,17 @@ SD_DEVICE void copy_16_ahead(void *shared, const void *global) {
                  : "memory");
 }
 
-SD_DEVICE uint32_t load_byte_ahead(const uint8_t *global) {
-    uint32_t byte;
-    asm volatile("ld.global.nc.L2::256B.u8 %0, [%1];" : "=r"(byte) : "l"(global));
-    return byte;
+/* The same for a load of what the kernel never writes. */
+template <int Bytes>
+SD_DEVICE uint32_t load_ahead(const void *global) {
+    uint32_t own;
+    if constexpr (Bytes == 1)
+        asm volatile("ld.global.nc.L2::256B.u8 %0, [%1];" : "=r"(own) : "l"(global));
+    else if constexpr (Bytes == 2)
+        asm volatile("ld.global.nc.L2::256B.u16 %0, [%1];" : "=r"(own) : "l"(global));
+    else
+        asm volatile("ld.global.nc.L2::256B.u32 %0, [%1];" : "=r"(own) : "l"(global));
+    return own;
 }
 
 SD_DEVICE void copy_4_async(void *shared, const void *global) {
@@ -175,6 +198,14 @@ struct mailbox {
                          : "memory"));
     }
 
+    /* For another phase, once this thread has seen the one before end. */
+    SD_DEVICE void expect_again([[maybe_unused]] int values) {
+        SD_NEEDS_HOPPER(asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(
+                                         shared_address(&barrier)),
+                                     "r"(values * 8)
+                                     : "memory"));
+    }
+
     static SD_DEVICE void open_all() {
         __syncwarp();
         SD_NEEDS_HOPPER(asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory"));
@@ -212,14 +243,14 @@ struct mailbox {
                          : "memory"));
     }
 
-    SD_DEVICE void wait_for_all() {
+    SD_DEVICE void wait_for_all([[maybe_unused]] int parity = 0) {
 #if SD_HOPPER
         for (uint32_t done = 0; !done;)
             asm volatile("{ .reg .pred p;\n"
-                         "mbarrier.try_wait.parity.shared::cta.b64 p, [%1], 0;\n"
+                         "mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2;\n"
                          "selp.u32 %0, 1, 0, p; }"
                          : "=r"(done)
-                         : "r"(shared_address(&barrier))
+                         : "r"(shared_address(&barrier)), "r"(parity)
                          : "memory");
         __syncwarp();
 #else

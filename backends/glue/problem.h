@@ -14,8 +14,10 @@
 
 typedef enum sd_glue_step {
     /* These have one item. */
-    SD_GLUE_BOUNDS, /* from a caller's offsets, which are `from`; bad ones leave all groups empty */
-    SD_GLUE_SORT,   /* writes all of the routing, from SD_OF_CHOICES */
+    SD_GLUE_SORT, /* writes all of the routing, from SD_OF_CHOICES */
+    /* From a caller's offsets, which are `from`; bad ones leave all groups empty. It then fills
+     * `to`, which has a row for each token or no columns. */
+    SD_GLUE_BOUNDS,
     /* An item is a row of `to`. */
     SD_GLUE_ADD,      /* to = from + second; one without data counts as zeros */
     SD_GLUE_FILL,     /* NaN after bad offsets; else with `clears`, zeros in rows of no group */

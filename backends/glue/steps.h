@@ -1,10 +1,11 @@
-/* The steps of backends/glue/problem.h, but for the sort. Both backends run this code. Those who
- * share an item take its columns `first`, first + `apart`, and so on. */
+/* The steps of backends/glue/problem.h, but for the sort and the bounds. Both backends run this
+ * code. Those who share an item take its columns `first`, first + `apart`, and so on. */
 #ifndef SOFTDOT_BACKENDS_GLUE_STEPS_H
 #define SOFTDOT_BACKENDS_GLUE_STEPS_H
 
 #include "backends/formats.h"
 #include "backends/glue/problem.h"
+#include "backends/scaled_dot/problem.h"
 #include "backends/softmax/exp_log.h"
 
 typedef struct sd_glue_part {
@@ -52,12 +53,10 @@ SD_INLINE int64_t sd_integer_at(sd_grid row, int64_t column) {
 
 /* ---- Routing ---- */
 
-/* The number of groups if the pair is dead. */
-SD_INLINE int sd_group_of(const sd_glue_problem *p, int64_t pair) {
-    const sd_routing *r = &p->routing;
-    const sd_grid choices = sd_token_row(p, SD_OF_CHOICES, pair / r->pairs);
+/* Of a token's choices. It is the number of groups if that pair is dead. */
+SD_INLINE int sd_group_among(const sd_routing *r, sd_grid choices, int64_t which) {
     if (!r->for_loss) {
-        const int64_t choice = sd_integer_at(choices, pair % r->pairs);
+        const int64_t choice = sd_integer_at(choices, which);
         return choice >= 0 && choice < r->groups ? (int)choice : r->groups;
     }
     bool dead = r->targets > 0;
@@ -66,23 +65,47 @@ SD_INLINE int sd_group_of(const sd_glue_problem *p, int64_t pair) {
     return dead;
 }
 
+SD_INLINE int sd_group_of(const sd_glue_problem *p, int64_t pair) {
+    const sd_routing *r = &p->routing;
+    return sd_group_among(r, sd_token_row(p, SD_OF_CHOICES, pair / r->pairs), pair % r->pairs);
+}
+
 SD_INLINE bool sd_is_live(const sd_routing *r, int64_t slot) {
     return slot < r->bounds[r->groups];
 }
 
-SD_INLINE void sd_glue_bounds(const sd_glue_problem *p) {
-    const sd_routing *r = &p->routing;
-    bool bad = false;
-    for (int g = 0; g < r->groups; g++)
-        bad |= sd_integer_at(p->from, g) < (g ? sd_integer_at(p->from, g - 1) : 0) ||
-               sd_integer_at(p->from, g) > r->tokens;
-    r->bounds[0] = 0;
-    for (int g = 0; g < r->groups; g++)
-        r->bounds[g + 1] = bad ? 0 : (int32_t)sd_integer_at(p->from, g);
-    r->bounds[r->groups + 1] = bad;
+SD_INLINE bool sd_is_bad_offset(const sd_glue_problem *p, int g) {
+    const int64_t end = sd_integer_at(p->from, g);
+    return end < (g ? sd_integer_at(p->from, g - 1) : 0) || end > p->routing.tokens;
+}
+
+/* Entry g of the routing's bounds. */
+SD_INLINE int32_t sd_bound_from(const sd_glue_problem *p, int g, bool bad) {
+    return g > p->routing.groups ? bad : g == 0 || bad ? 0 : (int32_t)sd_integer_at(p->from, g - 1);
 }
 
 /* ---- Moving rows ---- */
+
+/* Copies as much of a run as wide accesses can, and gives its bytes. */
+SD_INLINE int64_t sd_copy_run(sd_glue_part own, char *to, const char *from, int64_t bytes) {
+#ifdef __CUDA_ARCH__
+    const int pieces =
+        ((uintptr_t)to | (uintptr_t)from) % 16 ? 0 : (int)sd_min(bytes / 16, 1 << 30);
+    for (int first = (int)own.first; first < pieces; first += 4 * (int)own.apart) {
+        uint4 piece[4] = {};
+        for (int i = 0, at = first; i < 4; i++, at += (int)own.apart)
+            piece[i] = at < pieces ? ((const uint4 *)from)[at] : piece[i];
+        for (int i = 0, at = first; i < 4; i++, at += (int)own.apart)
+            if (at < pieces)
+                ((uint4 *)to)[at] = piece[i];
+    }
+    return INT64_C(16) * pieces;
+#else
+    (void)own;
+    memcpy(to, from, (size_t)bytes);
+    return bytes;
+#endif
+}
 
 /* Elements of one type keep their bits. */
 SD_INLINE void sd_move_row(sd_glue_part own, sd_grid to, sd_grid from) {
@@ -91,15 +114,14 @@ SD_INLINE void sd_move_row(sd_glue_part own, sd_grid to, sd_grid from) {
     if (from.data && to.type != from.type) {
         SD_EACH_COLUMN (c, own, columns)
             sd_put_at(to, c, sd_get_at(from, c));
-    } else if (from.data && own.apart == 1 && to.column_stride == bytes &&
-               from.column_stride == bytes) {
-        memcpy(to.data, from.data, (size_t)(columns * bytes));
-    } else {
-        SD_EACH_COLUMN (c, own, columns)
-            for (int byte = 0; byte < bytes; byte++)
-                to.data[c * to.column_stride + byte] =
-                    (char)(from.data ? from.data[c * from.column_stride + byte] : 0);
+        return;
     }
+    if (from.data && to.column_stride == bytes && from.column_stride == bytes)
+        own.first += sd_copy_run(own, to.data, from.data, columns * bytes) / bytes;
+    SD_EACH_COLUMN (c, own, columns)
+        for (int byte = 0; byte < bytes; byte++)
+            to.data[c * to.column_stride + byte] =
+                (char)(from.data ? from.data[c * from.column_stride + byte] : 0);
 }
 
 SD_INLINE void sd_glue_move(sd_glue_part own) {
@@ -122,31 +144,46 @@ SD_INLINE void sd_glue_add(sd_glue_part own) {
         sd_put_at(to, c, sd_get_at(from, c) + sd_get_at(second, c));
 }
 
-SD_INLINE void sd_glue_fill(sd_glue_part own) {
-    const sd_routing *r = &own.p->routing;
-    const bool bad = r->bounds[r->groups + 1];
-    if (bad || (own.p->clears && !sd_is_live(r, own.item)))
-        SD_EACH_COLUMN (c, own, own.p->columns)
-            sd_put_at(sd_from_row(own.p->to, own.item), c, bad ? sd_float(SD_F32_NAN) : 0);
+/* The items before this one have nothing to do. */
+SD_INLINE int64_t sd_first_glue_item(const sd_glue_problem *p) {
+    const sd_routing *r = &p->routing;
+    return p->step != SD_GLUE_FILL || r->bounds[r->groups + 1] ? 0
+           : p->clears                                         ? r->bounds[r->groups]
+                                                               : p->items;
 }
 
-/* A run of columns waits in registers for all of the token's pairs. */
+SD_INLINE void sd_glue_fill(sd_glue_part own, bool bad) {
+    SD_EACH_COLUMN (c, own, own.p->columns)
+        sd_put_at(sd_from_row(own.p->to, own.item), c, bad ? sd_float(SD_F32_NAN) : 0);
+}
+
+/* A run of columns waits in registers for all of the token's pairs. The slots are looked up a few
+ * at a time, so that a GPU's loads do not wait for each other. */
 SD_INLINE void sd_glue_combine(sd_glue_part own) {
-    enum { RUN = 16 };
+    enum { RUN = 8, PAIRS = 4 };
     const sd_glue_problem *p = own.p;
     const sd_routing *r = &p->routing;
     const sd_grid y = sd_token_row(p, SD_OF_ROWS, own.item),
                   weights = sd_token_row(p, SD_OF_WEIGHTS, own.item);
+    const int32_t *slots = r->slot_of + own.item * r->pairs, live_slots = r->bounds[r->groups];
     for (int64_t start = own.first; start < p->columns; start += RUN * own.apart) {
         float sum[RUN] = {0};
-        for (int64_t j = 0; j < r->pairs; j++) {
-            const int64_t slot = r->slot_of[own.item * r->pairs + j];
-            if (!sd_is_live(r, slot))
-                continue;
-            const float weight = weights.data ? sd_get_at(weights, j) : 1;
-            const float *row = sd_floats_in(p->from, slot);
-            for (int i = 0; i < RUN; i++)
-                sum[i] += weight * row[sd_min(start + i * own.apart, p->columns - 1)];
+        for (int64_t first = 0; first < r->pairs; first += PAIRS) {
+            int32_t slot[PAIRS];
+            float weight[PAIRS], term[PAIRS][RUN];
+            for (int j = 0; j < PAIRS; j++)
+                slot[j] = first + j < r->pairs ? slots[first + j] : live_slots;
+            for (int j = 0; j < PAIRS; j++)
+                for (int i = 0; i < RUN; i++)
+                    term[j][i] = slot[j] < live_slots && start + i * own.apart < p->columns
+                                     ? sd_floats_in(p->from, slot[j])[start + i * own.apart]
+                                     : 0;
+            for (int j = 0; j < PAIRS; j++)
+                weight[j] =
+                    weights.data && slot[j] < live_slots ? sd_get_at(weights, first + j) : 1;
+            for (int j = 0; j < PAIRS; j++)
+                for (int i = 0; i < RUN; i++)
+                    sum[i] += weight[j] * term[j][i];
         }
         for (int i = 0; i < RUN; i++)
             if (start + i * own.apart < p->columns)
@@ -155,9 +192,6 @@ SD_INLINE void sd_glue_combine(sd_glue_part own) {
 }
 
 /* ---- Activations ---- */
-
-#define SD_GPT_OSS_LIMIT 7.0F
-#define SD_GPT_OSS_GAIN 1.702F
 
 typedef struct sd_activated {
     int64_t gate_at, up_at; /* columns */
@@ -227,10 +261,10 @@ SD_INLINE double sd_glue_activate_gradient(sd_glue_part own) {
 /* If sd_glue_has_sum, what all parts of an item return is added up and goes to sd_end_glue. */
 SD_INLINE double sd_run_glue(sd_glue_part own) {
     switch (own.p->step) {
-    case SD_GLUE_BOUNDS: own.first == 0 ? sd_glue_bounds(own.p) : (void)0; break;
+    case SD_GLUE_BOUNDS:
     case SD_GLUE_SORT: break;
     case SD_GLUE_ADD: sd_glue_add(own); break;
-    case SD_GLUE_FILL: sd_glue_fill(own); break;
+    case SD_GLUE_FILL: sd_glue_fill(own, own.p->routing.bounds[own.p->routing.groups + 1]); break;
     case SD_GLUE_GATHER:
     case SD_GLUE_SCATTER: sd_glue_move(own); break;
     case SD_GLUE_ACTIVATE: sd_glue_activate(own); break;

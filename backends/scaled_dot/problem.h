@@ -24,11 +24,29 @@ static_assert(SD_DOT_VIEWS <= SD_MAX_VIEWS, "the batch loops must hold every vie
 
 /* The batch is then the groups, and group g has the rows of A and C from bounds[g] to
  * bounds[g + 1]. Along K it has those columns of A and B instead, which are plain floats. Only the
- * device may read the bounds. */
+ * device may read the bounds, which never fall. */
 typedef struct sd_groups {
     const int32_t *bounds; /* NULL if there are no groups */
     bool along_k;
+    int first_row; /* of a piece, among the rows that the bounds count */
 } sd_groups;
+
+#define SD_GPT_OSS_LIMIT 7.0F
+#define SD_GPT_OSS_GAIN 1.702F
+
+/* With gating, columns 2j and 2j + 1 of the product are a gate and an up, and their activation is
+ * column j of C. Only a device that `gates` is asked for this, and only with groups of rows and a
+ * bias that is the same for all rows of a group. */
+typedef struct sd_gating {
+    bool on;
+    softdot_activation activation;
+    int64_t half; /* 0, or the row of B at which the ups follow the gates */
+} sd_gating;
+
+/* The row of B, and the column of the bias, that belong to a column of the product. */
+SD_INLINE int64_t sd_source_row(int64_t half, int64_t column) {
+    return half ? (column >> 1) + (column & 1) * half : column;
+}
 
 typedef struct sd_dot_problem {
     sd_matrix a, b;
@@ -37,6 +55,7 @@ typedef struct sd_dot_problem {
     sd_loops batch;
     bool fast, reproducible;
     sd_groups groups;
+    sd_gating gating;
 } sd_dot_problem;
 
 /* A batch of one operand against a shared other one is one larger product, in which the shared one

@@ -7,14 +7,16 @@
 #include "bench/data.h"
 #include "bench/fit/solve.h"
 #include "bench/timing.h"
+#include "cuda/scaled_dot/geometry.h"
 
-#define PRODUCTS 150
-#define ORDERS 12   /* for each product */
-#define SLOWEST 4.0 /* times the best estimate; slower plans are not worth timing */
+#define PRODUCTS 400
+#define ORDERS 24   /* for each product */
+#define SLOWEST 1.5 /* times the best estimate; slower plans are not worth timing */
 #define LARGEST 16384
 #define MOST_ROWS 8192
 
 static const sd_k_order *wanted;
+static int weight_rows; /* of the wgmma kernel's tiles, or 0 for the planner's */
 static sd_gpu gpu;
 static timing planned;
 
@@ -25,6 +27,8 @@ void __real_sd_cuda_plan_dot(const sd_gpu *own, const sd_dot_problem *p, const s
 void __wrap_sd_cuda_plan_dot(const sd_gpu *own, const sd_dot_problem *p, const sd_k_order *order,
                              sd_cuda_plan *plan) {
     __real_sd_cuda_plan_dot(own, p, wanted ? wanted : order, plan);
+    if (wanted && weight_rows && plan->order.route == SD_ROUTE_WGMMA)
+        *plan = sd_wgmma_geometry(own, p, plan->panel_columns, weight_rows, wanted->splits);
     gpu = *own;
     planned = (timing){plan->order.swapped ? sd_dot_swapped(p) : *p, *plan, 0};
 }
@@ -70,6 +74,7 @@ static int time_orders(const job *j, uint64_t *state, timing *timings) {
         const sd_k_order order = {
             route, i <= SD_ROUTE_CUBLAS ? 1 : 1 + (int)(next_random(state) % 4),
             route == SD_ROUTE_STREAM ? 1 + (int)(next_random(state) % 4) : 1, false};
+        weight_rows = i <= SD_ROUTE_CUBLAS ? 0 : 64 * (1 + (int)(next_random(state) % 4));
         if (estimate(j, &order) > SLOWEST * best || planned.plan.order.route != route)
             continue;
         result r;

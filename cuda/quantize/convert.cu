@@ -155,8 +155,9 @@ __global__ void __launch_bounds__(256) set_measured(const __grid_constant__ sd_m
     scale = a.finish ? sd_nvfp4_tensor_scale(scale) : 0;
 }
 
+/* With `apart`, the tensor scale is left out of every value that is finite with it. */
 template <softdot_dtype Type>
-SD_DEVICE void decode_chunk(const chunk<8> &in, uint32_t byte, float tensor_scale,
+SD_DEVICE void decode_chunk(const chunk<8> &in, uint32_t byte, float tensor_scale, bool apart,
                             float (&values)[SD_CHUNK]) {
     const float scale =
         Type == SOFTDOT_NVFP4 ? sd_decode(SOFTDOT_E4M3, byte) : sd_scale_value(byte);
@@ -165,8 +166,9 @@ SD_DEVICE void decode_chunk(const chunk<8> &in, uint32_t byte, float tensor_scal
         if constexpr (bits_of<Type> >= 16)
             values[i] = in.value<Type>(i) * scale;
         else
-            values[i] =
-                pack<SOFTDOT_BF16, 2>{{decode_pair<Type>(in, i / 2)}}[i % 2] * scale * tensor_scale;
+            values[i] = pack<SOFTDOT_BF16, 2>{{decode_pair<Type>(in, i / 2)}}[i % 2] * scale;
+        if (Type == SOFTDOT_NVFP4 && !(apart && isfinite(values[i] * tensor_scale)))
+            values[i] *= tensor_scale;
     }
 }
 
@@ -186,9 +188,12 @@ __global__ void __launch_bounds__(256) dequantize(const __grid_constant__ sd_con
     float values[chunks][SD_CHUNK];
     const auto decode_all = [&](auto type) {
         constexpr softdot_dtype Type = decltype(type)::value;
+        /* An f16 panel has no room for the tensor scale, and a bf16 one for its power of two. */
+        const bool apart = a.for_product && a.p.plain_type == SOFTDOT_F16;
         const float tensor_scale = Type != SOFTDOT_NVFP4 || !at.q.tensor_scale ? 1
-                                   : a.for_product ? tensor_factors(at.q.tensor_scale).power
-                                                   : *at.q.tensor_scale;
+                                   : a.for_product && !apart
+                                       ? tensor_factors(at.q.tensor_scale).power
+                                       : *at.q.tensor_scale;
         uint32_t byte[chunks];
         chunk<8> in[chunks];
 #pragma unroll
@@ -198,7 +203,7 @@ __global__ void __launch_bounds__(256) dequantize(const __grid_constant__ sd_con
         }
 #pragma unroll
         for (int j = 0; j < chunks; j++)
-            decode_chunk<Type>(in[j], byte[j], tensor_scale, values[j]);
+            decode_chunk<Type>(in[j], byte[j], tensor_scale, apart, values[j]);
     };
     if (at.q.type != SOFTDOT_FP8) {
         with_any_type(at.q.type, decode_all);

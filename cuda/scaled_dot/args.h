@@ -42,23 +42,40 @@ typedef struct sd_tokens_args {
     int64_t batch_stride[SD_OPERAND_VIEWS];
     int64_t k;
     int columns;
-    bool in_units; /* for the wgmma kernel */
+    bool interleaved; /* for the wgmma kernel */
     bool packed;
 } sd_tokens_args;
 
+/* How the wgmma kernel finds a row's scales; wgmma/weights.cuh explains the words. */
+typedef struct sd_scale_words {
+    int64_t stride;
+    int scales; /* of a row; for FP8, its steps */
+    int access; /* the bytes that one load takes */
+    int shift;  /* FP8: log2 of the steps that share a scale */
+} sd_scale_words;
+
 typedef struct sd_wgmma_args {
-    __attribute__((aligned(64))) uint64_t weight_map[16]; /* a CUtensorMap */
+    /* Each is a CUtensorMap. The copy engine is slow to make up lines beyond a tensor's end, so
+     * the last tokens come in boxes of their own. */
+    __attribute__((aligned(64))) uint64_t weight_map[16], token_map[16], last_token_map[16];
     sd_schedule schedule;
-    sd_token_panel panel;
-    const uint8_t *scales;
-    int64_t scale_row_stride;
-    int stages;
+    uint32_t items; /* of the schedule */
+    int stages, stage_bytes, tokens_at, half_bytes;
+    int box_columns, last_box_columns; /* that one copy brings */
+    int token_lines;
     int blocks; /* of 32, in a row */
-    int64_t batch_stride[SD_DOT_VIEWS];
-    const float *tensor_scale; /* of the tokens */
-    sd_epilogue epilogue;
+    sd_divisor planes;
+    sd_divisor fours;  /* of neighbours, in a tile's line of C */
+    bool direct;       /* see sd_cuda_plan */
     bool along_tokens; /* C is contiguous that way, and not along the rows of the weights */
     bool read_once;    /* no other block reads the same weights */
+    bool tokens_have_batch;
+    sd_scale_words scale_words;
+    sd_matrix weights;
+    int64_t batch_stride[SD_DOT_VIEWS];
+    const float *tensor_scale; /* of the tokens */
+    sd_gating gating;
+    sd_epilogue epilogue;
 } sd_wgmma_args;
 
 /* An sd_line_layout, and how a block's threads share it. */
@@ -115,10 +132,11 @@ typedef struct sd_panel_args {
     bool packed;       /* stored [K, rows]: eight rows take one load */
 } sd_panel_args;
 
-/* Writes cuBLASLt's alpha, from both operands' tensor_factors::rest, and then its beta. */
+/* Writes cuBLASLt's alpha, from what the panels lack of both tensor scales, and then its beta. */
 typedef struct sd_alpha_args {
     const float *tensor_scale[2];
     float *to;
+    bool f16; /* the panels are */
 } sd_alpha_args;
 
 /* A block's tile. Each warp takes a row of it. */
@@ -134,7 +152,7 @@ typedef struct sd_copy_out_args {
 
 const void *sd_mma_kernel(sd_cuda_kernel kernel);
 const void *sd_stream_kernel(softdot_dtype weights, bool across, int columns);
-const void *sd_wgmma_kernel(softdot_dtype weights, int columns);
+const void *sd_wgmma_kernel(softdot_dtype weights);
 const void *sd_wgmma_small_kernel(void);
 const void *sd_tokens_kernel(void);
 const void *sd_across_kernel(softdot_dtype dtype);

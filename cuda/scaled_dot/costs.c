@@ -60,50 +60,116 @@ static double packing_time(const sd_dot_costs *c, const sd_gpu *gpu, const sd_do
                       (is_gathered(&p->a) ? c->packing_across : c->packing));
 }
 
-static double wgmma_time(const sd_dot_costs *c, const sd_gpu *gpu, const sd_dot_problem *p,
-                         const sd_cuda_plan *plan) {
-    const int columns = plan->panel_columns, splits = plan->order.splits;
-    const double step = c->wgmma_step + c->wgmma_step_bit * sd_dtype_bits(p->b.type) +
-                        c->wgmma_step_column * columns;
-    const double block = c->wgmma_block + c->wgmma_block_column * columns +
-                         c->wgmma_block_split * (splits > 1) +
-                         step * (double)sd_ceil_div(sd_ceil_div(p->k, SD_STEP_DEPTH), splits);
-    const int64_t waves = sd_ceil_div(plan->blocks, sd_usable_multiprocessors(gpu, splits));
-    const double pieces = (double)sd_piece_count(p, plan),
-                 sharing = columns <= 32 && waves > 1 ? c->wgmma_sharing : 1;
-    return pieces * c->wgmma_launch +
-           packing_time(c, gpu, p, pieces * (double)plan->workspace_bytes) +
-           overlapping(pieces * (double)waves * block * sharing,
-                       moving(c, gpu, bytes_of(p, SD_B) + c_bytes(p)));
+sd_wgmma_model sd_wgmma_model_of(const sd_dot_costs *c, const sd_gpu *gpu,
+                                 const sd_dot_problem *p) {
+    const int planes = sd_planes_in(&p->a), groups = sd_groups_of_rows(p);
+    const softdot_dtype type = p->b.type;
+    const double chosen = groups ? groups * -expm1(-(double)p->m / groups) : 0;
+    const bool in_place = sd_wgmma_reads_in_place(p);
+    return (sd_wgmma_model){
+        c,
+        gpu,
+        p->m,
+        p->n,
+        groups ? 1 : p->batch.count,
+        planes,
+        (int)sd_ceil_div(p->k, SD_STEP_DEPTH),
+        sd_wgmma_can_store_directly(p),
+        chosen,
+        .may_shorten = sd_wgmma_may_shorten(p),
+        .decoding = c->wgmma_decoding * (type == SOFTDOT_E2M1    ? 1
+                                         : type == SOFTDOT_NVFP4 ? c->wgmma_decoding_nvfp4
+                                         : type == SOFTDOT_FP8   ? c->wgmma_decoding_fp8
+                                                                 : c->wgmma_decoding_wide),
+        .storing = c->wgmma_store * sd_unit_bytes(p->out.c.type) / planes,
+        .memory = c->wgmma_memory * moving(c, gpu,
+                                           bytes_of(p, SD_B) * (groups ? chosen / groups : 1) +
+                                               c_bytes(p) / fmax(groups, 1)),
+        .launch = in_place ? c->wgmma_launch + (groups ? c->wgmma_launch_grouped : 0)
+                           : c->wgmma_launch_packed + packing_time(c, gpu, p,
+                                                                   bytes_of(p, SD_A) * planes * 16 /
+                                                                       sd_dtype_bits(p->a.type))};
+}
+
+/* With groups, the last tile of each is half full on average. */
+static double row_tiles(const sd_wgmma_model *m, int columns) {
+    const int tokens = columns / m->planes;
+    return m->groups > 0 ? fmax((double)m->m / tokens + m->groups / 2, m->groups)
+                         : (double)sd_ceil_div(m->m, tokens);
+}
+
+double sd_wgmma_tiles(const sd_wgmma_model *m, int columns, int weight_rows) {
+    return row_tiles(m, columns) * (double)(m->matrices * sd_ceil_div(m->n, weight_rows));
+}
+
+/* Three limits on a step, of which the largest hides most of the others. */
+static double slowest(double a, double b, double c) {
+    return sqrt(sqrt(a * a * a * a + b * b * b * b + c * c * c * c));
+}
+
+static double tile_time(const sd_wgmma_model *m, double width, double warpgroups, int splits) {
+    const sd_dot_costs *c = m->c;
+    const double step = slowest(warpgroups * c->wgmma_column * width, warpgroups * m->decoding,
+                                c->wgmma_wait + c->wgmma_wait_decoding * m->decoding +
+                                    c->wgmma_wait_column * width);
+    const double ending = m->direct
+                              ? c->wgmma_tile + m->storing * warpgroups * width +
+                                    (splits > 1 ? c->wgmma_gather + c->wgmma_gather_block * splits +
+                                                      c->wgmma_gather_column * warpgroups * width
+                                                : 0)
+                              : c->wgmma_tile_staged + c->wgmma_staging * warpgroups * width +
+                                    c->wgmma_split * (splits - 1);
+    return step * (double)sd_ceil_div(m->steps, splits) + ending +
+           (m->groups > 0 ? c->wgmma_tile_grouped : 0);
+}
+
+double sd_wgmma_time(const sd_wgmma_model *m, int columns, int weight_rows, int splits) {
+    const double warpgroups = weight_rows / 64.0, tiles = sd_wgmma_tiles(m, columns, weight_rows),
+                 down = row_tiles(m, columns);
+    const double waves = ceil(tiles * splits / sd_usable_multiprocessors(m->gpu, splits));
+    /* The tiles of one wave wait for the widest, and over many waves they even out. */
+    const double average = fmin((double)(m->m * m->planes) / down + 8, columns);
+    const double width = m->groups > 0 ? average : average + (columns - average) / waves;
+    double time = waves * tile_time(m, width, warpgroups, splits);
+    if (m->may_shorten && splits == 1 && waves > 1) {
+        const int64_t tiles_down = (int64_t)down,
+                      short_waves = sd_short_tiles(m->gpu, tiles_down, m->n, weight_rows) *
+                                    tiles_down / m->gpu->multiprocessors;
+        time += (double)short_waves * (tile_time(m, width, warpgroups - 1, 1) - time / waves);
+    }
+    return m->launch + m->c->wgmma_first_step * warpgroups + slowest(time, m->memory, 0);
 }
 
 static double cublas_time(const sd_dot_costs *c, const sd_gpu *gpu, const sd_dot_problem *p,
                           const sd_cuda_plan *plan) {
-    const bool fp8 = plan->kernel == SD_CUDA_DOT_CUBLAS_FP8;
+    const softdot_dtype type = sd_panel_type(plan->kernel);
     double decoded = plan->staged_c ? c->cublas_staging * c_bytes(p) : 0, read = c_bytes(p);
     for (int view = SD_A; view <= SD_B; view += SD_OPERAND_VIEWS) {
         const sd_matrix *m = sd_operand_of(p, view);
-        const double panel = bytes_of(p, view) * (fp8 ? 8 : 16) / sd_dtype_bits(m->type);
-        const sd_panel_layout layout = sd_panel_layout_of(p, view, 1, fp8);
-        const double slowness = sd_is_stored(m) ? c->cublas_decoding_stored
+        const double panel = bytes_of(p, view) * sd_dtype_bits(type) / sd_dtype_bits(m->type);
+        const sd_panel_layout layout = sd_panel_layout_of(p, view, 1, type);
+        const double slowness = sd_is_stored(m) || !sd_is_quantized(m->type)
+                                    ? c->cublas_decoding_stored
                                 : layout.across ? c->cublas_decoding_across
                                                 : 1;
         read += panel;
         decoded += layout.in_place ? 0 : (bytes_of(p, view) + panel) * slowness;
     }
     const double flops = 2 * (double)(p->batch.count * p->m * p->n) * (double)p->k;
+    const double gain = type == SOFTDOT_E4M3  ? c->cublas_fp8_gain
+                        : type == SOFTDOT_F32 ? c->cublas_f32_gain
+                                              : 1;
     const double latency = (plan->staged_c ? c->cublas_launch_staged : c->cublas_launch) +
                            (double)p->k / c->cublas_depth;
     return latency * (double)sd_piece_count(p, plan) +
            c->cublas_decoding * moving(c, gpu, decoded) +
-           overlapping(
-               flops / (c->cublas_speed * (fp8 ? c->cublas_fp8_gain : 1) * gpu->multiprocessors),
-               moving(c, gpu, read));
+           overlapping(flops / (c->cublas_speed * gain * gpu->multiprocessors),
+                       moving(c, gpu, read));
 }
 
 sd_stream_model sd_stream_model_of(const sd_dot_costs *c, const sd_gpu *gpu,
                                    const sd_dot_problem *p, int columns) {
-    const int planes = sd_planes_of(p->a.type), bits = sd_dtype_bits(p->b.type);
+    const int planes = sd_planes_in(&p->a), bits = sd_dtype_bits(p->b.type);
     const int tokens = (int)sd_min(p->m * planes, columns);
     const bool across = is_gathered(&p->b), loose = across && p->b.unit_stride % 4 != 0;
     const bool in_place = sd_is_plain_bf16(p, SD_A);
@@ -150,7 +216,11 @@ double sd_dot_time(const sd_dot_costs *c, const sd_gpu *gpu, const sd_dot_proble
     switch (plan->order.route) {
     case SD_ROUTE_MMA: return mma_time(c, gpu, p, plan);
     case SD_ROUTE_WGMMA_SMALL: return small_time(c, gpu, p, plan);
-    case SD_ROUTE_WGMMA: return wgmma_time(c, gpu, p, plan);
+    case SD_ROUTE_WGMMA: {
+        const sd_wgmma_model m = sd_wgmma_model_of(c, gpu, p);
+        return sd_wgmma_time(&m, plan->panel_columns, plan->weight_rows, plan->order.splits) +
+               (double)(sd_piece_count(p, plan) - 1) * c->wgmma_launch;
+    }
     case SD_ROUTE_CUBLAS: return cublas_time(c, gpu, p, plan);
     case SD_ROUTE_STREAM: break;
     }

@@ -40,4 +40,22 @@ static inline int sd_usable_multiprocessors(const sd_gpu *gpu, int splits) {
                         : gpu->multiprocessors;
 }
 
+/* The same for the wgmma kernel. */
+typedef struct sd_wgmma_model {
+    const sd_dot_costs *c;
+    const sd_gpu *gpu;
+    int64_t m, n, matrices;
+    int planes, steps;
+    bool direct;
+    double groups; /* that can be expected to have rows; 0 without groups */
+    bool may_shorten;
+    double decoding; /* for a warpgroup and a step */
+    double storing;  /* for a warpgroup and a column */
+    double memory, launch;
+} sd_wgmma_model;
+
+sd_wgmma_model sd_wgmma_model_of(const sd_dot_costs *c, const sd_gpu *gpu, const sd_dot_problem *p);
+double sd_wgmma_tiles(const sd_wgmma_model *m, int columns, int weight_rows);
+double sd_wgmma_time(const sd_wgmma_model *m, int columns, int weight_rows, int splits);
+
 #endif

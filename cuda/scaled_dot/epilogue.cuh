@@ -10,11 +10,15 @@ namespace sd {
 
 /* Planes come from the least significant up. An infinite weight makes NaN of an empty plane, but
  * the first plane then has the whole answer. */
+SD_DEVICE float with_plane(float lower, float plane) {
+    return isfinite(plane) ? fmaf(lower, 1 / plane_gain, plane) : plane;
+}
+
 SD_DEVICE void add_plane(float (&value)[4], float4 plane) {
     const float own[] = {plane.x, plane.y, plane.z, plane.w};
 #pragma unroll
     for (int j = 0; j < 4; j++)
-        value[j] = isfinite(own[j]) ? fmaf(value[j], 1 / plane_gain, own[j]) : own[j];
+        value[j] = with_plane(value[j], own[j]);
 }
 
 /* A thread stores `Count` neighbours of a row at a time. Rows and columns count from the tile's
@@ -71,19 +75,28 @@ struct epilogue {
     template <softdot_dtype Type, bool Whole = false>
     SD_DEVICE void store(int row, int column, const float (&sum)[Count],
                          const neighbours &added) const {
-        float value[Count];
-#pragma unroll
-        for (int j = 0; j < Count; j++)
-            value[j] = fmaf(sum[j], factor, added.value[j]);
+        const neighbours own = finished(sum, added);
         char *to = out.c.data + row * out.c.row_stride;
         if (Whole || (packed && row < rows && column + Count <= columns)) {
-            pack<Type, Count>::of(value).store(to + column * bytes_of<Type>);
+            pack<Type, Count>::of(own.value).store(to + column * bytes_of<Type>);
         } else {
 #pragma unroll
             for (int j = 0; j < Count; j++)
                 if (row < rows && column + j < columns)
-                    pack<Type, 1>::of({value[j]}).store(to + (column + j) * out.c.column_stride);
+                    pack<Type, 1>::of({own.value[j]})
+                        .store(to + (column + j) * out.c.column_stride);
         }
+    }
+
+    /* Stores the first neighbours of a row of a packed C, without a branch. */
+    template <softdot_dtype Type>
+    SD_DEVICE void store_if(bool wanted, int row, const float (&sum)[Count],
+                            const neighbours &added) const {
+        auto own = pack<Type, Count>::of(finished(sum, added).value);
+        char *to = out.c.data + row * out.c.row_stride;
+        own.template forget<false>(0);
+        if (wanted)
+            own.store(to);
     }
 
     template <int Across>
@@ -142,6 +155,14 @@ struct epilogue {
     struct offsets {
         int64_t of_view[SD_OUTPUT_VIEWS];
     };
+
+    SD_DEVICE neighbours finished(const float (&sum)[Count], const neighbours &added) const {
+        neighbours own;
+#pragma unroll
+        for (int j = 0; j < Count; j++)
+            own.value[j] = fmaf(sum[j], factor, added.value[j]);
+        return own;
+    }
 
     /* Adding -0 changes nothing, not even the sign of a zero. */
     static SD_DEVICE neighbours none() {

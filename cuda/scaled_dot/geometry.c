@@ -1,5 +1,7 @@
 #include "cuda/scaled_dot/geometry.h"
 
+#include "cuda/scaled_dot/scheduler.h"
+
 #include "cuda/scaled_dot/cublas/faults.h"
 
 #define TOKEN_BYTES (24 * SD_MIB) /* so that the panel stays in L2 */
@@ -27,11 +29,14 @@ static sd_dot_problem piece_at(const sd_dot_problem *p, const sd_cuda_plan *plan
     sd_dot_problem q = *p;
     offset[SD_A] += row * p->a.row_stride;
     offset[SD_A_SCALES] += sd_scale_row_offset(&p->a, row);
+    offset[SD_A_TENSOR_SCALE] += row * p->a.tensor_scale_stride;
+    offset[SD_B_TENSOR_SCALE] += column * p->b.tensor_scale_stride;
     offset[SD_B] += column * p->b.row_stride;
     offset[SD_B_SCALES] += sd_scale_row_offset(&p->b, column);
     q.a = sd_matrix_at(&p->a, offset + SD_A);
     q.b = sd_matrix_at(&p->b, offset + SD_B);
     q.out = sd_output_at(&p->out, offset + SD_C, row, column);
+    q.groups.first_row = p->groups.bounds ? (int)row : 0;
     q.m = sd_min(plan->piece.m, p->m - row);
     q.n = sd_min(plan->piece.n, p->n - column);
     q.batch.rank = 1;
@@ -72,26 +77,30 @@ bool sd_is_plain_bf16(const sd_dot_problem *p, int view) {
            sd_rows_aligned(m->data, m->row_stride, &p->batch, view, 16);
 }
 
+/* A piece starts on a multiple of this many rows, so that it has its own scales. */
+static int64_t grain_of(const sd_matrix *m, int64_t rows, int64_t wanted) {
+    const int64_t shared = m->swizzled ? SD_BAND_ROWS : sd_block_rows(m);
+    return shared > 1 && shared < rows ? sd_max(shared, SD_BAND_ROWS) : wanted;
+}
+
 void sd_cut_into_pieces(const sd_gpu *gpu, const sd_dot_problem *p, int64_t tile_rows,
                         bool needs_panel, sd_cuda_plan *plan) {
-    const int64_t tokens = sd_tile_tokens(p, plan);
+    const int tokens = sd_tile_tokens(p, plan), groups = sd_groups_of_rows(p);
     const int64_t tile_bytes =
         needs_panel ? 2 * sd_round_up(p->k, SD_STEP_DEPTH) * plan->panel_columns : 0;
     const int64_t most_tiles = sd_min(sd_max(TOKEN_BYTES / sd_max(tile_bytes, 1), 4), 4096);
-    /* A piece of swizzled scales starts on a band. */
-    plan->piece.m = sd_even_part(p->m, most_tiles * tokens, p->a.swizzled ? SD_BAND_ROWS : tokens);
-    plan->piece.n = sd_min(p->n, 4 * SD_MIB);
-    const int64_t tiles = sd_ceil_div(plan->piece.m, tokens);
-    const int64_t blocks = tiles * sd_ceil_div(plan->piece.n, tile_rows) * plan->order.splits;
-    if (tiles * tile_bytes > sd_panel_budget(gpu) || blocks > INT32_MAX)
+    plan->piece.m = sd_even_part(p->m, most_tiles * tokens, grain_of(&p->a, p->m, tokens));
+    plan->piece.n = sd_even_part(p->n, 4 * SD_MIB, grain_of(&p->b, p->n, 4 * SD_MIB));
+    const int64_t panel_bytes = sd_ceil_div(plan->piece.m, tokens) * tile_bytes;
+    const int64_t blocks = sd_row_tiles(plan->piece.m, tokens, groups) *
+                           sd_ceil_div(plan->piece.n, tile_rows) * plan->order.splits;
+    if (panel_bytes > sd_panel_budget(gpu) || blocks > INT32_MAX)
         return;
-    plan->piece.batch = sd_even_part(
-        sd_last_extent(p),
-        sd_min(sd_min(sd_panel_budget(gpu) / sd_max(tiles * tile_bytes, 1), MOST_IN_GRID),
-               INT32_MAX / blocks),
-        1);
-    plan->blocks = blocks * plan->piece.batch;
-    plan->workspace_bytes = sd_distinct_matrices(p, SD_A, plan->piece.batch) * tiles * tile_bytes;
+    const int64_t most = sd_min(sd_min(sd_panel_budget(gpu) / sd_max(panel_bytes, 1), MOST_IN_GRID),
+                                INT32_MAX / blocks);
+    plan->piece.batch = groups ? groups : sd_even_part(sd_last_extent(p), most, 1);
+    plan->blocks = groups ? blocks : blocks * plan->piece.batch;
+    plan->workspace_bytes = sd_distinct_matrices(p, SD_A, plan->piece.batch) * panel_bytes;
 }
 
 /* ---- mma.sync, for any problem ---- */
@@ -117,7 +126,7 @@ static int64_t mma_tiles_of_matrix(const sd_dot_problem *p, sd_cuda_kernel kerne
 }
 
 static bool exact_in_bf16(const sd_dot_problem *p) {
-    return sd_planes_of(p->a.type) == 1 && sd_planes_of(p->b.type) == 1;
+    return sd_planes_in(&p->a) == 1 && sd_planes_in(&p->b) == 1;
 }
 
 sd_cuda_plan sd_mma_geometry(const sd_gpu *gpu, const sd_dot_problem *p) {
@@ -139,7 +148,9 @@ sd_cuda_plan sd_mma_geometry(const sd_gpu *gpu, const sd_dot_problem *p) {
     const int stages = 2, row_bytes = SD_MMA_DEPTH * 2;
     return (sd_cuda_plan){
         .kernel = k,
-        .blocks = groups ? tiles + (groups - 1) * sd_ceil_div(p->n, mma_tiles[k].n) : tiles * batch,
+        .blocks =
+            groups ? sd_row_tiles(p->m, mma_tiles[k].m, groups) * sd_ceil_div(p->n, mma_tiles[k].n)
+                   : tiles * batch,
         .piece = {batch, p->m, p->n},
         .threads = (mma_tiles[k].warps + mma_tiles[k].a_warps + mma_tiles[k].b_warps) * SD_WARP,
         .shared_bytes =
@@ -161,8 +172,8 @@ sd_cuda_plan sd_wgmma_small_geometry(const sd_dot_problem *p) {
     const int64_t blocks =
         p->batch.count * sd_ceil_div(p->m, SD_SMALL_SIDE) * sd_ceil_div(p->n, SD_SMALL_SIDE);
     const bool suits = p->k % SOFTDOT_MX_BLOCK == 0 && p->k > 0 && p->k <= 4096 &&
-                       p->batch.rank == 1 && blocks <= MOST_IN_GRID && suits_small(p, SD_A) &&
-                       suits_small(p, SD_B);
+                       p->batch.rank == 1 && !p->groups.bounds && blocks <= MOST_IN_GRID &&
+                       suits_small(p, SD_A) && suits_small(p, SD_B);
     return (sd_cuda_plan){.kernel = SD_CUDA_DOT_WGMMA_SMALL,
                           .blocks = suits ? blocks : 0,
                           .threads = SD_SMALL_THREADS,
@@ -171,55 +182,23 @@ sd_cuda_plan sd_wgmma_small_geometry(const sd_dot_problem *p) {
                           .piece = {p->batch.count, p->m, p->n}};
 }
 
-/* ---- wgmma, with the weights decoded in registers ---- */
-
-/* The copy engine must be able to bring them. */
-bool sd_suits_wgmma(const sd_dot_problem *p) {
-    const int64_t batch_stride = p->batch.stride[p->batch.rank - 1][SD_B], far = INT64_C(1) << 40;
-    return is_streamable(p, SD_B) &&
-           sd_rows_aligned(p->b.data, p->b.row_stride, &p->batch, SD_B, 16) &&
-           (p->n == 1 || (p->b.row_stride > 0 && p->b.row_stride < far)) && batch_stride >= 0 &&
-           batch_stride < far;
-}
-
-sd_cuda_plan sd_wgmma_geometry(const sd_gpu *gpu, const sd_dot_problem *p, int columns,
-                               int splits) {
-    const int64_t steps = sd_ceil_div(p->k, SD_STEP_DEPTH),
-                  step_bytes = INT64_C(2) * columns * SD_STEP_DEPTH;
-    sd_cuda_plan plan = {.kernel = SD_CUDA_DOT_WGMMA,
-                         .threads = SD_WGMMA_THREADS,
-                         .order = {SD_ROUTE_WGMMA, splits, 1, false},
-                         .panel_columns = columns};
-    if (!sd_suits_wgmma(p) || steps < splits || splits > gpu->max_cluster)
-        return plan;
-    sd_cut_into_pieces(gpu, p, SD_WGMMA_ROWS, true, &plan);
-
-    /* The narrow tiles leave registers for a second block. The stages then hold the block's sums.
-     */
-    const int64_t stage = step_bytes + SD_WGMMA_ROWS * sd_units(p->b.type, SD_STEP_DEPTH);
-    const int sharing = columns <= 32 && plan.blocks > gpu->multiprocessors ? 2 : 1;
-    const int64_t room = gpu->shared_bytes / sharing - 2 * SD_STATIC_SHARED - SD_SWIZZLE_BYTES;
-    plan.stages =
-        (int)sd_min(sd_min(room / stage, SD_MOST_STAGES), sd_max(sd_ceil_div(steps, splits), 3));
-    plan.shared_bytes = plan.stages * (int)stage + SD_SWIZZLE_BYTES;
-    return plan;
-}
-
 /* ---- Panels decoded once, for cuBLASLt ---- */
 
-sd_panel_layout sd_panel_layout_of(const sd_dot_problem *p, int view, int64_t rows, bool fp8) {
+sd_panel_layout sd_panel_layout_of(const sd_dot_problem *p, int view, int64_t rows,
+                                   softdot_dtype type) {
+    const bool fp8 = type == SOFTDOT_E4M3;
     const sd_matrix *m = sd_operand_of(p, view);
     const int unit = sd_unit_bytes(m->type);
     const bool across = m->unit_stride != unit && m->row_stride == unit;
     const int64_t pitch = across ? m->unit_stride : m->row_stride;
     const int64_t length = across ? (view == SD_A ? p->m : p->n) : p->k;
-    if (m->type == SOFTDOT_BF16 && !m->scales && (across || m->unit_stride == unit) &&
-        pitch >= 2 * length && pitch <= SD_BLAS_LONGEST_PITCH &&
+    if (m->type == type && !m->scales && (across || m->unit_stride == unit) &&
+        pitch >= unit * length && pitch <= SD_BLAS_LONGEST_PITCH &&
         sd_rows_aligned(m->data, pitch, &p->batch, view, 16) &&
         p->batch.stride[p->batch.rank - 1][view] >= 0)
         return (sd_panel_layout){true, across, pitch, 0};
-    sd_panel_layout l = {.across = across && sd_is_mx(m->type)};
-    l.pitch = sd_round_up((l.across ? rows : p->k) * (fp8 ? 1 : 2), 128);
+    sd_panel_layout l = {.across = across && sd_is_mx(m->type) && type == SOFTDOT_BF16};
+    l.pitch = sd_round_up((l.across ? rows : p->k) * sd_unit_bytes(type), 128);
     l.bytes = sd_round_up(l.pitch * (l.across ? p->k : sd_round_up(rows, 8)), 256) +
               (fp8 ? sd_round_up(rows * (int64_t)sizeof(float), 256) : 0);
     return l;
@@ -231,9 +210,11 @@ static bool folds_to_fp8(const sd_dot_problem *p, int view) {
 }
 
 /* Elsewhere cuBLASLt has only older kernels, which are several times slower and less exact. */
-static bool suits_library(const sd_dot_problem *p) {
+static bool suits_library(const sd_dot_problem *p, softdot_dtype panels) {
+    const softdot_dtype narrow = panels == SOFTDOT_E4M3 ? SOFTDOT_BF16 : panels;
     const int unit = sd_unit_bytes(p->out.c.type);
-    return p->out.c.type != SOFTDOT_F16 && p->out.c.column_stride == unit && p->n % 8 == 0 &&
+    return (p->out.c.type == SOFTDOT_F32 || p->out.c.type == narrow) &&
+           p->out.c.column_stride == unit && p->n % 8 == 0 &&
            (p->m == 1 ||
             (p->out.c.row_stride >= p->n * unit && p->out.c.row_stride <= SD_BLAS_LONGEST_PITCH)) &&
            p->batch.stride[p->batch.rank - 1][SD_C] >= 0 &&
@@ -251,23 +232,37 @@ static bool library_adds_bias(const sd_dot_problem *p, bool fp8) {
 }
 
 /* Whether the matrices that cuBLASLt would read for a batch share any memory. */
-static bool batch_overlaps(const sd_dot_problem *p, int view) {
+static bool batch_overlaps(const sd_dot_problem *p, int view, softdot_dtype type) {
     const int64_t rows = view == SD_A ? p->m : p->n;
-    const sd_panel_layout l = sd_panel_layout_of(p, view, rows, false);
+    const sd_panel_layout l = sd_panel_layout_of(p, view, rows, type);
     return l.in_place
                ? p->batch.stride[p->batch.rank - 1][view] < l.pitch * (l.across ? p->k : rows)
                : sd_distinct_matrices(p, view, 2) == 1;
 }
 
+/* NVFP4's values are exact in f16, without their tensor scale. */
+static bool exact_in_f16(const sd_matrix *m) {
+    return m->type == SOFTDOT_NVFP4 ? !sd_has_float_scales(m)
+                                    : m->type == SOFTDOT_F16 && !m->scales;
+}
+
 sd_cuda_plan sd_cublas_geometry(const sd_gpu *gpu, const sd_dot_problem *p, bool fp8) {
-    sd_cuda_plan plan = {.kernel = fp8 ? SD_CUDA_DOT_CUBLAS_FP8 : SD_CUDA_DOT_CUBLAS_BF16,
+    const sd_cuda_kernel kernel = fp8                ? SD_CUDA_DOT_CUBLAS_FP8
+                                  : exact_in_bf16(p) ? SD_CUDA_DOT_CUBLAS_BF16
+                                  : exact_in_f16(&p->a) && exact_in_f16(&p->b)
+                                      ? SD_CUDA_DOT_CUBLAS_F16
+                                      : SD_CUDA_DOT_CUBLAS_F32;
+    const softdot_dtype type = sd_panel_type(kernel);
+    sd_cuda_plan plan = {.kernel = kernel,
                          .threads = 256,
                          .order = {SD_ROUTE_CUBLAS, 1, 1, false},
-                         .staged_c = !suits_library(p) || !library_adds_bias(p, fp8)};
+                         .staged_c = !suits_library(p, type) || !library_adds_bias(p, fp8)};
     const int64_t staged_bytes = sd_panel_budget(gpu) / 7 * 2; /* of C, out of that budget */
     const int64_t room = sd_panel_budget(gpu) - (plan.staged_c ? staged_bytes : 0);
-    const int64_t most_rows = sd_min(room / sd_round_up(2 * p->k + 4, 128) - 256, SD_MIB);
-    if (!exact_in_bf16(p) || p->k == 0 || most_rows < 1024)
+    const int64_t most_rows =
+        sd_min(room / sd_round_up(sd_max(sd_unit_bytes(type), 2) * p->k + 4, 128) - 256, SD_MIB);
+    if (p->k == 0 || p->groups.bounds || most_rows < 1024 || grain_of(&p->a, p->m, 1) > 256 ||
+        grain_of(&p->b, p->n, 1) > 256)
         return plan;
     if (fp8 && !(folds_to_fp8(p, SD_A) && folds_to_fp8(p, SD_B) && p->m % 4 == 0 && p->n % 16 == 0))
         return plan;
@@ -283,12 +278,12 @@ sd_cuda_plan sd_cublas_geometry(const sd_gpu *gpu, const sd_dot_problem *p, bool
         plan.piece.n = sd_even_part(
             p->n, sd_min(plan.piece.n, staged_bytes / plan.piece.m / (int64_t)sizeof(float)), 256);
     }
-    const int64_t a = sd_panel_layout_of(p, SD_A, plan.piece.m, fp8).bytes,
-                  b = sd_panel_layout_of(p, SD_B, plan.piece.n, fp8).bytes,
+    const int64_t a = sd_panel_layout_of(p, SD_A, plan.piece.m, type).bytes,
+                  b = sd_panel_layout_of(p, SD_B, plan.piece.n, type).bytes,
                   c = plan.staged_c ? plan.piece.m * sd_staged_pitch(plan.piece.n) : 0;
     const int64_t *stride = p->batch.stride[p->batch.rank - 1];
     const bool overreads = sd_blas_overreads_shared_matrices(gpu->generation) &&
-                           (batch_overlaps(p, SD_A) || batch_overlaps(p, SD_B));
+                           (batch_overlaps(p, SD_A, type) || batch_overlaps(p, SD_B, type));
     plan.piece.batch =
         fp8 || overreads || stride[SD_A_TENSOR_SCALE] || stride[SD_B_TENSOR_SCALE]
             ? 1

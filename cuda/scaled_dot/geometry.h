@@ -29,13 +29,21 @@ sd_dot_problem sd_dot_swapped(const sd_dot_problem *p);
 
 /* How an operand reaches cuBLASLt. */
 typedef struct sd_panel_layout {
-    bool in_place;        /* it is bf16 already */
+    bool in_place;        /* it has the panel's type already */
     bool across;          /* stored [K, rows] */
     int64_t pitch, bytes; /* in bytes; of one matrix, or 0 if in place */
 } sd_panel_layout;
 
 /* `view` is SD_A or SD_B, and the panel has `rows` of its rows. */
-sd_panel_layout sd_panel_layout_of(const sd_dot_problem *p, int view, int64_t rows, bool fp8);
+sd_panel_layout sd_panel_layout_of(const sd_dot_problem *p, int view, int64_t rows,
+                                   softdot_dtype type);
+
+static inline softdot_dtype sd_panel_type(sd_cuda_kernel kernel) {
+    return kernel == SD_CUDA_DOT_CUBLAS_FP8   ? SOFTDOT_E4M3
+           : kernel == SD_CUDA_DOT_CUBLAS_F16 ? SOFTDOT_F16
+           : kernel == SD_CUDA_DOT_CUBLAS_F32 ? SOFTDOT_F32
+                                              : SOFTDOT_BF16;
+}
 
 /* The f32 matrix that cuBLASLt writes where it cannot write C. */
 static inline int64_t sd_staged_pitch(int64_t n) {
@@ -77,8 +85,7 @@ bool sd_is_plain_bf16(const sd_dot_problem *p, int view);
 /* ---- The wgmma and streaming kernels, for which A is the tokens and B the weights ---- */
 
 static inline int sd_tile_tokens(const sd_dot_problem *p, const sd_cuda_plan *plan) {
-    const int fit = plan->panel_columns / sd_planes_of(p->a.type);
-    return plan->kernel == SD_CUDA_DOT_WGMMA ? fit / 4 * 4 : fit;
+    return plan->panel_columns / sd_planes_in(&p->a);
 }
 
 /* Sets a plan's pieces, blocks and workspace, unless its tokens do not fit. */
@@ -88,6 +95,19 @@ void sd_cut_into_pieces(const sd_gpu *gpu, const sd_dot_problem *p, int64_t tile
 /* Whether the kernel can read the weights. */
 bool sd_suits_wgmma(const sd_dot_problem *p);
 bool sd_suits_stream(const sd_dot_problem *p);
+
+/* Whether the wgmma kernel needs no panel of the tokens, and whether C suits its direct stores. */
+#define SD_BAND_BYTES (16 * SD_MIB) /* of tokens, which stay in L2 while the weights go by */
+
+/* If the last wave of tiles would leave multiprocessors idle, the weights can be cut into more
+ * tiles, of which this many are shorter. There are `down` tiles of tokens. */
+bool sd_wgmma_may_shorten(const sd_dot_problem *p);
+int64_t sd_short_tiles(const sd_gpu *gpu, int64_t down, int64_t n, int weight_rows);
+
+bool sd_wgmma_reads_in_place(const sd_dot_problem *p);
+bool sd_wgmma_can_store_directly(const sd_dot_problem *p);
+
+int sd_wgmma_stage_bytes(const sd_dot_problem *p, int columns, int weight_rows);
 
 /* Runs of bytes, `stride` apart in global memory and `pitch` apart in shared memory. */
 typedef struct sd_line_layout {
@@ -110,17 +130,12 @@ static inline int sd_stream_copiers(int multipliers) {
     return multipliers > SD_STREAM_WARPS - 4 ? 2 : 4;
 }
 
-/* Only dot_mma takes groups or float scales, and has one order of K for every size and layout. */
-static inline bool sd_needs_mma(const sd_dot_problem *p) {
-    return p->groups.bounds || p->reproducible || sd_has_float_scales(&p->a) ||
-           sd_has_float_scales(&p->b);
-}
-
 sd_cuda_plan sd_mma_geometry(const sd_gpu *gpu, const sd_dot_problem *p);
 sd_cuda_plan sd_wgmma_small_geometry(const sd_dot_problem *p);
 sd_cuda_plan sd_stream_geometry(const sd_gpu *gpu, const sd_dot_problem *p, int columns,
                                 int row_warps, sd_k_order order);
-sd_cuda_plan sd_wgmma_geometry(const sd_gpu *gpu, const sd_dot_problem *p, int columns, int splits);
+sd_cuda_plan sd_wgmma_geometry(const sd_gpu *gpu, const sd_dot_problem *p, int columns,
+                               int weight_rows, int splits);
 sd_cuda_plan sd_cublas_geometry(const sd_gpu *gpu, const sd_dot_problem *p, bool fp8);
 
 #endif

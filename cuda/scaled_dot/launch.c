@@ -2,19 +2,17 @@
  * turns in the workspace. */
 #include "cuda/launch.h"
 
-#include "cuda/driver.h"
-#include "cuda/scaled_dot/args.h"
 #include "cuda/scaled_dot/cublas/launch.h"
-#include "cuda/scaled_dot/geometry.h"
+#include "cuda/scaled_dot/panel.h"
+#include "cuda/scaled_dot/wgmma/launch.h"
 
 #define MMA_BAND 8 /* row tiles that the blocks in flight share in L2 */
 
 static cudaError_t launch_wgmma_small(sd_launch l, const sd_dot_problem *p) {
-    sd_wgmma_small_args args = {
-        sd_schedule_of(p->m, p->n, SD_SMALL_SIDE, SD_SMALL_SIDE, 1, 1, 0, NULL, 0),
-        {p->a, p->b},
-        (int)(p->k / SOFTDOT_MX_BLOCK),
-        .epilogue = sd_epilogue_of(p, 2, false)};
+    sd_wgmma_small_args args = {sd_schedule_of(p, SD_SMALL_SIDE, SD_SMALL_SIDE, 1, 1, 0),
+                                {p->a, p->b},
+                                (int)(p->k / SOFTDOT_MX_BLOCK),
+                                .epilogue = sd_epilogue_of(p, 2, false)};
     memcpy(args.batch_stride, p->batch.stride[0], sizeof args.batch_stride);
     return sd_start(&l, sd_wgmma_small_kernel(), &args);
 }
@@ -23,14 +21,13 @@ static cudaError_t launch_wgmma_small(sd_launch l, const sd_dot_problem *p) {
 static cudaError_t launch_mma(sd_launch l, const sd_dot_problem *p, const sd_cuda_plan *plan) {
     const bool along_k = p->groups.along_k;
     const int groups = sd_groups_of_rows(p);
-    sd_mma_args args = {sd_schedule_of(p->m, p->n, sd_mma_rows(plan->kernel),
-                                       sd_mma_columns(plan->kernel), MMA_BAND, 1, 0,
-                                       p->groups.bounds, groups),
-                        !along_k && sd_is_packed(&p->a, &p->batch, SD_A),
-                        !along_k && sd_is_packed(&p->b, &p->batch, SD_B),
-                        0,
-                        sd_epilogue_of(p, 2, false),
-                        *p};
+    sd_mma_args args = {
+        sd_schedule_of(p, sd_mma_rows(plan->kernel), sd_mma_columns(plan->kernel), MMA_BAND, 1, 0),
+        !along_k && sd_is_packed(&p->a, &p->batch, SD_A),
+        !along_k && sd_is_packed(&p->b, &p->batch, SD_B),
+        0,
+        sd_epilogue_of(p, 2, false),
+        *p};
     if (groups)
         return sd_start(&l, sd_mma_kernel(plan->kernel), &args);
     cudaError_t error = cudaSuccess;
@@ -43,94 +40,6 @@ static cudaError_t launch_mma(sd_launch l, const sd_dot_problem *p, const sd_cud
     return error;
 }
 
-/* An axis that does not move still needs some stride. */
-static bool map_weights(void *map, const sd_dot_problem *p) {
-    const int64_t batch_stride = p->batch.stride[0][SD_B], row_bytes = sd_units(p->b.type, p->k);
-    const int64_t row_stride = p->n > 1 ? p->b.row_stride : sd_round_up(row_bytes, 16);
-    const uint64_t extent[] = {(uint64_t)row_bytes, (uint64_t)p->n,
-                               (uint64_t)(batch_stride ? p->batch.count : 1)};
-    const uint64_t stride[] = {(uint64_t)row_stride,
-                               (uint64_t)(batch_stride ? batch_stride : row_stride)};
-    const uint32_t box[] = {(uint32_t)sd_units(p->b.type, SD_STEP_DEPTH), SD_WGMMA_ROWS, 1};
-    return sd_cuda_map_bytes(map, p->b.data, extent, stride, box);
-}
-
-static sd_token_panel panel_of(const sd_dot_problem *p, const sd_cuda_plan *plan, void *workspace) {
-    const int tile_tokens = sd_tile_tokens(p, plan);
-    const int64_t steps = sd_ceil_div(p->k, SD_STEP_DEPTH);
-    const int64_t bytes =
-        sd_ceil_div(p->m, tile_tokens) * steps * plan->panel_columns * SD_STEP_DEPTH * 2;
-    return (sd_token_panel){workspace,
-                            sd_distinct_matrices(p, SD_A, p->batch.count) > 1 ? bytes : 0,
-                            (int)p->m,
-                            tile_tokens,
-                            sd_planes_of(p->a.type),
-                            (int)steps};
-}
-
-/* `next` is the kernel that reads the panel. */
-static cudaError_t pack_tokens(const sd_launch *l, const sd_dot_problem *p,
-                               const sd_cuda_plan *plan, const sd_token_panel *panel,
-                               const void *next) {
-    const int64_t *stride = &p->batch.stride[0][SD_A];
-    const sd_tokens_args args = {*panel,
-                                 p->a,
-                                 {stride[0], stride[1], stride[2]},
-                                 p->k,
-                                 plan->panel_columns,
-                                 plan->kernel == SD_CUDA_DOT_WGMMA,
-                                 sd_is_packed(&p->a, &p->batch, SD_A)};
-    const sd_launch own = {
-        l->gpu,
-        l->stream,
-        {panel->steps, sd_ceil_div(p->m, 16), sd_distinct_matrices(p, SD_A, p->batch.count)},
-        .threads = 256};
-    /* Two kernels can share a multiprocessor only if they divide its memory alike. */
-    const void *kernels[] = {sd_tokens_kernel(), next};
-    cudaError_t error = cudaSuccess;
-    for (int i = 0; i < 2 && error == cudaSuccess; i++)
-        error = cudaFuncSetAttribute(kernels[i], cudaFuncAttributePreferredSharedMemoryCarveout,
-                                     cudaSharedmemCarveoutMaxShared);
-    return error == cudaSuccess ? sd_start(&own, kernels[0], &args) : error;
-}
-
-/* One band holds all the tokens, whose panel a piece keeps within L2. */
-static sd_schedule schedule_of(const sd_dot_problem *p, const sd_cuda_plan *plan, int weight_rows) {
-    return sd_schedule_of(p->m, p->n, sd_tile_tokens(p, plan), weight_rows, INT32_MAX,
-                          plan->order.splits, (int)sd_ceil_div(p->k, SD_STEP_DEPTH), NULL, 0);
-}
-
-static bool is_read_once(const sd_dot_problem *p, const sd_cuda_plan *plan) {
-    return p->m <= sd_tile_tokens(p, plan) &&
-           sd_distinct_matrices(p, SD_B, p->batch.count) == p->batch.count;
-}
-
-static cudaError_t launch_wgmma(sd_launch l, const sd_dot_problem *p, const sd_cuda_plan *plan,
-                                void *workspace) {
-    const sd_token_panel panel = panel_of(p, plan, workspace);
-    const bool along_tokens = p->m > 1 && p->out.c.row_stride == sd_unit_bytes(p->out.c.type);
-    sd_wgmma_args args = {.schedule = schedule_of(p, plan, SD_WGMMA_ROWS),
-                          .panel = panel,
-                          .scales = p->b.scales,
-                          .scale_row_stride = p->b.scale_row_stride,
-                          .stages = plan->stages,
-
-                          .blocks = (int)(p->k / SOFTDOT_MX_BLOCK),
-                          .tensor_scale = p->a.tensor_scale,
-                          .epilogue = sd_epilogue_of(p, 4, along_tokens),
-                          .along_tokens = along_tokens,
-                          .read_once = is_read_once(p, plan)};
-    memcpy(args.batch_stride, p->batch.stride[0], sizeof args.batch_stride);
-    if (!map_weights(args.weight_map, p))
-        return cudaErrorInvalidValue;
-    const void *kernel = sd_wgmma_kernel(p->b.type, plan->panel_columns);
-    const cudaError_t error = pack_tokens(&l, p, plan, &panel, kernel);
-    l.blocks[0] = sd_schedule_blocks(&args.schedule, p->batch.count);
-    l.cluster = plan->order.splits;
-    l.early = true;
-    return error == cudaSuccess ? sd_start(&l, kernel, &args) : error;
-}
-
 static sd_lines lines_of(sd_line_layout l, int threads) {
     const int pieces = (int)sd_max(l.pieces, 1), together = threads / pieces;
     return (sd_lines){l.stride, l.pitch, l.flip, sd_divisor_of(pieces), sd_divisor_of(together)};
@@ -140,34 +49,34 @@ static sd_lines lines_of(sd_line_layout l, int threads) {
 static cudaError_t launch_stream(sd_launch l, const sd_dot_problem *p, const sd_cuda_plan *plan,
                                  const sd_stream_layout *layout, void *workspace) {
     const int tile_rows = plan->row_warps * SD_WARP, multipliers = tile_rows * plan->order.chains;
-    sd_stream_args args = {.schedule = schedule_of(p, plan, tile_rows),
-                           .row_warps = sd_divisor_of(plan->row_warps),
-                           .share = sd_divisor_of(sd_ceil_div(tile_rows / 4, plan->order.splits)),
-                           .multipliers = multipliers,
-
-                           .chains = plan->order.chains,
-                           .stages = plan->stages,
-
-                           .blocks = (int)(p->k / SOFTDOT_MX_BLOCK),
-                           .stage_bytes = layout->stage_bytes,
-                           .tokens_at = layout->tokens_at,
-                           .scales_at = plan->stages * layout->stage_bytes,
-                           .scale_access = plan->scale_access,
-                           .whole_words =
-                               sd_rows_aligned(p->b.data, p->b.unit_stride, &p->batch, SD_B, 4),
-                           .read_once = is_read_once(p, plan),
-                           .weight_lines = lines_of(layout->weights, plan->threads - multipliers),
-                           .token_lines = lines_of(layout->tokens, plan->threads - multipliers),
-                           .scale_lines = lines_of(layout->scales, plan->threads - multipliers),
-                           .panel = panel_of(p, plan, workspace),
-                           .weights = p->b,
-                           .tensor_scale = p->a.tensor_scale,
-                           .epilogue = sd_epilogue_of(p, 4, false)};
+    /* One band holds all the tokens, whose panel a piece keeps within L2. */
+    sd_stream_args args = {
+        .schedule = sd_schedule_of(p, sd_tile_tokens(p, plan), tile_rows, INT32_MAX,
+                                   plan->order.splits, (int)sd_ceil_div(p->k, SD_STEP_DEPTH)),
+        .row_warps = sd_divisor_of(plan->row_warps),
+        .share = sd_divisor_of(sd_ceil_div(tile_rows / 4, plan->order.splits)),
+        .multipliers = multipliers,
+        .chains = plan->order.chains,
+        .stages = plan->stages,
+        .blocks = (int)(p->k / SOFTDOT_MX_BLOCK),
+        .stage_bytes = layout->stage_bytes,
+        .tokens_at = layout->tokens_at,
+        .scales_at = plan->stages * layout->stage_bytes,
+        .scale_access = plan->scale_access,
+        .whole_words = sd_rows_aligned(p->b.data, p->b.unit_stride, &p->batch, SD_B, 4),
+        .read_once = sd_is_read_once(p, plan),
+        .weight_lines = lines_of(layout->weights, plan->threads - multipliers),
+        .token_lines = lines_of(layout->tokens, plan->threads - multipliers),
+        .scale_lines = lines_of(layout->scales, plan->threads - multipliers),
+        .panel = sd_panel_of(p, plan, workspace),
+        .weights = p->b,
+        .tensor_scale = sd_scale_of_tokens(p),
+        .epilogue = sd_epilogue_of(p, 4, false)};
     memcpy(args.batch_stride, p->batch.stride[0], sizeof args.batch_stride);
     const void *kernel = sd_stream_kernel(p->b.type, layout->across, plan->panel_columns);
     cudaError_t error = cudaSuccess;
     if (plan->workspace_bytes) {
-        error = pack_tokens(&l, p, plan, &args.panel, kernel);
+        error = sd_pack_tokens(&l, p, plan, &args.panel, kernel);
         l.early = true;
     } else {
         args.panel.data = p->a.data;
@@ -191,7 +100,7 @@ cudaError_t sd_launch_dot(sd_launch l, const sd_dot_problem *given, const sd_cud
     sd_dot_problem piece;
     for (sd_piece_cursor at = {0}; error == cudaSuccess && sd_next_piece(&p, plan, &at, &piece);)
         error = streams ? launch_stream(l, &piece, plan, &layout, workspace)
-                : plan->kernel == SD_CUDA_DOT_WGMMA ? launch_wgmma(l, &piece, plan, workspace)
+                : plan->kernel == SD_CUDA_DOT_WGMMA ? sd_launch_wgmma(l, &piece, plan, workspace)
                                                     : sd_launch_cublas(l, &piece, plan, workspace);
     return error;
 }

@@ -7,6 +7,7 @@
 #define TWO_LAUNCHES 9.5
 #define MOST_PIECES 256 /* each costs the host a few launches */
 #define MOST_SPLITS 8
+#define LONGEST_REPRODUCIBLE (1 << 19) /* K for which any panel of tokens fits a workspace */
 
 typedef struct contest {
     const sd_gpu *gpu;
@@ -23,7 +24,7 @@ static void consider(contest *c, const sd_dot_problem *p, bool swapped, sd_cuda_
     if (plan.blocks == 0 || plan.shared_bytes + SD_STATIC_SHARED > c->gpu->shared_bytes)
         return;
     const double time = sd_dot_time(&sd_fitted_costs, c->gpu, p, &plan);
-    if (time >= c->time || sd_piece_count(p, &plan) > MOST_PIECES)
+    if (time >= c->time || (!c->required && sd_piece_count(p, &plan) > MOST_PIECES))
         return;
     c->best = plan;
     c->best.order.swapped = swapped;
@@ -82,7 +83,7 @@ static void try_splits(stream_search *s, int splits) {
 }
 
 static void consider_stream(contest *c, const sd_dot_problem *p, bool swapped) {
-    const int planes = sd_planes_of(p->a.type);
+    const int planes = sd_planes_in(&p->a);
     const int columns = p->m <= 8 / planes ? 8 : p->m <= 16 / planes ? 16 : 32;
     stream_search s = {sd_stream_model_of(&sd_fitted_costs, c->gpu, p, columns),
                        .scale_bytes =
@@ -103,22 +104,53 @@ static void consider_stream(contest *c, const sd_dot_problem *p, bool swapped) {
         consider(c, p, swapped, sd_stream_geometry(c->gpu, p, columns, s.row_warps, s.order));
 }
 
-/* ---- The other routes ---- */
+/* ---- The wgmma kernel ---- */
 
-static void consider_wgmma(contest *c, const sd_dot_problem *p, bool swapped) {
-    const int planes = sd_planes_of(p->a.type);
-    for (int columns = 32; columns <= 128; columns *= 2) {
-        const int64_t blocks =
-            p->batch.count * sd_ceil_div(p->m * planes, columns) * sd_ceil_div(p->n, SD_WGMMA_ROWS);
-        for (int splits = 1; splits <= MOST_SPLITS; splits = next_splits(splits))
-            if (c->required
-                    ? splits == c->required->splits
-                    : splits == 1 || blocks * splits <= INT64_C(4) * c->gpu->multiprocessors)
-                consider(c, p, swapped, sd_wgmma_geometry(c->gpu, p, columns, splits));
-        if (columns / planes >= sd_round_up(p->m, 4))
-            break;
+typedef struct wgmma_search {
+    sd_wgmma_model m;
+    int columns, weight_rows, splits; /* the best so far, or zeros */
+    double time;
+} wgmma_search;
+
+static void try_tile(wgmma_search *s, int columns, int weight_rows, int splits) {
+    const double time = sd_wgmma_time(&s->m, columns, weight_rows, splits);
+    if (time < s->time)
+        s->columns = columns, s->weight_rows = weight_rows, s->splits = splits, s->time = time;
+}
+
+/* K is split only as far as one wave has room. Clusters of more than four often do not find it. */
+static void try_columns(wgmma_search *s, const sd_k_order *required, int columns) {
+    const sd_gpu *gpu = s->m.gpu;
+    const int most = (int)sd_min(sd_min(gpu->max_cluster, 4), s->m.steps);
+    for (int rows = SD_WGMMA_ROWS; rows > 0; rows -= 64) {
+        try_tile(s, columns, rows, required ? required->splits : 1);
+        const double tiles = sd_wgmma_tiles(&s->m, columns, rows);
+        for (int splits = 2; !required && splits <= most &&
+                             tiles * splits <= sd_usable_multiprocessors(gpu, splits);
+             splits++)
+            try_tile(s, columns, rows, splits);
     }
 }
+
+/* Tries as few tiles of tokens as hold them, and then more and narrower ones. */
+static void consider_wgmma(contest *c, const sd_dot_problem *p, bool swapped) {
+    wgmma_search s = {sd_wgmma_model_of(&sd_fitted_costs, c->gpu, p), .time = INFINITY};
+    const int planes = sd_planes_in(&p->a);
+    const int64_t fewest = sd_ceil_div(p->m, SD_WGMMA_COLUMNS / planes);
+    const int64_t counts[] = {fewest, fewest + 1, 2 * fewest, 4 * fewest};
+    /* A narrow tile takes room for many columns, and leaves less for the stages of weights. */
+    const int widest = (int)sd_min(sd_round_up(p->m * planes, 16), SD_WGMMA_COLUMNS);
+    for (int i = 0, last = 0; i < 4; i++) {
+        const int columns = p->groups.bounds
+                                ? (int)sd_round_up(widest >> i, 16)
+                                : (int)sd_round_up(sd_ceil_div(p->m, counts[i]) * planes, 16);
+        if (columns != last)
+            try_columns(&s, c->required, last = columns);
+    }
+    consider(c, p, swapped, sd_wgmma_geometry(c->gpu, p, s.columns, s.weight_rows, s.splits));
+}
+
+/* ---- All routes ---- */
 
 /* With A as the tokens. */
 static void consider_one_way(contest *c, const sd_dot_problem *p, bool swapped) {
@@ -134,19 +166,29 @@ static void consider_one_way(contest *c, const sd_dot_problem *p, bool swapped) 
     if (is_wanted(c, SD_ROUTE_STREAM, swapped) && sd_suits_stream(p))
         consider_stream(c, p, swapped);
     const bool streams_few =
-        c->best.kernel == SD_CUDA_DOT_STREAM && sd_min(p->m * sd_planes_of(p->a.type), p->n) <= 16;
-    if (is_wanted(c, SD_ROUTE_WGMMA, swapped) && gpu->arch >= 90 && has_time && !streams_few &&
-        sd_suits_wgmma(p))
+        c->best.kernel == SD_CUDA_DOT_STREAM && sd_min(p->m * sd_planes_in(&p->a), p->n) <= 8;
+    if (is_wanted(c, SD_ROUTE_WGMMA, swapped) && gpu->arch >= 90 && !streams_few &&
+        sd_suits_wgmma(p) && c->time > sd_fitted_costs.wgmma_launch + sd_fitted_costs.wgmma_tile)
         consider_wgmma(c, p, swapped);
+}
+
+/* The order of a reproducible product depends on B alone. K is split only where too few rows of
+ * weights would leave much of the GPU idle, since a split slows the products of many tokens. */
+static sd_k_order reproducible_order(const sd_gpu *gpu, const sd_dot_problem *p) {
+    if (gpu->arch < 90 || !sd_suits_wgmma(p) || p->k > LONGEST_REPRODUCIBLE)
+        return (sd_k_order){SD_ROUTE_MMA, 1, 1, false};
+    const bool splits = gpu->max_cluster > 1 && p->k >= 4096 && p->n <= 4096 && p->k >= p->n;
+    return (sd_k_order){SD_ROUTE_WGMMA, splits ? 2 : 1, 1, false};
 }
 
 void sd_cuda_plan_dot(const sd_gpu *gpu, const sd_dot_problem *p, const sd_k_order *required,
                       sd_cuda_plan *plan) {
-    contest c = {gpu, required, sd_mma_geometry(gpu, p), INFINITY};
-    if (sd_needs_mma(p)) {
-        *plan = c.best;
-        return;
+    sd_k_order order;
+    if (p->reproducible) {
+        order = reproducible_order(gpu, p);
+        required = &order;
     }
+    contest c = {gpu, required, sd_mma_geometry(gpu, p), INFINITY};
     if (is_wanted(&c, SD_ROUTE_MMA, false))
         c.time = sd_dot_time(&sd_fitted_costs, gpu, p, &c.best);
     if (is_wanted(&c, SD_ROUTE_WGMMA_SMALL, false) && gpu->arch >= 90)
@@ -154,7 +196,8 @@ void sd_cuda_plan_dot(const sd_gpu *gpu, const sd_dot_problem *p, const sd_k_ord
     if (p->k > 0) {
         const sd_dot_problem swapped = sd_dot_swapped(p);
         consider_one_way(&c, p, false);
-        consider_one_way(&c, &swapped, true);
+        if (!p->groups.bounds)
+            consider_one_way(&c, &swapped, true);
     }
     *plan = c.best;
 }

@@ -68,12 +68,19 @@ static operand weights_of_kind(int kind, shape s) {
     return o;
 }
 
+static operand random_fp8(shape s) {
+    operand o = make_fp8(s, (layout)ONE_OF(DENSE, DENSE, PADDED), (softdot_dtype)0, INPUT);
+    fill_operand(&o);
+    return o;
+}
+
 static operand any_tokens(shape s) {
-    switch (random_below(4)) {
+    switch (random_below(6)) {
     case 0:
         return random_operand(operand_types[random_below(OPERAND_TYPES)], s,
                               (layout)random_below(LAYOUTS));
     case 1: return random_stored(storage_types[random_below(STORAGE_TYPES)], s, DENSE);
+    case 2: return random_below(2) ? random_fp8(s) : plain_operand(SOFTDOT_F16, s, DENSE);
     default: return plain_operand(SOFTDOT_BF16, s, (layout)ONE_OF(DENSE, PADDED));
     }
 }
@@ -99,29 +106,47 @@ static void stream_at_every_edge(void) {
 }
 
 static void wgmma_at_every_edge(void) {
-    for (int trial = 0; trial < (on_hopper() ? 144 : 0); trial++) {
-        const int columns = 32 << trial / MX_TYPES % 3;
-        force(WGMMA, columns, (int)ONE_OF(1, 1, 2, 3, 8));
-        forced.swapped = random_below(3) == 0;
+    forget_kernels();
+    for (int trial = 0; trial < (on_hopper() ? 8 * 4 * (MX_TYPES + 2) : 0); trial++) {
+        const int kind = trial % (MX_TYPES + 2), columns = 16 + 16 * (trial / (MX_TYPES + 2) % 8);
+        force(WGMMA, columns, (int)ONE_OF(1, 1, 1, 2, 3, 8));
+        forced.weight_rows = (int)ONE_OF(64, 128, 192, 256);
+        forced.swapped = random_below(4) == 0;
         forced.small_pieces = random_below(4) == 0;
-        const int64_t k = ONE_OF(32, 96, 128, 160, 640, 1184, 1568), batch = ONE_OF(1, 1, 1, 3);
-        const int64_t m = ONE_OF(1, 5, columns - 1, columns, columns + 1, 2 * columns + 20);
-        operand tokens = random_operand(operand_types[random_below(OPERAND_TYPES)],
-                                        batch_of(batch, m, k), (layout)random_below(LAYOUTS));
-        operand weights = random_operand(operand_types[trial % MX_TYPES],
-                                         batch_of(batch, ONE_OF(1, 17, 127, 128, 129, 300), k),
-                                         (layout)ONE_OF(DENSE, PADDED));
+        const int64_t k = ONE_OF(32, 96, 128, 192, 640, 1184, 1600), batch = ONE_OF(1, 1, 1, 3);
+        const int64_t m = ONE_OF(5, columns - 1, columns, columns, columns + 1, 2 * columns + 20);
+        operand tokens = any_tokens(batch_of(batch, m, k));
+        const shape s = batch_of(batch, ONE_OF(1, 18, 126, 256, 129, 300), k);
+        operand weights = kind < MX_TYPES    ? weights_of_kind(kind, s)
+                          : kind == MX_TYPES ? random_stored(SOFTDOT_NVFP4, s, DENSE)
+                                             : random_fp8(s);
         check_with_any_output(forced.swapped ? weights : tokens, forced.swapped ? tokens : weights);
     }
-    const char *const kernels[] = {"dot_wgmma_32", "dot_wgmma_64", "dot_wgmma_128"};
-    for (int i = 0; i < COUNT(kernels) && on_hopper(); i++)
-        check_reached(kernels[i]);
+    CHECK(!on_hopper() || was_reached("dot_wgmma"), "no case reached the kernel");
+    force(PLANNED, 0, 0);
+}
+
+/* More tiles than multiprocessors, so that each block takes several in turn. */
+static void wgmma_goes_on_to_further_tiles(void) {
+    for (int i = 0; i < (on_hopper() ? 6 : 0); i++) {
+        force(WGMMA, 16 << i % 3, 1);
+        forced.weight_rows = 64 + 64 * (i % 2);
+        check_dense(i < 3 ? SOFTDOT_BF16 : SOFTDOT_F16, operand_types[i], 300 + i, 8000 + 2 * i,
+                    ONE_OF(96, 384, 1184));
+    }
+    /* On an H100, the tiles of the second wave are shorter. */
+    for (int rows = 128; rows <= (on_hopper() ? 256 : 0); rows += 64) {
+        force(WGMMA, 16, 1);
+        forced.weight_rows = rows;
+        check_dense(SOFTDOT_BF16, SOFTDOT_E2M1, 61,
+                    33 * (INT64_C(2) * rows - 64) - 2 * random_below(32), 160);
+    }
     force(PLANNED, 0, 0);
 }
 
 static void cublas_at_every_edge(void) {
     const bool library = library_level();
-    for (int trial = 0; trial < (library ? 147 : 0); trial++) {
+    for (int trial = 0; trial < (library ? 2 * OPERAND_TYPES * OPERAND_TYPES : 0); trial++) {
         force(LIBRARY, 0, 0);
         forced.swapped = random_below(6) == 0;
         forced.small_pieces = random_below(3) == 0;
@@ -129,13 +154,24 @@ static void cublas_at_every_edge(void) {
         operand both[2];
         for (int i = 0; i < 2; i++)
             both[i] = random_operand(
-                operand_types[(i ? trial : trial / 7) % 7],
+                operand_types[(i ? trial : trial / OPERAND_TYPES) % OPERAND_TYPES],
                 batch_of(batch, ONE_OF(1, 7, 64, 255, 256, 257, 520), k),
                 (layout)ONE_OF(DENSE, DENSE, TRANSPOSED, TRANSPOSED, PADDED, SHIFTED, SCATTERED));
         check_with_any_output(both[0], both[1]);
     }
-    if (library)
-        check_reached("dot_cublas_bf16");
+    for (int trial = 0; trial < (library ? 24 : 0); trial++) {
+        force(LIBRARY, 0, 0);
+        forced.swapped = trial / 2 % 2;
+        const int64_t k = ONE_OF(32, 96, 256);
+        const shape s = SHAPE(ONE_OF(7, 64, 257), k);
+        check_with_any_output(plain_operand(SOFTDOT_F16, SHAPE(ONE_OF(1, 64, 255), k),
+                                            (layout)ONE_OF(DENSE, TRANSPOSED, SHIFTED)),
+                              trial % 2 ? plain_operand(SOFTDOT_F16, s, DENSE)
+                                        : random_stored(SOFTDOT_NVFP4, s, DENSE));
+    }
+    const char *const kernels[] = {"dot_cublas_bf16", "dot_cublas_f16", "dot_cublas_f32"};
+    for (int i = 0; i < COUNT(kernels) && library; i++)
+        check_reached(kernels[i]);
     force(PLANNED, 0, 0);
 }
 
@@ -282,6 +318,10 @@ static void each_kernel_once(void) {
         force(WGMMA, 32 << i % 3, 1 + i % 2);
         check_dense(operand_types[OPERAND_TYPES - 1 - i], operand_types[i], 37, 130, 2336);
     }
+    force(WGMMA, 48, 1);
+    check_random(any_tokens(SHAPE(37, 1120)), random_fp8(SHAPE(130, 1120)), SOFTDOT_BF16, DENSE);
+    check_random(any_tokens(SHAPE(37, 1120)), random_stored(SOFTDOT_NVFP4, SHAPE(130, 1120), DENSE),
+                 SOFTDOT_F32, DENSE);
     force(SMALL, 0, 0);
     check_random(plain_operand(SOFTDOT_E4M3, SHAPE(70, 672), DENSE),
                  plain_operand(SOFTDOT_E2M1, SHAPE(68, 672), TRANSPOSED), SOFTDOT_F32, DENSE);
@@ -344,6 +384,7 @@ const test_case dot_kernel_cases[] = {
     CASE(wgmma_small_at_every_edge),
     CASE(stream_at_every_edge),
     CASE(wgmma_at_every_edge),
+    CASE(wgmma_goes_on_to_further_tiles),
     CASE(cublas_at_every_edge),
     CASE(long_sums_on_each_route),
     CASE(fast_precision),

@@ -3,7 +3,7 @@
 #include "tests/cuda/routes.h"
 #include "tests/harness/test.h"
 
-extern const test_case scaled_dot_cases[], storage_product_cases[];
+extern const test_case scaled_dot_cases[], storage_product_cases[], fp8_cases[], group_cases[];
 
 static void run_common_cases(struct forcing way) {
     if (way.route == LIBRARY ? !library_level()
@@ -15,6 +15,10 @@ static void run_common_cases(struct forcing way) {
     for (const test_case *c = scaled_dot_cases; c->name; c++)
         c->run();
     for (const test_case *c = storage_product_cases; c->name && way.route != SMALL; c++)
+        c->run();
+    if (way.route > SMALL)
+        fp8_cases->run(); /* the products */
+    for (const test_case *c = group_cases; c->name && way.route == WGMMA; c++)
         c->run();
     force(PLANNED, 0, 0);
 }
@@ -32,11 +36,11 @@ static void stream_swapped(void) {
 }
 
 static void wgmma(void) {
-    run_common_cases((struct forcing){WGMMA, 64, 1, .swapped = false});
+    run_common_cases((struct forcing){WGMMA, 64, 1, .weight_rows = 256});
 }
 
 static void wgmma_swapped(void) {
-    run_common_cases((struct forcing){WGMMA, 128, 2, .swapped = true});
+    run_common_cases((struct forcing){WGMMA, 128, 2, .swapped = true, .weight_rows = 192});
 }
 
 static void wgmma_small(void) {

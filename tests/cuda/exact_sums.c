@@ -94,7 +94,7 @@ static void softdots_own_kernels(void) {
         sweep(SOFTDOT_BF16, false, 32, "dot_stream_32");
         force(WGMMA, 64, splits);
         if (on_hopper())
-            sweep(SOFTDOT_BF16, false, 32, "dot_wgmma_64");
+            sweep(SOFTDOT_BF16, false, 32, "dot_wgmma");
     }
     force(SMALL, 0, 0);
     for (int64_t k = 2080; k <= 4096 && on_hopper(); k += 32)

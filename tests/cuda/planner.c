@@ -53,8 +53,9 @@ static sd_problem random_softmax(void) {
 }
 
 static sd_matrix random_matrix(int64_t rows, int64_t k) {
-    static const softdot_dtype types[] = {SOFTDOT_F32,  SOFTDOT_BF16, SOFTDOT_BF16, SOFTDOT_E4M3,
-                                          SOFTDOT_E2M3, SOFTDOT_E2M1, SOFTDOT_INT8, SOFTDOT_NVFP4};
+    static const softdot_dtype types[] = {SOFTDOT_F32,  SOFTDOT_F16,  SOFTDOT_BF16,
+                                          SOFTDOT_BF16, SOFTDOT_E4M3, SOFTDOT_E2M3,
+                                          SOFTDOT_E2M1, SOFTDOT_INT8, SOFTDOT_NVFP4};
     const softdot_dtype type = types[random_below(COUNT(types))];
     const int64_t unit = sd_unit_bytes(type);
     const bool across = random_below(4) == 0;
@@ -118,7 +119,8 @@ static sd_problem random_model_step(void) {
 static bool can_use(const sd_gpu *gpu, const sd_cuda_variant *v) {
     const bool hopper = v->scope == SD_SCOPE_CLUSTER || v->kernel == SD_CUDA_DOT_WGMMA_SMALL ||
                         v->kernel == SD_CUDA_DOT_WGMMA || v->kernel == SD_CUDA_DOT_CUBLAS_FP8;
-    return (!hopper || gpu->arch >= 90) && (v->kernel != SD_CUDA_DOT_CUBLAS_BF16 || gpu->library);
+    return (!hopper || gpu->arch >= 90) &&
+           (strncmp(v->name, "dot_cublas", 10) != 0 || gpu->library);
 }
 
 /* The elements of a line that the plan's registers hold. */
@@ -281,9 +283,9 @@ static void cublaslt_is_kept_from_layouts_that_it_misreads(void) {
         CHECK(sd_cublas_geometry(&sm120, &p, false).piece.batch == (stride == matrix ? 3 : 1),
               "a batch of B that lies %" PRId64 " bytes apart", stride);
     }
-    CHECK(sd_panel_layout_of(&p, SD_A, n, false).in_place, "plain bf16 is copied");
+    CHECK(sd_panel_layout_of(&p, SD_A, n, SOFTDOT_BF16).in_place, "plain bf16 is copied");
     p.a.row_stride = p.out.c.row_stride = INT64_C(1) << 31;
-    CHECK(!sd_panel_layout_of(&p, SD_A, n, false).in_place &&
+    CHECK(!sd_panel_layout_of(&p, SD_A, n, SOFTDOT_BF16).in_place &&
               sd_cublas_geometry(&h100, &p, false).staged_c,
           "rows 2 GiB apart reach cuBLASLt");
 }
@@ -332,7 +334,7 @@ static void an_order_of_k_can_be_required_at_any_m(void) {
 /* Timings that come from other constants must lead the fit to estimates that match them. */
 static void the_costs_can_be_fitted_again(void) {
     sd_dot_costs truth = sd_fitted_costs, fitted = sd_fitted_costs;
-    truth.memory_speed *= 0.6, truth.wgmma_step *= 1.7, truth.stream_launch *= 2,
+    truth.memory_speed *= 0.6, truth.wgmma_column *= 1.7, truth.stream_launch *= 2,
         truth.cublas_speed *= 1.4;
     static timing timings[300];
     for (int i = 0; i < COUNT(timings); i++) {

@@ -14,11 +14,12 @@ void __real_sd_cuda_plan_dot(const sd_gpu *gpu, const sd_dot_problem *p, const s
 
 void __wrap_sd_cuda_plan_dot(const sd_gpu *gpu, const sd_dot_problem *p, const sd_k_order *order,
                              sd_cuda_plan *plan) {
-    if (forced.route == PLANNED) {
+    if (forced.route == PLANNED || p->reproducible) {
         __real_sd_cuda_plan_dot(gpu, p, forced.order ? forced.order : order, plan);
         return;
     }
-    const sd_dot_problem q = forced.swapped ? sd_dot_swapped(p) : *p;
+    const bool swapped = forced.swapped && !p->groups.bounds;
+    const sd_dot_problem q = swapped ? sd_dot_swapped(p) : *p;
     const int splits = (int)sd_min(forced.splits, sd_ceil_div(p->k, SD_STEP_DEPTH));
     planned_for = *gpu;
     *plan = (sd_cuda_plan){.blocks = 0};
@@ -30,21 +31,21 @@ void __wrap_sd_cuda_plan_dot(const sd_gpu *gpu, const sd_dot_problem *p, const s
                                (sd_k_order){SD_ROUTE_STREAM, (int)sd_min(splits, gpu->max_cluster),
                                             forced.chains, false});
     if (forced.route == WGMMA && gpu->arch >= 90 && p->k > 0)
-        *plan = sd_wgmma_geometry(gpu, &q, forced.columns, splits);
+        *plan = sd_wgmma_geometry(gpu, &q, forced.columns, forced.weight_rows, splits);
     if (forced.route == LIBRARY && gpu->library)
         *plan = sd_cublas_geometry(gpu, &q,
                                    p->fast && gpu->library == SD_LIBRARY_FP8 && gpu->arch >= 90);
-    if (plan->blocks == 0 || sd_needs_mma(p) || p->batch.count > 1000) {
+    if (plan->blocks == 0 || p->batch.count > 1000) {
         *plan = sd_mma_geometry(gpu, p);
-        if (forced.small_pieces && plan->piece.batch > 2) {
+        if (forced.small_pieces && plan->piece.batch > 2 && !p->groups.bounds) {
             plan->blocks = plan->blocks / plan->piece.batch * 2;
             plan->piece.batch = 2;
         }
         return;
     }
-    plan->order.swapped = forced.swapped;
+    plan->order.swapped = swapped;
     if (forced.small_pieces) {
-        plan->piece.batch = sd_min(plan->piece.batch, 2);
+        plan->piece.batch = p->groups.bounds ? plan->piece.batch : sd_min(plan->piece.batch, 2);
         plan->piece.m = sd_min(plan->piece.m, 256);
         plan->piece.n = sd_min(plan->piece.n, 256);
     }
@@ -68,7 +69,7 @@ bool __wrap_sd_blas_multiply(const sd_gpu *gpu, const sd_blas_product *call, cud
 /* NOLINTEND(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp) */
 
 void force(route r, int columns, int splits) {
-    forced = (struct forcing){r, columns, splits, .row_warps = 2, .chains = 2};
+    forced = (struct forcing){r, columns, splits, .row_warps = 2, .chains = 2, .weight_rows = 128};
 }
 
 sd_library library_level(void) {

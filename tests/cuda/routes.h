@@ -12,7 +12,7 @@ extern struct forcing {
     route route;
     int columns, splits;
     bool swapped, small_pieces;
-    int row_warps, chains;
+    int row_warps, chains, weight_rows;
     const sd_k_order *order; /* that a planned product must have, or NULL */
     enum { SERVES, REFUSES_TO_PLAN, REFUSES_TO_RUN } library;
 } forced;

@@ -33,21 +33,24 @@ static void check_cover(const sd_schedule *s, int matrices, const int *owner) {
     free(steps);
 }
 
-static sd_schedule random_schedule(int64_t rows, const int32_t *bounds, int groups) {
+static sd_schedule random_schedule(int64_t rows, const int32_t *bounds, int groups, int first) {
     const int splits = 1 + (int)random_below(4);
-    return sd_schedule_of(rows, 1 + random_below(40), 1 + (int)random_below(17),
-                          1 + (int)random_below(17), 1 + random_below(9), splits,
-                          splits + (int)random_below(20), bounds, groups);
+    const sd_dot_problem p = {.m = rows,
+                              .n = 1 + random_below(40),
+                              .batch.count = groups,
+                              .groups = {bounds, false, first}};
+    return sd_schedule_of(&p, 1 + (int)random_below(17), 1 + (int)random_below(17),
+                          1 + random_below(9), splits, splits + (int)random_below(20));
 }
 
 static void dense_products(void) {
     for (int trial = 0; trial < 2000; trial++) {
-        const sd_schedule s = random_schedule(1 + random_below(100), NULL, 0);
+        const sd_schedule s = random_schedule(1 + random_below(100), NULL, 0, 0);
         check_cover(&s, 1 + (int)random_below(3), NULL);
     }
 }
 
-/* Groups may be empty, and may leave the last rows to none. */
+/* Groups may be empty, and may leave the last rows to none. A piece has only some of the rows. */
 static void groups(void) {
     for (int trial = 0; trial < 2000; trial++) {
         const int rows = 1 + (int)random_below(100), count = 1 + (int)random_below(MOST_GROUPS);
@@ -60,16 +63,11 @@ static void groups(void) {
         }
         while (row < rows)
             owner[row++] = -1;
-        const sd_schedule s = random_schedule(rows, bounds, count);
-        check_cover(&s, 1, owner);
+        const int first = random_below(2) ? 0 : (int)random_below(rows);
+        const int64_t piece = random_below(2) ? rows - first : 1 + random_below(rows - first);
+        const sd_schedule s = random_schedule(piece, bounds, count, first);
+        check_cover(&s, 1, owner + first);
     }
 }
 
-static void bad_ends_stay_within_the_matrix(void) {
-    const int32_t bounds[] = {0, 2, -7, 1, 4, INT32_MAX, 5};
-    const sd_schedule s = random_schedule(6, bounds, COUNT(bounds) - 1);
-    check_cover(&s, 1, (const int[]){0, 0, 3, 3, 4, 4});
-}
-
-const test_case scheduler_cases[] = {CASE(dense_products), CASE(groups),
-                                     CASE(bad_ends_stay_within_the_matrix), END_OF_CASES};
+const test_case scheduler_cases[] = {CASE(dense_products), CASE(groups), END_OF_CASES};

@@ -12,9 +12,11 @@ static shape any_matrices(int64_t rows, int64_t k) {
 
 static void products(void) {
     for (int round = 0; round < 80; round = next_round(round)) {
-        const int64_t k = random_below(round == 7 ? 20000 : 700),
+        /* Only whole blocks reach a GPU's fast kernels. */
+        const int64_t k = random_below(round == 7 ? 20000 : 700) & (round % 3 ? -32 : -1),
                       n = 1 + random_below(round == 7 ? 20 : 300);
-        operand weights = make_fp8(any_matrices(n, k), any_layout(), (softdot_dtype)0, INPUT);
+        operand weights = make_fp8(any_matrices(n, k), round % 3 == 1 ? DENSE : any_layout(),
+                                   (softdot_dtype)0, INPUT);
         fill_operand(&weights);
         const operand tokens =
             any_operand(any_matrices(1 + random_below(round % 2 ? 8 : 70), k), false);

@@ -85,20 +85,29 @@ typedef struct call {
 #define SET(kind, object, attribute, type, value)                                                  \
     lt.kind##SetAttribute(object, attribute, &(type){value}, sizeof(type))
 
-static bool lay_out(cublasLtMatrixLayout_t *layout, cudaDataType type, int unit, int64_t length,
+static cudaDataType cuda_type_of(softdot_dtype type) {
+    return type == SOFTDOT_E4M3  ? CUDA_R_8F_E4M3
+           : type == SOFTDOT_F16 ? CUDA_R_16F
+           : type == SOFTDOT_F32 ? CUDA_R_32F
+                                 : CUDA_R_16BF;
+}
+
+static bool lay_out(cublasLtMatrixLayout_t *layout, softdot_dtype type, int64_t length,
                     int64_t lines, int64_t pitch, int64_t batch, int64_t batch_stride) {
-    return !lt.MatrixLayoutCreate(layout, type, (uint64_t)length, (uint64_t)lines, pitch / unit) &&
+    const int unit = sd_unit_bytes(type);
+    return !lt.MatrixLayoutCreate(layout, cuda_type_of(type), (uint64_t)length, (uint64_t)lines,
+                                  pitch / unit) &&
            !SET(MatrixLayout, *layout, CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT, int32_t,
                 (int32_t)batch) &&
            !SET(MatrixLayout, *layout, CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET, int64_t,
                 batch > 1 ? batch_stride / unit : 0);
 }
 
-static bool lay_out_operand(cublasLtMatrixLayout_t *layout, const sd_dot_problem *p,
+static bool lay_out_operand(cublasLtMatrixLayout_t *layout, const sd_blas_product *product,
                             const sd_blas_operand *o, int64_t rows) {
-    return lay_out(layout, o->row_scales ? CUDA_R_8F_E4M3 : CUDA_R_16BF, o->row_scales ? 1 : 2,
-                   o->across ? rows : p->k, o->across ? p->k : rows, o->pitch, p->batch.count,
-                   o->batch_stride);
+    const sd_dot_problem *p = &product->p;
+    return lay_out(layout, product->type, o->across ? rows : p->k, o->across ? p->k : rows,
+                   o->pitch, p->batch.count, o->batch_stride);
 }
 
 static bool set_row_scales(const call *c, const sd_blas_operand *a, const sd_blas_operand *b) {
@@ -131,7 +140,10 @@ static bool describe(call *c, const sd_gpu *gpu, const sd_blas_product *product)
         (uintptr_t)p->out.c.data | (uintptr_t)pitch | (uintptr_t)p->batch.stride[0][SD_C] | 256;
     const uint32_t alignment = (uint32_t)(starts & -starts);
     const uint32_t operands = 16;
-    return !lt.MatmulDescCreate(&c->product, CUBLAS_COMPUTE_32F, CUDA_R_32F) &&
+    /* Environment variables could otherwise send f32 through TF32 or an emulation. */
+    const cublasComputeType_t arithmetic =
+        product->type == SOFTDOT_F32 ? CUBLAS_COMPUTE_32F_PEDANTIC : CUBLAS_COMPUTE_32F;
+    return !lt.MatmulDescCreate(&c->product, arithmetic, CUDA_R_32F) &&
            !SET(MatmulDesc, c->product, CUBLASLT_MATMUL_DESC_TRANSA, int32_t,
                 b->across ? CUBLAS_OP_N : CUBLAS_OP_T) &&
            !SET(MatmulDesc, c->product, CUBLASLT_MATMUL_DESC_TRANSB, int32_t,
@@ -141,10 +153,10 @@ static bool describe(call *c, const sd_gpu *gpu, const sd_blas_product *product)
            (!product->alpha || !SET(MatmulDesc, c->product, CUBLASLT_MATMUL_DESC_POINTER_MODE,
                                     int32_t, CUBLASLT_POINTER_MODE_DEVICE)) &&
            (!p->out.bias.data || set_bias(c, p->out.bias.data)) &&
-           (!a->row_scales || set_row_scales(c, a, b)) && lay_out_operand(&c->b, p, b, p->n) &&
-           lay_out_operand(&c->a, p, a, p->m) &&
-           lay_out(&c->c, unit == 4 ? CUDA_R_32F : CUDA_R_16BF, unit, p->n, p->m, pitch,
-                   p->batch.count, p->batch.stride[0][SD_C]) &&
+           (!a->row_scales || set_row_scales(c, a, b)) &&
+           lay_out_operand(&c->b, product, b, p->n) && lay_out_operand(&c->a, product, a, p->m) &&
+           lay_out(&c->c, p->out.c.type, p->n, p->m, pitch, p->batch.count,
+                   p->batch.stride[0][SD_C]) &&
            !lt.MatmulPreferenceCreate(&c->preference) &&
            !SET(MatmulPreference, c->preference, CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, uint64_t,
                 product->workspace_bytes) &&

@@ -6,7 +6,7 @@
 
 #include "cuda/plan.h"
 
-/* bf16, or E4M3 if it has row scales. Strides are in bytes. */
+/* Only E4M3 has row scales. Strides are in bytes. */
 typedef struct sd_blas_operand {
     const void *data;
     const float *row_scales;
@@ -18,6 +18,7 @@ typedef struct sd_blas_operand {
  * bias, of C's type. */
 typedef struct sd_blas_product {
     sd_dot_problem p;
+    softdot_dtype type; /* of both operands */
     sd_blas_operand a, b;
     const float *alpha; /* NULL, or on the device a factor and then a zero */
     void *workspace;

@@ -10,7 +10,7 @@ namespace {
 __global__ void __launch_bounds__(SD_COPY_OUT_ROWS *SD_WARP)
     copy_out(const __grid_constant__ sd_copy_out_args a) {
     constexpr int each = SD_COPY_OUT_COLUMNS / SD_WARP;
-    const sd_work w = sd_work_of(&a.schedule, blockIdx.x);
+    const sd_work w = sd_dense_work_of(&a.schedule, blockIdx.x);
     const int row = static_cast<int>(threadIdx.x) / SD_WARP,
               lane = static_cast<int>(threadIdx.x) % SD_WARP;
     if (row >= w.rows)

@@ -6,13 +6,14 @@
 #include "cuda/scaled_dot/geometry.h"
 
 /* An operand with K contiguous, or with no contiguous axis, is simply dequantised. */
-static cudaError_t dequantize(const sd_launch *l, const sd_panel_args *a, int64_t count) {
+static cudaError_t dequantize(const sd_launch *l, const sd_panel_args *a, softdot_dtype type,
+                              int64_t count) {
     sd_problem problem = {SD_DEQUANTIZE,
-                          .convert = {a->to, SOFTDOT_BF16, 2, .q = a->from, .k = a->k}};
-    const bool swizzled = a->from.swizzled;
-    const int64_t row[SD_MAX_VIEWS] = {
-        a->to_pitch, a->from.row_stride,
-        swizzled ? 0 : a->from.scale_row_stride, [SD_ROW] = swizzled};
+                          .convert = {a->to, type, sd_unit_bytes(type), .q = a->from, .k = a->k}};
+    const bool by_number = sd_rows_share_scales(&a->from);
+    const int64_t row[SD_MAX_VIEWS] = {a->to_pitch, a->from.row_stride,
+                                       by_number ? 0 : a->from.scale_row_stride,
+                                       a->from.tensor_scale_stride, by_number};
     const int64_t matrix[SD_MAX_VIEWS] = {a->to_batch_stride, a->batch_stride[0],
                                           a->batch_stride[1], a->batch_stride[2]};
     sd_add_loop(&problem.convert.rows, count, matrix);
@@ -22,7 +23,7 @@ static cudaError_t dequantize(const sd_launch *l, const sd_panel_args *a, int64_
     sd_cuda_make_plan(l->gpu, &problem, &plan);
     sd_launch own = sd_launch_of(l->gpu, l->stream, &plan);
     own.early = l->early;
-    return sd_launch_convert(&own, &problem, &plan, true);
+    return sd_launch_convert(&own, &problem, &plan, type != SOFTDOT_F32);
 }
 
 static int64_t rows_of(const sd_dot_problem *p, int view) {
@@ -30,10 +31,11 @@ static int64_t rows_of(const sd_dot_problem *p, int view) {
 }
 
 /* An operand as cuBLASLt will read it. Its panel, if it needs one, is taken from `*workspace`. */
-static sd_blas_operand place_operand(const sd_dot_problem *p, int view, bool fp8,
+static sd_blas_operand place_operand(const sd_dot_problem *p, int view, softdot_dtype type,
                                      char **workspace) {
     const int64_t rows = rows_of(p, view), count = sd_distinct_matrices(p, view, p->batch.count);
-    const sd_panel_layout layout = sd_panel_layout_of(p, view, rows, fp8);
+    const sd_panel_layout layout = sd_panel_layout_of(p, view, rows, type);
+    const bool fp8 = type == SOFTDOT_E4M3;
     if (layout.in_place)
         return (sd_blas_operand){sd_operand_of(p, view)->data, NULL, layout.across, layout.pitch,
                                  p->batch.stride[0][view]};
@@ -44,7 +46,7 @@ static sd_blas_operand place_operand(const sd_dot_problem *p, int view, bool fp8
                              layout.across, layout.pitch, count > 1 ? layout.bytes : 0};
 }
 
-static cudaError_t fill_panel(sd_launch l, const sd_dot_problem *p, int view,
+static cudaError_t fill_panel(sd_launch l, const sd_dot_problem *p, int view, softdot_dtype type,
                               const sd_blas_operand *panel) {
     const sd_matrix *m = sd_operand_of(p, view);
     const int64_t *stride = &p->batch.stride[0][view];
@@ -60,7 +62,7 @@ static cudaError_t fill_panel(sd_launch l, const sd_dot_problem *p, int view,
                                 (float *)panel->row_scales,
                                 sd_rows_aligned(m->data, m->unit_stride, &p->batch, view, 8)};
     if (!fp8 && !panel->across)
-        return dequantize(&l, &args, count);
+        return dequantize(&l, &args, type, count);
     l.blocks[0] = sd_ceil_div(args.rows, fp8 ? 8 : 256);
     l.blocks[1] = fp8 ? 1 : sd_ceil_div(p->k, INT64_C(2) * SOFTDOT_MX_BLOCK);
     l.blocks[2] = count;
@@ -80,7 +82,7 @@ static sd_dot_problem with_staged_c(const sd_dot_problem *p, void *memory, bool 
 static cudaError_t copy_to_c(const sd_launch *l, const sd_dot_problem *p,
                              const sd_dot_problem *staged) {
     const sd_copy_out_args args = {
-        sd_schedule_of(p->m, p->n, SD_COPY_OUT_ROWS, SD_COPY_OUT_COLUMNS, 1, 1, 0, NULL, 0),
+        sd_schedule_of(p, SD_COPY_OUT_ROWS, SD_COPY_OUT_COLUMNS, 1, 1, 0),
         (const float *)staged->out.c.data, staged->out.c.row_stride / (int64_t)sizeof(float),
         sd_epilogue_of(p, 1, false)};
     const sd_launch own = {l->gpu,
@@ -93,13 +95,15 @@ static cudaError_t copy_to_c(const sd_launch *l, const sd_dot_problem *p,
 /* The workspace holds cuBLASLt's own, alpha, the panels, and then any staged C. */
 static sd_blas_product product_of(const sd_dot_problem *p, const sd_cuda_plan *plan,
                                   char *workspace) {
-    const bool fp8 = plan->kernel == SD_CUDA_DOT_CUBLAS_FP8;
-    sd_blas_product product = {*p, .workspace = workspace, .workspace_bytes = SD_BLAS_WORKSPACE};
+    const softdot_dtype type = sd_panel_type(plan->kernel);
+    sd_blas_product product = {*p, type, .workspace = workspace,
+                               .workspace_bytes = SD_BLAS_WORKSPACE};
     char *next = workspace + SD_BLAS_WORKSPACE;
-    product.alpha = p->a.tensor_scale || p->b.tensor_scale ? (float *)next : NULL;
+    product.alpha =
+        type != SOFTDOT_F32 && (p->a.tensor_scale || p->b.tensor_scale) ? (float *)next : NULL;
     next += SD_ALPHA_BYTES;
-    product.a = place_operand(p, SD_A, fp8, &next);
-    product.b = place_operand(p, SD_B, fp8, &next);
+    product.a = place_operand(p, SD_A, type, &next);
+    product.b = place_operand(p, SD_B, type, &next);
     if (plan->staged_c)
         product.p = with_staged_c(p, next, product.b.data == p->b.data);
     return product;
@@ -123,15 +127,16 @@ cudaError_t sd_launch_cublas(sd_launch l, const sd_dot_problem *p, const sd_cuda
                              char *workspace) {
     const sd_blas_product product = product_of(p, plan, workspace);
     const bool decodes_a = product.a.data != p->a.data, decodes_b = product.b.data != p->b.data;
-    cudaError_t error = decodes_a ? fill_panel(l, p, SD_A, &product.a) : cudaSuccess;
+    cudaError_t error = decodes_a ? fill_panel(l, p, SD_A, product.type, &product.a) : cudaSuccess;
     l.early = decodes_a; /* B is decoded beside A */
     if (error == cudaSuccess && decodes_b)
-        error = fill_panel(l, p, SD_B, &product.b);
+        error = fill_panel(l, p, SD_B, product.type, &product.b);
     if (error == cudaSuccess && product.alpha)
-        error = sd_start(
-            &(sd_launch){l.gpu, l.stream, {1, 1, 1}, .threads = 1, .early = true},
-            sd_alpha_kernel(),
-            &(sd_alpha_args){{p->a.tensor_scale, p->b.tensor_scale}, (float *)product.alpha});
+        error = sd_start(&(sd_launch){l.gpu, l.stream, {1, 1, 1}, .threads = 1, .early = true},
+                         sd_alpha_kernel(),
+                         &(sd_alpha_args){{p->a.tensor_scale, p->b.tensor_scale},
+                                          (float *)product.alpha,
+                                          product.type == SOFTDOT_F16});
     if (error != cudaSuccess)
         return error;
     if (!sd_blas_multiply(l.gpu, &product, l.stream))

@@ -1,7 +1,7 @@
 /* Scaled dot on bf16 tensor cores, decoding as it goes. Every MX value is exact in bf16, and so is
  * every product of two in f32. Some warps of a block decode A, some decode B, and the rest multiply
  * the step of K before. */
-#include "cuda/scaled_dot/epilogue.cuh"
+#include "cuda/scaled_dot/gating.cuh"
 #include "cuda/scaled_dot/mma/tile.cuh"
 
 namespace sd {
@@ -115,10 +115,6 @@ struct warp_tile {
     }
 };
 
-SD_DEVICE int planes_of(const sd_matrix &m) {
-    return sd_has_float_scales(&m) ? most_planes : sd_planes_of(m.type);
-}
-
 /* What the planes lack of a matrix's tensor scale. */
 SD_DEVICE float rest_of(const sd_matrix &m, int64_t offset) {
     return sd_has_float_scales(&m) ? 1 : tensor_factors(m.tensor_scale, offset).rest;
@@ -126,16 +122,16 @@ SD_DEVICE float rest_of(const sd_matrix &m, int64_t offset) {
 
 template <int M, int N, int Warps, bool Planes>
 SD_DEVICE void multiply_operands(const sd_mma_args &args, int64_t k, const stages &tiles,
-                                 const epilogue<2> &out) {
+                                 const int64_t *offset, const sd_work &w, float factor) {
     constexpr int warps_down = M >= 32 ? M / 32 : 1, warps_across = Warps / warps_down;
     const sd_dot_problem &p = args.p;
     const int warp = static_cast<int>(threadIdx.x) / SD_WARP;
     const int a_row = warp / warps_across * (M / warps_down),
               b_row = warp % warps_across * (N / warps_across);
-    const int a_planes = planes_of(p.a), b_planes = planes_of(p.b);
+    const int a_planes = sd_planes_in(&p.a), b_planes = sd_planes_in(&p.b);
     constexpr int down = M / warps_down / 16, across = N / warps_across / 8;
     warp_tile<down, across> recent, total;
-    out.prefetch(static_cast<int>(threadIdx.x));
+    epilogue<2>(args.epilogue, offset, w).prefetch(static_cast<int>(threadIdx.x));
     for (int64_t step = 0; step * SD_MMA_DEPTH < k; step++) {
         const uint4 *a = tiles.at(step), *b = a + M * tile_chunks;
         meet_block();
@@ -148,7 +144,14 @@ SD_DEVICE void multiply_operands(const sd_mma_args &args, int64_t k, const stage
         }
     }
     recent.move_to(total);
-    out.store_fragments<down, across>(a_row, b_row, out.bias_of_fragments<across>(b_row), [&](int i, int j) { return total.sum[i][j]; });
+    const auto sum = [&](int i, int j) { return total.sum[i][j]; };
+    if (p.gating.on) {
+        gated_epilogue(p.out, offset, p.gating, w, factor)
+            .store_fragments<down, across>(a_row, b_row, sum);
+        return;
+    }
+    const epilogue<2> out(args.epilogue, offset, w, factor);
+    out.store_fragments<down, across>(a_row, b_row, out.bias_of_fragments<across>(b_row), sum);
 }
 
 /* Shared memory holds [stage][plane][M + N rows]. Warps multiply, then load A, then load B. */
@@ -178,24 +181,23 @@ __global__ void __launch_bounds__((Warps + AWarps + BWarps) * SD_WARP)
               b_thread = a_thread - AWarps * SD_WARP;
     if (a_thread < 0)
         multiply_operands<M, N, Warps, (Planes > 1)>(
-            args, k, a_tiles,
-            {args.epilogue, offset + SD_C, w,
-             Stored && p.k > 0
-                 ? rest_of(p.a, offset[SD_A_TENSOR_SCALE]) * rest_of(p.b, offset[SD_B_TENSOR_SCALE])
-                 : 1});
+            args, k, a_tiles, offset + SD_C, w,
+            Stored && p.k > 0
+                ? rest_of(p.a, offset[SD_A_TENSOR_SCALE]) * rest_of(p.b, offset[SD_B_TENSOR_SCALE])
+                : 1);
     else if constexpr (Stored) {
         static_assert(M == N && AWarps == BWarps);
         const bool is_a = b_thread < 0;
         load_stored<M, AWarps * SD_WARP>(
             sd_matrix_at(is_a ? &p.a : &p.b, offset + (is_a ? SD_A : SD_B)), is_a ? row : column,
-            is_a ? p.m : p.n, k, is_a ? args.a_packed : args.b_packed, is_a ? a_thread : b_thread,
-            is_a ? a_tiles : b_tiles);
+            is_a ? p.m : p.n, is_a ? 0 : p.gating.half, k, is_a ? args.a_packed : args.b_packed,
+            is_a ? a_thread : b_thread, is_a ? a_tiles : b_tiles);
     } else if (b_thread < 0)
-        load_operand<M, AWarps * SD_WARP, (Planes > 1)>(p.a, offset + SD_A, row, p.m, k,
+        load_operand<M, AWarps * SD_WARP, (Planes > 1)>(p.a, offset + SD_A, row, p.m, 0, k,
                                                         args.a_packed, a_thread, a_tiles);
     else
-        load_operand<N, BWarps * SD_WARP, (Planes > 1)>(p.b, offset + SD_B, column, p.n, k,
-                                                        args.b_packed, b_thread, b_tiles);
+        load_operand<N, BWarps * SD_WARP, (Planes > 1)>(
+            p.b, offset + SD_B, column, p.n, p.gating.half, k, args.b_packed, b_thread, b_tiles);
 }
 
 } // namespace

@@ -44,7 +44,7 @@ struct tile_loader {
     int slot, column;
 
     SD_DEVICE tile_loader(const sd_matrix &matrix, const int64_t *offset, int64_t first_row,
-                          int64_t rows, int thread)
+                          int64_t rows, int64_t half, int thread)
         : m(matrix) {
         /* Neighbouring lanes follow whichever direction is contiguous. */
         const bool across = sd_abs(m.row_stride) < sd_abs(m.unit_stride);
@@ -54,7 +54,8 @@ struct tile_loader {
 #pragma unroll
         for (int i = 0; i < count; i++) {
             /* Rows past the end repeat the last one, and their products are never stored. */
-            const int64_t own = sd_min(first_row + row + i * row_step, rows - 1);
+            const int64_t own =
+                sd_source_row(half, sd_min(first_row + row + i * row_step, rows - 1));
             data[i] = m.data + offset[0] + own * m.row_stride +
                       column * chunk<1>::units<bits> * m.unit_stride;
             scales[i] = m.scales + offset[1] + own * m.scale_row_stride +
@@ -118,16 +119,17 @@ struct tile_loader {
 
 /* For any storage, with nothing in flight between steps. */
 template <int Rows, int Threads>
-SD_DEVICE void load_stored(const sd_matrix &m, int64_t first_row, int64_t rows, int64_t k,
-                           bool packed, int thread, const stages &to) {
+SD_DEVICE void load_stored(const sd_matrix &m, int64_t first_row, int64_t rows, int64_t half,
+                           int64_t k, bool packed, int thread, const stages &to) {
     const int column = thread % tile_chunks;
     for (int64_t step = 0; step * SD_MMA_DEPTH < k; step++) {
         const int64_t index = step * tile_chunks + column;
 #pragma unroll 1
         for (int r = thread / tile_chunks; r < Rows && first_row + r < rows;
              r += Threads / tile_chunks) {
-            operand_row row(m, first_row + r);
-            row.m.data += (first_row + r) * m.row_stride;
+            const int64_t source = sd_source_row(half, first_row + r);
+            operand_row row(m, source);
+            row.m.data += source * m.row_stride;
             const auto put = [&](int plane, uint4 pairs) {
                 to.at(step)[tile_slot(r, column) + plane * to.plane_slots] = pairs;
             };
@@ -144,9 +146,10 @@ SD_DEVICE void load_stored(const sd_matrix &m, int64_t first_row, int64_t rows, 
  */
 template <int Rows, int Threads, bool Planes>
 SD_DEVICE void load_operand(const sd_matrix &m, const int64_t *offset, int64_t first_row,
-                            int64_t rows, int64_t k, bool packed, int thread, const stages &to) {
+                            int64_t rows, int64_t half, int64_t k, bool packed, int thread,
+                            const stages &to) {
     const auto run = [&](auto type) {
-        tile_loader<decltype(type)::value, Rows, Threads>(m, offset, first_row, rows, thread)
+        tile_loader<decltype(type)::value, Rows, Threads>(m, offset, first_row, rows, half, thread)
             .run(to, k, packed);
     };
     if constexpr (Planes)

@@ -17,8 +17,8 @@ static bool lies_across(const sd_matrix *m) {
 
 bool sd_suits_stream(const sd_dot_problem *p) {
     const sd_matrix *m = &p->b;
-    if (!sd_is_quantized(m->type) || p->k % SOFTDOT_MX_BLOCK != 0 || p->k == 0 ||
-        p->k >= 8 * SD_MIB)
+    if (!sd_is_quantized(m->type) || sd_has_float_scales(m) || p->groups.bounds ||
+        p->k % SOFTDOT_MX_BLOCK != 0 || p->k == 0 || p->k >= 8 * SD_MIB)
         return false;
     const int64_t units = sd_units(m->type, p->k);
     if (lies_across(m))

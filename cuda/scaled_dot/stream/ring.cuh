@@ -16,7 +16,7 @@ struct stream_work : sd_work {
     int panel_columns; /* the tile's tokens, with all of their planes */
 
     SD_DEVICE explicit stream_work(const sd_stream_args &a)
-        : sd_work(sd_work_of(&a.schedule, blockIdx.x)),
+        : sd_work(sd_dense_work_of(&a.schedule, blockIdx.x)),
           blocks(min(a.blocks - 4 * first_step, 4 * steps)),
           panel_columns((a.panel.planes - 1) * a.panel.tile_tokens + rows) {}
 };

@@ -154,7 +154,7 @@ SD_DEVICE void multiply(const sd_wgmma_small_args &a, const sd_work &w) {
     const epilogue<2> out(a.epilogue, w);
     const auto added = out.bias_of_fragments<side / 8>(0);
     float sum[side / 2] = {};
-    pin(sum);
+    pin<side / 2>(sum);
 #pragma unroll 1
     for (int step = 0; 4 * step < a.blocks; step++) {
         const uint64_t left = describe_columns(tile_of(step, 0), side),
@@ -171,7 +171,7 @@ SD_DEVICE void multiply(const sd_wgmma_small_args &a, const sd_work &w) {
         if (4 * (step + stages) < a.blocks)
             arrive_at(free_barrier(step), SD_SMALL_THREADS);
     }
-    pin(sum);
+    pin<side / 2>(sum);
     out.store_fragments<1, side / 8>(thread / SD_WARP * 16, 0, added,
                                      [&](int, int j) { return sum + 4 * j; });
 }
@@ -181,7 +181,7 @@ __global__ void __launch_bounds__(SD_SMALL_THREADS)
     dot_wgmma_small([[maybe_unused]] const __grid_constant__ sd_wgmma_small_args a) {
 #if SD_HOPPER
     const int role = __shfl_sync(all_lanes, static_cast<int>(threadIdx.x) / warpgroup_threads, 0);
-    const sd_work w = sd_work_of(&a.schedule, blockIdx.x);
+    const sd_work w = sd_dense_work_of(&a.schedule, blockIdx.x);
     if (role == 0) {
         multiply(a, w);
         return;

@@ -1,0 +1,278 @@
+/* The wgmma kernel's two ways from its sums to the epilogue. sum[4j + 2r + i] is a thread's row r
+ * of the weights, times column 8j + 2t + i of the tokens, where t is its lane in four. */
+#ifndef SOFTDOT_CUDA_SCALED_DOT_WGMMA_STORE_CUH
+#define SOFTDOT_CUDA_SCALED_DOT_WGMMA_STORE_CUH
+
+#include "cuda/scaled_dot/gating.cuh"
+#include "cuda/scaled_dot/wgmma/ring.cuh"
+#include "cuda/scaled_dot/wgmma/weights.cuh"
+
+namespace sd {
+
+using tile_sums = float[SD_WGMMA_COLUMNS / 2];
+
+template <int Count>
+SD_DEVICE epilogue<Count> epilogue_of(const sd_wgmma_args &a, const sd_work &w) {
+    return {a.epilogue, w,
+            tensor_factors(a.tensor_scale, w.matrix * a.batch_stride[SD_A_TENSOR_SCALE]).rest};
+}
+
+/* Its tokens are floats, which have no tensor scale. */
+SD_DEVICE gated_epilogue gated_epilogue_of(const sd_wgmma_args &a, const sd_work &w) {
+    const int64_t at[] = {0, w.matrix * a.batch_stride[SD_C_BIAS]};
+    return {a.epilogue.out, at, a.gating, w, 1};
+}
+
+/* The bias of a thread's rows is read when a tile starts, and waits after the stages. */
+SD_DEVICE epilogue<2>::neighbours &kept_bias(const sd_wgmma_args &a) {
+    return reinterpret_cast<epilogue<2>::neighbours *>(swizzled_memory() +
+                                                       a.stages * a.stage_bytes)[own_row() / 2];
+}
+
+SD_DEVICE void keep_bias(const sd_wgmma_args &a, const sd_work &w) {
+    if (lane_in_four() == 0)
+        kept_bias(a) = a.gating.on ? gated_epilogue_of(a, w).bias(own_row() / 2)
+                                   : epilogue<2>(a.epilogue, w).bias(0, own_row());
+    __syncwarp();
+}
+
+/* The first of the tokens that a thread has. */
+template <int Planes>
+SD_DEVICE int own_token() {
+    return 2 * lane_in_four() / Planes;
+}
+
+/* Calls store(wanted, token, sums) for each of them, counting from that one. */
+template <int Planes, class Store>
+SD_DEVICE void each_token(int tokens, const tile_sums &sum, Store store) {
+    const int own = tokens - own_token<Planes>();
+#pragma unroll
+    for (int j = 0; j < SD_WGMMA_COLUMNS / 8; j++) {
+        if (j % 2 == 0 && 8 * j / Planes >= tokens)
+            return;
+#pragma unroll
+        for (int i = 0; i < 2; i += Planes) {
+            float value[] = {sum[4 * j + i], sum[4 * j + 2 + i]};
+            if constexpr (Planes == 2)
+                value[0] = with_plane(sum[4 * j + 1], value[0]),
+                value[1] = with_plane(sum[4 * j + 3], value[1]);
+            store(8 * j / Planes + i < own, 8 * j / Planes + i, value);
+        }
+    }
+}
+
+template <softdot_dtype Type, int Planes>
+SD_DEVICE void store_tokens(epilogue<2> out, const tile_sums &sum, epilogue<2>::neighbours added) {
+    out.out.c.data += own_token<Planes>() * out.out.c.row_stride + own_row() * bytes_of<Type>;
+    each_token<Planes>(out.rows, sum, [&](bool wanted, int token, const float(&value)[2]) {
+        out.store_if<Type>(wanted, token, value, added);
+    });
+}
+
+/* C has the type of the tokens. */
+template <softdot_dtype Type, int Planes>
+SD_DEVICE void store_tokens(gated_epilogue out, const tile_sums &sum,
+                            epilogue<2>::neighbours added) {
+    out.out.c.data += own_token<Planes>() * out.out.c.row_stride + own_row() / 2 * bytes_of<Type>;
+    each_token<Planes>(out.rows, sum, [&](bool wanted, int token, const float(&value)[2]) {
+        out.store_if<Type>(wanted, token, 0, value[0], value[1], added);
+    });
+}
+
+/* From registers, which leaves shared memory to the steps of the next tile. A thread's two rows are
+ * neighbours in C, so a warp's stores fill sectors. */
+SD_DEVICE void store_directly(const sd_wgmma_args &a, const sd_work &w, const tile_sums &sum) {
+    if (own_row() >= w.columns)
+        return;
+    const auto added = kept_bias(a);
+    if (a.gating.on && a.planes.divisor == 1)
+        return store_tokens<SOFTDOT_BF16, 1>(gated_epilogue_of(a, w), sum, added);
+    if (a.gating.on)
+        return store_tokens<SOFTDOT_F16, 2>(gated_epilogue_of(a, w), sum, added);
+    const epilogue<2> out = epilogue_of<2>(a, w);
+    with_float_type(out.out.c.type, [&](auto type) {
+        if (a.planes.divisor == 1)
+            store_tokens<decltype(type)::value, 1>(out, sum, added);
+        else
+            store_tokens<decltype(type)::value, 2>(out, sum, added);
+    });
+}
+
+/* Adds up the parts of K. The same warp of each block sends its sums to one of them, where they
+ * take the place of the stages. Says whether that is this block. */
+SD_DEVICE bool gather_parts(const sd_wgmma_args &a, const sd_work &w, tile_sums &sum) {
+    __shared__ mailbox boxes[SD_WGMMA_ROWS / 16];
+    const int splits = static_cast<int>(a.schedule.splits.divisor),
+              fours = (width_of(a, w) + 15) / 16 * 2;
+    uint32_t place = __shfl_sync(all_lanes, threadIdx.x / SD_WARP, 0);
+    mailbox &box = boxes[place];
+    const int owner = sd_take_digit(&place, &a.schedule.splits);
+    float4 *parts = reinterpret_cast<float4 *>(swizzled_memory()) +
+                    place * splits * fours * SD_WARP + threadIdx.x % SD_WARP;
+    if (is_elected())
+        box.expect(splits * fours * 2 * SD_WARP);
+    mailbox::open_all();
+    mailbox::wait_for_peers();
+#pragma unroll
+    for (int j = 0; j < SD_WGMMA_COLUMNS / 8; j++)
+        if (j < fours)
+            box.send(parts + (w.rank * fours + j) * SD_WARP, owner,
+                     float4{sum[4 * j], sum[4 * j + 1], sum[4 * j + 2], sum[4 * j + 3]});
+    if (owner != w.rank)
+        return false;
+#pragma unroll
+    for (float &own : sum)
+        own = -0.0F;
+    box.wait_for_all();
+#pragma unroll 1
+    for (int rank = 0; rank < splits; rank++, parts += fours * SD_WARP)
+#pragma unroll
+        for (int j = 0; j < SD_WGMMA_COLUMNS / 8; j++) {
+            if (j % 4 == 0 && j >= fours)
+                break;
+            const float4 part = j < fours ? parts[j * SD_WARP] : float4{};
+            sum[4 * j] += part.x, sum[4 * j + 1] += part.y;
+            sum[4 * j + 2] += part.z, sum[4 * j + 3] += part.w;
+        }
+    return true;
+}
+
+/* Through shared memory, for three planes, and for any layout of C or the bias.
+ * There the sums are contiguous along whichever way C is, and each plane is a run of columns. */
+struct sum_tile {
+    const sd_wgmma_args &a;
+    const sd_work &w;
+    int tokens = (a.schedule.tile_rows + 3) & ~3, planes = static_cast<int>(a.planes.divisor);
+    int splits = static_cast<int>(a.schedule.splits.divisor);
+    int threads = 2 * a.schedule.tile_columns;
+    int row_step = a.along_tokens ? planes * tokens + 4 : 1,
+        column_step = a.along_tokens ? 1 : a.schedule.tile_columns + 4;
+
+    SD_DEVICE void store(const tile_sums &sum) const {
+        wait_at(1, threads);
+        put(sum);
+        if (splits > 1)
+            sync_cluster();
+        else
+            wait_at(1, threads);
+        with_float_type(a.epilogue.out.c.type, [&](auto type) {
+            if (a.gating.on)
+                take_gated<decltype(type)::value>();
+            else
+                take<decltype(type)::value>();
+        });
+        if (splits > 1) {
+            __syncwarp();
+            leave_cluster();
+        }
+    }
+
+  private:
+    SD_DEVICE float *at(int row, int column) const {
+        return reinterpret_cast<float *>(swizzled_memory()) + row * row_step + column * column_step;
+    }
+
+    SD_DEVICE void put(const tile_sums &sum) const {
+#pragma unroll
+        for (int n = 0; n < SD_WGMMA_COLUMNS / 4; n++) {
+            if (n % 4 == 0 && 4 * n >= width_of(a, w))
+                break;
+            auto token = static_cast<uint32_t>(n / 2 * 8 + 2 * lane_in_four() + n % 2);
+            const int plane = sd_take_digit(&token, &a.planes), i = n / 2 * 4 + n % 2;
+            float *own = at(own_row(), plane * tokens + static_cast<int>(token));
+            if (static_cast<int>(token) < w.rows)
+                own[0] = sum[i], own[row_step] = sum[i + 2];
+        }
+    }
+
+    /* Adds the blocks' parts in the order of their ranks, for `Count` places at once. */
+    template <int Count>
+    SD_DEVICE void over_ranks(const float *const (&own)[Count], float4 (&sum)[Count]) const {
+#pragma unroll
+        for (int i = 0; i < Count; i++)
+            sum[i] =
+                splits > 1 ? load_from_peer(own[i], 0) : *reinterpret_cast<const float4 *>(own[i]);
+#pragma unroll 1
+        for (int rank = 1; rank < splits; rank++) {
+            float4 part[Count];
+#pragma unroll
+            for (int i = 0; i < Count; i++)
+                part[i] = load_from_peer(own[i], rank);
+#pragma unroll
+            for (int i = 0; i < Count; i++)
+                sum[i] = {sum[i].x + part[i].x, sum[i].y + part[i].y, sum[i].z + part[i].z,
+                          sum[i].w + part[i].w};
+        }
+    }
+
+    /* A thread keeps its four columns of the product, from `first` on, and takes a few lines at a
+     * time. It calls start(first), and then finish(line, first, sums). */
+    template <class Start, class Finish>
+    SD_DEVICE void each_line(int rows, int columns, Start start, Finish finish) const {
+        constexpr int together = 4;
+        uint32_t own = threadIdx.x, lines = static_cast<uint32_t>(threads);
+        const int first = 4 * sd_take_digit(&own, &a.fours);
+        sd_take_digit(&lines, &a.fours);
+        if (first >= columns || own >= lines)
+            return;
+        start(first);
+        const int apart = splits * static_cast<int>(lines);
+#pragma unroll 1
+        for (int line = w.rank * static_cast<int>(lines) + static_cast<int>(own); line < rows;
+             line += together * apart) {
+            float value[together][4] = {};
+#pragma unroll 1
+            for (int plane = planes - 1; plane >= 0; plane--) {
+                const float *from[together];
+                float4 sum[together];
+#pragma unroll
+                for (int i = 0; i < together; i++) {
+                    const int within = min(line + i * apart, rows - 1);
+                    from[i] = a.along_tokens ? at(within, plane * tokens + first)
+                                             : at(first, plane * tokens + within);
+                }
+                over_ranks(from, sum);
+#pragma unroll
+                for (int i = 0; i < together; i++)
+                    add_plane(value[i], sum[i]);
+            }
+#pragma unroll
+            for (int i = 0; i < together; i++)
+                finish(line + i * apart, first, value[i]);
+        }
+    }
+
+    template <softdot_dtype Type>
+    SD_DEVICE void take() const {
+        epilogue<4> out = epilogue_of<4>(a, w);
+        if (a.along_tokens)
+            out.transpose();
+        epilogue<4>::neighbours added;
+        each_line(
+            out.rows, out.columns, [&](int first) { added = out.bias(0, first); },
+            [&](int line, int first, const float(&value)[4]) {
+                if (!out.bias_repeats())
+                    added = out.bias(line, first);
+                out.store<Type>(line, first, value, added);
+            });
+    }
+
+    template <softdot_dtype Type>
+    SD_DEVICE void take_gated() const {
+        const gated_epilogue out = gated_epilogue_of(a, w);
+        gated_epilogue::gate_and_up added[2];
+        each_line(
+            w.rows, w.columns,
+            [&](int first) { added[0] = out.bias(first / 2), added[1] = out.bias(first / 2 + 1); },
+            [&](int line, int first, const float(&value)[4]) {
+#pragma unroll
+                for (int j = 0; j < 2; j++)
+                    out.store_if<Type>(line < out.rows && first / 2 + j < out.columns, line,
+                                       first / 2 + j, value[2 * j], value[2 * j + 1], added[j]);
+            });
+    }
+};
+
+} // namespace sd
+
+#endif
