@@ -57,7 +57,12 @@ SD_INLINE float sd_power_of_two(int exponent) {
 }
 
 SD_INLINE uint64_t sd_integer_weight(const sd_weighing *w, float value) {
-    return (uint64_t)rintf(sd_exp2(value - w->max, w->gain, w->lowest) * sd_power_of_two(w->bits));
+    const float weight = sd_exp2(value - w->max, w->gain, w->lowest) * sd_power_of_two(w->bits);
+#ifdef __CUDA_ARCH__
+    return __float2ull_rn(weight);
+#else
+    return (uint64_t)rintf(weight);
+#endif
 }
 
 /* ---- Cuts ---- */

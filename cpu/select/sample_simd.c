@@ -132,7 +132,9 @@ SD_INLINE float after(float value) {
 }
 
 /* The values in the interval are gathered first, so that only they need an exp. */
-static sd_search sd_narrow(sd_sampler *s, sd_search search, const sd_weighing *w) {
+static sd_search sd_narrow(sd_sampler *s, sd_search search, bool by_weight,
+                           const sd_weighing *weighing) {
+    const sd_weighing *w = by_weight ? weighing : NULL;
     histogram h = {search, sd_bin_shift(search, s->bin_bits), w, UINT32_MAX, 0};
     const uint32_t top = clear_bins(s, search, h.shift);
     const float low = sd_value_of(search.low), beyond = after(sd_value_of(search.high));
@@ -223,7 +225,8 @@ static void sample(const sd_select_row *row, void *scratch) {
     /* Short rows would spend their time on empty bins. */
     for (s.bin_bits = 5; s.bin_bits < MOST_BIN_BITS && row->line.p->length >> s.bin_bits >= 16;)
         s.bin_bits++;
-    sd_sample_row(&s, row, true);
+    const sd_settings settings = sd_settings_of(row);
+    sd_sample_row(&s, row, &settings, true);
 }
 
 void SD_AT_LEVEL(sd_install_sample)(sd_cpu_kernels *kernels) {

@@ -141,6 +141,13 @@ static void long_rows(void) {
         check_random(1 + random_below(6), 300 + random_below(round % 3 ? 5000 : 60000));
 }
 
+/* On Hopper the first three fill clusters of several sizes, and the last fits none. */
+static void whole_vocabularies(void) {
+    const int64_t classes[] = {50257, 151936, 262144, 500009};
+    for (int round = 0; round < 3 * COUNT(classes); round = next_round(round))
+        check_random(round == 0 ? 70 : 3, classes[round % COUNT(classes)]);
+}
+
 /* The first known answers of the generator's authors, from Random123. */
 static void the_model_has_philox(void) {
     uint32_t zeros[4] = {0}, digits[] = {0x243F6A88, 0x85A308D3, 0x13198A2E, 0x03707344};
@@ -174,5 +181,6 @@ static void pinned_results(void) {
     free_arrays(s.array, ARRAYS);
 }
 
-const test_case sample_cases[] = {CASE(short_rows), CASE(long_rows), CASE(the_model_has_philox),
-                                  CASE(pinned_results), END_OF_CASES};
+const test_case sample_cases[] = {CASE(short_rows),         CASE(long_rows),
+                                  CASE(whole_vocabularies), CASE(the_model_has_philox),
+                                  CASE(pinned_results),     END_OF_CASES};
