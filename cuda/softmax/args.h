@@ -28,7 +28,8 @@ typedef struct sd_split_partials {
     int count;
 } sd_split_partials;
 
-/* A kernel with options takes an sd_softmax_options as its second argument. */
+/* A kernel with options takes an sd_softmax_options as its second argument. Each 64 bytes that a
+ * kernel touches here delay it by 75 ns, so what the smallest calls need lies together. */
 typedef struct sd_softmax_args {
     sd_softmax_factors factors;
     uint32_t zero; /* see pack::forget */
@@ -38,25 +39,25 @@ typedef struct sd_softmax_args {
     bool two_loops;
     sd_divisor per_line;
     int64_t outer_stride[SD_SOFTMAX_VIEWS], inner_stride[SD_SOFTMAX_VIEWS];
-    sd_cuda_plan plan;
-
     /* The kernels for columns. */
     sd_divisor per_thread; /* takes a thread's index apart */
     /* log2 of the lanes that merge one line's partials, from a block's lanes and from blocks. */
     int log_group_of_lanes, log_group_of_blocks;
+    sd_split_partials partials;
+    sd_cuda_plan plan;
+    sd_softmax_problem p;
+
+    /* Those that stage their tiles. */
     int64_t slab_lines;
     sd_divisor per_slab; /* tiles */
     sd_divisor per_lines, per_lanes;
     sd_staging staging;
 
-    sd_split_partials partials;
     void *merged; /* float2 [line]: the merge kernel's output */
     void *limbs;  /* uint64_t [line][SD_LIMBS]: reproducible sums */
-    sd_softmax_problem p;
 } sd_softmax_args;
 
-/* What plain aligned rows need of the above, under the same names. Large arguments delay some
- * launches by a microsecond, which the smallest calls would feel. */
+/* What plain aligned rows need of the above, under the same names. */
 typedef struct sd_plain_rows_args {
     sd_softmax_factors factors;
     uint32_t zero;
@@ -83,7 +84,9 @@ const void *sd_options_kernel(const sd_softmax_problem *p, const sd_cuda_plan *p
 const void *sd_reproducible_kernel(const sd_softmax_problem *p, const sd_cuda_plan *plan);
 const void *sd_sweep_kernel(const sd_softmax_problem *p);
 const void *sd_any_strides_kernel(const sd_softmax_problem *p, const sd_cuda_plan *plan,
-                                  bool reproducible);
+                                  bool reproducible, bool bare);
+const void *sd_bare_kernel(const sd_softmax_problem *p, const sd_cuda_plan *plan,
+                           bool reproducible);
 const void *sd_strips_kernel(const sd_softmax_problem *p);
 const void *sd_staged_kernel(const sd_softmax_problem *p, sd_phase phase);
 const void *sd_columns4_kernel(const sd_softmax_problem *p, const sd_cuda_plan *plan);

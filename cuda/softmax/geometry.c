@@ -100,24 +100,25 @@ sd_cuda_plan sd_rows_geometry(const sd_softmax_problem *p, sd_sizes sizes) {
     return plan;
 }
 
-sd_cuda_plan sd_sweep_geometry(const sd_softmax_problem *p, int64_t segments) {
+sd_cuda_plan sd_sweep_geometry(const sd_softmax_problem *p, int threads, int64_t segments) {
     const int skew = sd_rows_start_on(p, 128) ? 0 : 7;
-    const int64_t packs = p->length * sd_softmax_bytes(p, SD_IN) / 16 + skew;
+    const int64_t packs = p->length * sd_softmax_bytes(p, SD_OUT) / 16 + skew;
     return (sd_cuda_plan){.kernel = SD_CUDA_SOFTMAX_SWEEP,
                           .blocks = p->lines.count * segments,
-                          .threads = SD_SWEEP_THREADS,
+                          .threads = threads,
                           .shared_bytes = OPTION_ROUNDS * SD_ROUND_BYTES,
                           .scope = segments > 1 ? SD_SCOPE_CLUSTER : SD_SCOPE_BLOCK,
                           .options = true,
                           .lines = 1,
-                          .lanes = SD_SWEEP_THREADS,
+                          .lanes = threads,
                           .segments = segments,
                           .span = sd_round_up(sd_ceil_div(packs, segments), 8),
                           .skew = skew};
 }
 
 void sd_add_records(const sd_softmax_options *o, sd_cuda_plan *plan) {
-    plan->records = plan->kernel != SD_CUDA_SOFTMAX_FLAT || o->present || o->causal ? plan->lines : 1;
+    const bool alike = plan->kernel == SD_CUDA_SOFTMAX_FLAT && !o->present && !o->causal;
+    plan->records = alike ? 1 : plan->lines;
     plan->shared_bytes =
         (int)sd_round_up(plan->shared_bytes, 8) + plan->records * (int)sizeof(sd_line_record);
 }

@@ -58,7 +58,7 @@ sd_cuda_plan sd_rows_geometry(const sd_softmax_problem *p, sd_sizes sizes);
 sd_cuda_plan sd_columns_geometry(const sd_softmax_problem *p, sd_cuda_kernel kernel,
                                  sd_sizes sizes);
 
-sd_cuda_plan sd_sweep_geometry(const sd_softmax_problem *p, int64_t segments);
+sd_cuda_plan sd_sweep_geometry(const sd_softmax_problem *p, int threads, int64_t segments);
 
 /* Makes room for the records of a plan with options. */
 void sd_add_records(const sd_softmax_options *o, sd_cuda_plan *plan);

@@ -84,8 +84,8 @@ struct line_run {
 
     SD_DEVICE void run() const {
         const bool measures = phase != SD_PHASE_FINISH;
-        partial whole = measures ? partial{team.template reduce<0>(largest{}, share.max()), 0}
-                                 : merged();
+        partial whole =
+            measures ? partial{team.template reduce<0>(largest{}, share.max()), 0} : merged();
         const float terms = take_terms(whole.x);
         if (measures)
             whole.y = add_up(terms);
@@ -95,7 +95,7 @@ struct line_run {
             finish_gradient(whole);
         else
             finish_elements({whole.x, whole.y});
-        if (Share::backward || __builtin_expect(sd_is_gradient(line.p), 0))
+        if (Share::backward || (Mode == mode::loss && __builtin_expect(sd_is_gradient(line.p), 0)))
             share.unwind();
         leave({whole.x, whole.y}, false);
     }
@@ -162,8 +162,8 @@ struct line_run {
         const sd_softmax_options *o = line.o;
         if (__builtin_expect(sd_needs_distances(line.p), 0)) {
             measure_moments();
-            if (line.p->finish == SD_FINISH_LOSS_GRADIENT)
-                take_loss_gradient(line, share, whole);
+            if (Mode == mode::loss && line.p->finish == SD_FINISH_LOSS_GRADIENT)
+                take_loss_gradient(line, share, gradient_terms_of(line, whole));
             return;
         }
         auto sum = static_cast<float>(whole.sum);
@@ -212,7 +212,7 @@ struct line_run {
         if (line.o->present && team.lane == 0 && !repeats)
             line.record.totals = whole;
         if (!repeats && sd_writes_elements(line.p, line.o))
-            share.write(Share::staged ? staged : global(line.record.out), nans);
+            share.write(Share::staged ? staged : global(line.record.at[SD_OUT]), nans);
     }
 
     SD_DEVICE void add_to_limbs(fixed_point *limbs, float max) const {
@@ -241,33 +241,25 @@ SD_DEVICE void run_line(const sd_softmax_args &a, const option_line &line, const
         own.run();
 }
 
-/* A block in which each team has one line, or one segment of it. A team beyond the last line must
- * have an empty share. */
+/* A block in which each team has one line, or one segment of it. */
 template <mode Mode, bool Interleaved>
 struct line_block {
     const sd_softmax_args &a;
     option_team<Mode, Interleaved> team;
     line_records records;
-    option_line line;
-    sd_line scalar;
-    int64_t base;
-    segment_pointers<Mode == mode::backward ? 3 : 2> start;
 
-    /* Segments are `span` elements apart. */
-    SD_DEVICE line_block(const sd_softmax_args &args, const sd_softmax_options &o, int span)
-        : a(args), team(a.teams, a.teams.scope, block_index(a)), records{a, o},
-          line(records.line(team.slot)), scalar{&a.p, &o, sd_min(team.line, a.p.lines.count - 1)},
-          base(int64_t{team.segment} * span), start(scalar, base) {}
+    SD_DEVICE line_block(const sd_softmax_args &args, const sd_softmax_options &o, unsigned index)
+        : a(args), team(a.teams, a.teams.scope, index), records{a, o} {}
 
-    template <class Share>
-    SD_DEVICE void open(Share &share) const {
+    /* Gives the team's line. Segments are `span` elements apart. */
+    template <class Located>
+    SD_DEVICE option_line open(int span, Located located) const {
         if (a.phase < SD_PHASE_FINISH)
             let_next_kernel_start();
-        if (line.o->causal)
-            share.keep(kept_from(scalar, base));
-        share.fetch(start.at);
-        records.open(team.line - team.slot, base);
+        records.open<Mode == mode::backward ? 3 : 2>(team.line - team.slot,
+                                                     int64_t{team.segment} * span, located);
         __syncthreads();
+        return records.line(team.slot);
     }
 
     SD_DEVICE void close() const {
@@ -277,11 +269,27 @@ struct line_block {
         records.close<Mode == mode::backward>();
     }
 
-    template <class Share>
-    SD_DEVICE void run(Share &share) const {
-        open(share);
-        run_line<Mode>(a, line, team, share, a.phase);
-        close();
+    /* share_of(line) gives the thread's share, which is empty if the line is not live.
+     *
+     * A call that is Bare has at most a causal mask. Each thread then keeps the little record that
+     * there is in its registers, and the compiler sees that all other options are absent. */
+    template <bool Bare, class Located, class ShareOf>
+    SD_DEVICE void run(int span, Located located, ShareOf share_of) const {
+        const auto run_on = [&](const option_line &line, sd_phase phase) SD_INLINED {
+            auto share = share_of(line);
+            share.fetch(line.record.at);
+            run_line<Mode>(a, line, team, share, phase);
+        };
+        if constexpr (Bare) {
+            static constexpr sd_softmax_options none = {
+                0, 0, 0, 0, SD_WHOLE_LINES, Mode == mode::forward, false, false, false, 0, {}, {}};
+            sd_line_record record =
+                records.bare_record(team.line, int64_t{team.segment} * span, none.causal);
+            run_on({&a.p, &none, record}, SD_PHASE_ALL);
+        } else {
+            run_on(open(span, located), a.phase);
+            close();
+        }
     }
 };
 
@@ -289,7 +297,7 @@ struct line_block {
 template <class Pick>
 const void *with_mode(const sd_softmax_problem &p, Pick pick) {
     return sd_is_backward(&p) ? pick(std::integral_constant<mode, mode::backward>{})
-                              : pick(std::integral_constant<mode, mode::forward>{});
+                              : pick(std::integral_constant<mode, mode::loss>{});
 }
 
 /* Calls `pick` with the elements that a thread holds, as a constant. */

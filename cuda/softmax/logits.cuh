@@ -9,8 +9,12 @@
 
 namespace sd {
 
-/* How a line is summed. Each is a kernel of its own; all else is a branch. */
-enum class mode { forward, reproducible, backward };
+/* How a line is summed. Each is a kernel of its own; all else is a branch. `loss` is `forward` with
+ * the finishes that write a gradient, for which a thread with many values has no registers. */
+enum class mode { forward, loss, reproducible, backward };
+
+/* The types that the main views may have. A choice between two widths costs registers too. */
+enum class main_types { any, halves, floats };
 
 /* Bits `first` to `end` of the lowest `count`. */
 SD_DEVICE uint32_t bits_between(int first, int end, int count) {
@@ -21,7 +25,8 @@ SD_DEVICE uint32_t bits_between(int first, int end, int count) {
 /* `Packs` runs of `Width` neighbours, which start at origin, origin + stride, ... of a line. Sets
  * of them have a bit for each element. With Aligned, a pack exists whole or not at all, and one
  * access takes it from each main view. */
-template <mode Mode, int Width, int Packs, bool Aligned>
+template <mode Mode, int Width, int Packs, bool Aligned,
+          main_types Inputs = Width == 8 && Aligned ? main_types::halves : main_types::any>
 struct logit_share {
     static constexpr bool backward = Mode == mode::backward, staged = !Aligned;
     static constexpr int count = Width * Packs, inputs = 1 + backward,
@@ -47,25 +52,18 @@ struct logit_share {
             value[n / count][n % count] = backward ? 0 : -INFINITY;
     }
 
-    /* Applies the causal mask. Going forward, the packs that it hides are then never read. */
-    SD_DEVICE void keep(int2 range) {
-        const int first = range.x - origin, end = range.y - origin;
-        uint32_t within = 0;
-#pragma unroll
-        for (int i = 0; i < Packs; i++)
-            within |= bits_between(first - i * stride, end - i * stride, Width) << i * Width;
-        kept &= within;
-    }
-
-    /* Starts the loads, from the segment's start in each view. Only this and keep may come before
-     * the line's record is filled. */
+    /* Starts the loads, from the segment's start in each view. Going forward, the packs that the
+     * causal mask hides are never read. */
     SD_DEVICE void fetch(char *const *start) {
-        with_main_type(line.p->in_type, [&](auto type) {
+        if (line.o->causal)
+            keep(line.record.kept[0] - origin, line.record.kept[1] - origin);
+        with_main_type<Inputs>(line.p->in_type, [&](auto type) {
             using input = pack<decltype(type)::value, together>;
 #pragma unroll
             for (int v = 0; v < inputs; v++)
                 each_access<together>(
-                    start[SD_IN + v], main_step(SD_IN + v, type), [&](int n, const char *from) {
+                    staged ? start[SD_IN + v] : global(start[SD_IN + v]),
+                    main_step(SD_IN + v, type), [&](int n, const char *from) {
                         input own = input::filled(!backward);
                         if (any<together>(backward || !Aligned ? present : kept, n))
                             own.load(from);
@@ -80,7 +78,7 @@ struct logit_share {
             origin = opaque(origin), present = opaque(present);
         if (sd_has(line.o, SD_MASK))
             read_mask();
-        with_main_type(line.p->in_type, [&](auto type) {
+        with_main_type<Inputs>(line.p->in_type, [&](auto type) {
 #pragma unroll
             for (int n = 0; n < inputs * count; n++) {
                 pack<decltype(type)::value, together> own;
@@ -138,12 +136,11 @@ struct logit_share {
                                                            : 0x7FC07FC0;
             using output = pack<Type, together>;
             const auto write_each = [&](auto make) {
-                each_access<together>(start, main_step(SD_OUT, type),
-                                      [&](int n, char *to) {
-                                          const output own = make(n);
-                                          if (exists(n))
-                                              own.store(to);
-                                      });
+                each_access<together>(start, main_step(SD_OUT, type), [&](int n, char *to) {
+                    const output own = make(n);
+                    if (exists(n))
+                        own.store(to);
+                });
             };
             if (__builtin_expect(nans, 0))
                 write_each([](int) { return output::repeating(nan); });
@@ -154,10 +151,9 @@ struct logit_share {
                     return output::of(own);
                 });
         };
-        if constexpr (together == 4)
-            write_as(type_constant<SOFTDOT_F32>{});
-        else
-            with_main_type(line.p->out_type, write_as);
+        with_main_type<together == 8   ? main_types::halves
+                       : together == 4 ? main_types::floats
+                                       : main_types::any>(line.p->out_type, write_as);
     }
 
   private:
@@ -166,11 +162,20 @@ struct logit_share {
         return set & ((1U << Count) - 1) << n;
     }
 
-    /* Accesses of 8 exist in the 16-bit types only. */
-    template <class Body>
+    SD_DEVICE void keep(int first, int end) {
+        uint32_t within = 0;
+#pragma unroll
+        for (int i = 0; i < Packs; i++)
+            within |= bits_between(first - i * stride, end - i * stride, Width) << i * Width;
+        kept &= within;
+    }
+
+    template <main_types Types, class Body>
     static SD_DEVICE void with_main_type(softdot_dtype type, Body body) {
-        if constexpr (together < 8)
+        if constexpr (Types == main_types::any)
             with_float_type(type, body);
+        else if constexpr (Types == main_types::floats)
+            body(type_constant<SOFTDOT_F32>{});
         else if (type == SOFTDOT_F16)
             body(type_constant<SOFTDOT_F16>{});
         else

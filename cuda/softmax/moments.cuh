@@ -57,11 +57,14 @@ SD_DEVICE void write_moments(const sd_line &line, double weighted, double distan
                                         distances * distance_unit};
 }
 
+SD_DEVICE sd_gradient_terms gradient_terms_of(const option_line &line, sd_totals whole) {
+    const sd_line scalar = line.scalar();
+    return sd_gradient_terms_of(&scalar, line.record.f.late, whole, 0);
+}
+
 /* Replaces each distance by the gradient of its x, before the soft cap and the masks. */
 template <class Share>
-SD_DEVICE void take_loss_gradient(const option_line &line, Share &share, sd_totals whole) {
-    const sd_line scalar = line.scalar();
-    const sd_gradient_terms t = sd_gradient_terms_of(&scalar, line.record.f.late, whole, 0);
+SD_DEVICE void take_loss_gradient(const option_line &line, Share &share, sd_gradient_terms t) {
     const float scale = line.record.f.scale;
     share.each([&](float &value) {
         const float d = finite_distance(value);

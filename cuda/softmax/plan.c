@@ -51,6 +51,12 @@ static const row_choice row_choices[2][KINDS][4] = {
      {{128, 8, 128}, {2 * SD_KIB, 16, 128}, {32 * SD_KIB, 16, 256}, {ANY, 16, 128}}},
 };
 
+/* Whether a finish writes a gradient, but going forward. Rows beyond SHORT_GRADIENT are swept. */
+#define SHORT_GRADIENT 512
+static bool is_loss_gradient(const sd_softmax_problem *p) {
+    return sd_is_gradient(p) && !sd_is_backward(p);
+}
+
 static sd_cuda_plan plan_rows(const sd_gpu *gpu, const sd_problem *problem) {
     const sd_softmax_problem *p = &problem->softmax;
     const sd_softmax_options *o = sd_options_of(problem);
@@ -64,6 +70,7 @@ static sd_cuda_plan plan_rows(const sd_gpu *gpu, const sd_problem *problem) {
         choice++;
     const int skew = ragged && row_bytes > 16 * SD_KIB && !sd_rows_start_on(p, 128) ? 7 : 0;
     sd_sizes sizes = {choice->registers, choice->threads, .skew = skew, .options = options};
+    sizes.registers = is_loss_gradient(p) ? SD_FEW_VALUES : sizes.registers;
     /* Packs of a wider output hold half as much input, and twice the addresses would spill. */
     const bool widens = p->out_type != p->in_type;
     if (widens && !options && row_bytes <= 64 * SD_KIB &&
@@ -73,7 +80,8 @@ static sd_cuda_plan plan_rows(const sd_gpu *gpu, const sd_problem *problem) {
 
     /* Larger blocks overlap their phases less well, but still beat reading twice. */
     const int most = most_segments(gpu, p, o);
-    while (plan.segments > most && sizes.threads < SD_THREAD_LIMIT(backward, sizes.registers)) {
+    while (plan.segments > most &&
+           sizes.threads < (options ? 512 : SD_THREAD_LIMIT(backward, sizes.registers))) {
         sizes.threads *= 2;
         plan = sd_rows_geometry(p, sizes);
     }
@@ -95,22 +103,32 @@ static sd_cuda_plan plan_rows(const sd_gpu *gpu, const sd_problem *problem) {
     return plan;
 }
 
-/* The elements that a block of the row kernel holds. A sweep pays for longer rows. */
-#define SWEEP_ROUND ((int64_t)SD_SWEEP_THREADS * SD_MANY_VALUES(false))
-
-/* With fewer rows than this, only a split reaches every multiprocessor. */
+/* With fewer rows, only a split reaches every multiprocessor. */
 static bool suits_sweep(const sd_gpu *gpu, const sd_softmax_problem *p,
                         const sd_softmax_options *o) {
-    return !sd_writes_elements(p, o) && o->stage == SD_WHOLE_LINES && !o->reproducible &&
-           sd_rows_share_packs(p) && p->length > SWEEP_ROUND && p->length < SD_LONGEST_SEGMENT &&
+    if (!sd_rows_share_packs(p) || p->length >= SD_LONGEST_SEGMENT || o->reproducible)
+        return false;
+    if (is_loss_gradient(p))
+        return p->length > SHORT_GRADIENT;
+    return !sd_writes_elements(p, o) && o->stage == SD_WHOLE_LINES && p->length > 2048 &&
            p->lines.count * gpu->max_cluster >= INT64_C(2) * gpu->multiprocessors;
 }
 
-/* Rows are shared until there are four waves of blocks, so that the last one counts for little. */
-static sd_cuda_plan plan_sweep(const sd_gpu *gpu, const sd_softmax_problem *p) {
-    const int64_t wanted = INT64_C(4) * (1024 / SD_SWEEP_THREADS) * gpu->multiprocessors;
-    return sd_sweep_geometry(p, sd_min(sd_ceil_div(wanted, p->lines.count),
-                                       sd_min(p->length / SWEEP_ROUND, gpu->max_cluster)));
+/* A thread should take many packs, but there must be waves enough for the last to count for little.
+ * The segments that are read twice must stay in L2 together. */
+static sd_cuda_plan plan_sweep(const sd_gpu *gpu, const sd_softmax_problem *p,
+                               const sd_softmax_options *o) {
+    const bool known = o->stage == SD_READS_STATS, twice = sd_is_gradient(p) && !known;
+    const int64_t turns =
+        sd_ceil_div(p->length * sd_softmax_bytes(p, SD_OUT), INT64_C(16) * SD_SWEEP_PACKS);
+    const int64_t busy = sd_ceil_div(INT64_C(2) * 1024 * gpu->multiprocessors, p->lines.count);
+    const int64_t lanes = sd_min(sd_max(busy, twice ? turns / 2 : known ? turns / 16 : 1), turns);
+    const int threads =
+        (int)sd_min(sd_power_of_two_from(sd_min(sd_max(lanes, SD_WARP), 1024)), SD_SWEEP_THREADS);
+    const int64_t segments = sd_ceil_div(lanes, threads);
+    sd_cuda_plan plan =
+        sd_sweep_geometry(p, threads, known ? segments : sd_min(segments, gpu->max_cluster));
+    return known ? as_split(p, o, plan) : plan;
 }
 
 /* ---- Short lines of a dense tensor ---- */
@@ -138,7 +156,8 @@ static bool suits_flat(const sd_softmax_problem *p, const sd_softmax_options *o)
 
 static sd_cuda_plan plan_flat(const sd_softmax_problem *p, const sd_softmax_options *o) {
     const int64_t bytes = p->length * sd_softmax_bytes(p, SD_IN), inner = sd_dense_inner(p);
-    int lanes = sd_power_of_two_from(sd_ceil_div(p->length, 16));
+    int lanes =
+        sd_power_of_two_from(sd_ceil_div(p->length, o ? SD_MANY_VALUES(sd_is_backward(p)) : 16));
     /* Shares of a multiple of 32 bytes would all start in the same few banks. */
     while (lanes < SD_WARP && bytes % (INT64_C(32) * lanes) == 0)
         lanes *= 2;
@@ -149,6 +168,7 @@ static sd_cuda_plan plan_flat(const sd_softmax_problem *p, const sd_softmax_opti
     sd_cuda_plan plan = sd_flat_geometry(
         p, threads, lanes, (int)sd_min(8 * SD_KIB, many_records ? threads * bytes : ANY));
     plan.options = o != NULL;
+    plan.registers = (int)sd_round_up(plan.registers, o ? SD_FLAT_GRAIN : 1);
     return plan;
 }
 
@@ -214,8 +234,9 @@ void sd_cuda_plan_softmax(const sd_gpu *gpu, const sd_problem *problem, sd_cuda_
     } else if (suits_flat(p, o)) {
         *plan = plan_flat(p, o);
     } else if (o && suits_sweep(gpu, p, o)) {
-        *plan = plan_sweep(gpu, p);
-    } else if (o ? sd_rows_share_packs(p) && p->length >= 8 : sd_softmax_adjacent(p, p->step)) {
+        *plan = plan_sweep(gpu, p, o);
+    } else if (o ? sd_rows_share_packs(p) && p->length >= 8 && p->length < SD_LONGEST_SEGMENT
+                 : sd_softmax_adjacent(p, p->step)) {
         *plan = plan_rows(gpu, problem);
     } else if (!o && sd_lines_are_neighbours(p)) {
         *plan = sd_plan_columns(gpu, p);

@@ -1,7 +1,7 @@
 /* What is the same for all of a line's elements. Finding it takes hundreds of scalar instructions,
- * so one thread does that for each of a block's lines, while the elements are on their way. It
- * leaves a record in shared memory, where it costs the others no registers. At the end the same
- * thread writes the line's own outputs. */
+ * so one thread does that for each of a block's lines.
+ * That thread leaves a record in shared memory, where it costs the others no registers, and at the
+ * end it writes the line's own outputs. */
 #ifndef SOFTDOT_CUDA_SOFTMAX_RECORDS_CUH
 #define SOFTDOT_CUDA_SOFTMAX_RECORDS_CUH
 
@@ -19,38 +19,35 @@ struct option_line {
     SD_DEVICE sd_line scalar() const { return {p, o, record.index}; }
 };
 
-/* What the causal mask keeps of a segment that starts at element `base`, or with a skew just before. */
-SD_DEVICE int2 kept_from(const sd_line &line, int64_t base) {
-    const sd_range range = sd_kept_range(&line);
+/* Where element `base` of a line lies in the first `Views` of the main views. */
+template <int Views>
+SD_DEVICE void locate(const sd_line &line, int64_t base, sd_line_record &record) {
+    const sd_softmax_problem &p = *line.p;
+    char *at[SD_SOFTMAX_VIEWS];
+    const auto move = [&](int64_t count, const int64_t *stride) {
+#pragma unroll
+        for (int v = 0; v < Views; v++)
+            at[v] += count * stride[v];
+    };
+    memcpy(at, p.data, sizeof at);
+    move(base, p.step);
+    int64_t index = line.index;
+#pragma unroll 1
+    for (int d = p.lines.rank - 1; d > 0; d--)
+        move(sd_take_step(&line, d, &index), p.lines.stride[d]);
+    move(index, p.lines.stride[0]);
+#pragma unroll
+    for (int v = 0; v < Views; v++)
+        record.at[v] = at[v];
+}
+
+/* What the causal mask keeps of a segment that starts at `base`, or with a skew just before. */
+SD_DEVICE void set_kept(sd_range range, int64_t base, sd_line_record &record) {
     const auto near = [&](int64_t i) {
         return static_cast<int>(sd_max(sd_min(i - base, SD_LONGEST_SEGMENT), -1024));
     };
-    return {near(range.first), near(range.end)};
+    record.kept[0] = near(range.first), record.kept[1] = near(range.end);
 }
-
-/* Where element `base` of a line lies in the first `Views` of the main views. */
-template <int Views>
-struct segment_pointers {
-    char *at[SD_SOFTMAX_VIEWS] = {};
-
-    SD_DEVICE segment_pointers(const sd_line &line, int64_t base) {
-        const sd_softmax_problem &p = *line.p;
-        const auto move = [&](int64_t count, const int64_t *stride) {
-#pragma unroll
-            for (int v = 0; v < Views; v++)
-                at[v] += count * stride[v];
-        };
-#pragma unroll
-        for (int v = 0; v < Views; v++)
-            at[v] = p.data[v];
-        move(base, p.step);
-        int64_t index = line.index;
-#pragma unroll 1
-        for (int d = p.lines.rank - 1; d > 0; d--)
-            move(sd_take_step(&line, d, &index), p.lines.stride[d]);
-        move(index, p.lines.stride[0]);
-    }
-};
 
 /* The records of a block's lines, which end its shared memory. */
 struct line_records {
@@ -64,27 +61,48 @@ struct line_records {
     }
 
     /* For the lines from `first` on, and their elements from `base` on. Slots beyond the last line
-     * repeat it. A barrier must follow. */
-    SD_DEVICE void open(int64_t first, int64_t base) const {
+     * repeat it. located(record) is called as soon as a line's elements could be fetched. A barrier
+     * must follow. */
+    template <int Views, class Located>
+    SD_DEVICE void open(int64_t first, int64_t base, Located located) const {
         each([&](int slot, sd_line_record &record) {
             const sd_line own = {&a.p, &o, sd_min(first + slot, a.p.lines.count - 1)};
             record.index = own.index;
             record.live = own.index == first + slot;
-            record.out = segment_pointers<1>(own, base).at[SD_OUT];
+            if (Views > 0)
+                locate<Views>(own, base, record);
+            if (o.causal)
+                set_kept(sd_kept_range(&own), base, record);
+            located(record);
 #pragma unroll 1
             for (unsigned views = o.present & ((1U << SD_QUERY) - 1); views; views &= views - 1) {
                 const int view = __ffs(static_cast<int>(views)) - 1;
                 record.start[view] = sd_line_start(&own, view) + base * o.view[view].step;
-            }
-            if (o.causal) {
-                const int2 kept = kept_from(own, base);
-                record.kept[0] = kept.x, record.kept[1] = kept.y;
             }
             record.inputs = sd_inputs_of(&own);
             record.f = a.factors;
             if (sd_has(&o, SD_LINE_SCALE))
                 record.f = sd_factors_of(&a.p, &o, record.inputs.scale);
         });
+    }
+
+    /* For a bare call, whose lines have the short cut through their loops. */
+    SD_DEVICE sd_line_record bare_record(int64_t line, int64_t base, bool causal) const {
+        sd_line_record record = {a.factors};
+        record.live = line < a.p.lines.count;
+        uint32_t outer = record.live ? static_cast<uint32_t>(line) : 0;
+        const uint32_t inner = sd_take_digit(&outer, &a.per_line);
+#pragma unroll
+        for (int v = 0; v <= SD_IN; v++)
+            record.at[v] = a.p.data[v] + outer * a.outer_stride[v] + inner * a.inner_stride[v] +
+                           base * a.p.step[v];
+        if (causal) {
+            const int64_t *stride = o.view[SD_QUERY].stride;
+            const int64_t end =
+                o.first_end + outer * stride[0] + inner * stride[a.p.lines.rank - 1];
+            set_kept({end - o.window, end}, base, record);
+        }
+        return record;
     }
 
     /* Whether close has anything to write. */

@@ -2,12 +2,14 @@
 #include "tests/cuda/routes.h"
 #include "tests/softmax/check.h"
 
-/* Rows that are aligned, that have edges and whose input lags, and then columns. Each has a length
- * for every scope. */
-static const struct {
+typedef struct regime {
     int64_t outer, length, inner;
     layout x_layout;
-} regimes[] = {
+} regime;
+
+/* Rows that are aligned, that have edges and whose input lags, and then columns. Each has a length
+ * for every scope. */
+static const regime regimes[] = {
     {37, 24, 1, DENSE},    {9, 197, 1, DENSE},     {9, 701, 1, DENSE},    {5, 2048, 1, DENSE},
     {3, 3001, 1, DENSE},   {3, 20000, 1, DENSE},   {3, 20001, 1, DENSE},  {1, 524304, 1, DENSE},
     {1, 524301, 1, DENSE}, {37, 10, 1, DENSE},     {3, 3001, 1, SHIFTED}, {2, 20000, 1, SHIFTED},
@@ -17,10 +19,10 @@ enum { SMALL_REGIMES = 17 };
 
 enum { MASKED, REPRODUCIBLE, BACKWARD, LOGSUMEXP, SLICED, SLICED_BACKWARD, KINDS };
 
-static void check_kind(int regime, int kind) {
-    softmax_case c = {SHAPE(regimes[regime].outer, regimes[regime].length, regimes[regime].inner),
-                      1, .x_layout = regimes[regime].x_layout, .scale = random_below(2) ? 1 : 0.3};
-    if (regimes[regime].inner == 1)
+static void check_kind(regime r, int kind) {
+    softmax_case c = {SHAPE(r.outer, r.length, r.inner), 1, .x_layout = r.x_layout,
+                      .scale = random_below(2) ? 1 : 0.3};
+    if (r.inner == 1)
         c.shape.rank = 2;
     set_type_pair(&c, (int)random_below(F32_TYPE_PAIRS));
     c.log = random_below(2);
@@ -34,7 +36,7 @@ static void check_kind(int regime, int kind) {
                        .dtype = random_below(2) ? SOFTDOT_F32 : c.in};
     c.mask = (overlay){true, (unsigned)random_below(2), .layout = DENSE};
     c.cap = random_below(2) ? 0 : 20;
-    c.window = c.causal && random_below(2) ? 1 + random_below(regimes[regime].length) : 0;
+    c.window = c.causal && random_below(2) ? 1 + random_below(r.length) : 0;
     c.sink.present = random_below(2);
     c.line_scale.present = random_below(2);
     c.line_outputs = true;
@@ -43,9 +45,10 @@ static void check_kind(int regime, int kind) {
 
 /* Enough rows for the kernel that sweeps: in one block, and in a cluster. */
 static void check_sweeps(int rounds) {
-    for (int i = 0; i < 2 * rounds; i++) {
-        const int64_t length = (i % 2 ? 17000 : 8200) + random_below(8000);
-        softmax_case c = {SHAPE(on_hopper() ? 20 : 300, length), 1, .logsumexp = true};
+    for (int i = 0; i < 4 * rounds; i++) {
+        const int64_t length = i % 2 ? 17000 + random_below(8000) : 2049 + random_below(200);
+        softmax_case c = {SHAPE(i % 2 ? on_hopper() ? 20 : 300 : 1100, length), 1,
+                          .logsumexp = true, .backward = i % 4 > 1};
         set_type_pair(&c, (int)random_below(F32_TYPE_PAIRS));
         c.causal = random_below(2);
         c.bias = (overlay){random_below(2), (unsigned)random_below(2), .dtype = SOFTDOT_F32};
@@ -57,21 +60,38 @@ static void check_sweeps(int rounds) {
     }
 }
 
+/* The reproducible mode or a causal mask, with no other option. */
+static void check_bare(regime r, bool causal) {
+    softmax_case c = {SHAPE(r.outer, r.length, r.inner), 1, .x_layout = r.x_layout, .scale = 0.3};
+    c.shape.rank = r.inner == 1 ? 2 : 3;
+    set_type_pair(&c, (int)random_below(F32_TYPE_PAIRS));
+    c.out = c.in;
+    c.log = random_below(2);
+    c.causal = causal && r.inner == 1;
+    c.reproducible = !c.causal;
+    c.window = c.causal && random_below(2) ? 1 + random_below(r.length) : 0;
+    check_softmax(c);
+}
+
 /* This is what compute-sanitizer runs. */
 static void each_kernel_once(void) {
     forget_kernels();
-    for (int regime = 0; regime < SMALL_REGIMES; regime++)
+    for (int r = 0; r < SMALL_REGIMES; r++)
         for (int kind = 0; kind < KINDS; kind++)
-            if (kind == REPRODUCIBLE || (regime + kind) % 2 == 0)
-                check_kind(regime, kind);
+            if (kind == REPRODUCIBLE || (r + kind) % 2 == 0)
+                check_kind(regimes[r], kind);
+    for (int r = 0; r < SMALL_REGIMES; r++)
+        check_bare(regimes[r], r % 2);
     check_sweeps(1);
     check_options_reached();
 }
 
 static void each_kernel_in_each_mode(void) {
     for (int variant = 0; variant < 2 * KINDS * COUNT(regimes); variant++)
-        check_kind(variant / KINDS / 2, variant % KINDS);
-    check_sweeps(8);
+        check_kind(regimes[variant / KINDS / 2], variant % KINDS);
+    for (int variant = 0; variant < 4 * COUNT(regimes); variant++)
+        check_bare(regimes[variant / 4], variant % 2);
+    check_sweeps(4);
 }
 
 /* A cluster's fixed-point sum is full at 2^18 equal values. */

@@ -29,14 +29,10 @@ struct ragged_share {
         return max_or_nan(body.max(), max_or_nan(edge[0].max(), edge[1].max()));
     }
 
-    SD_DEVICE void keep(int2 range) {
-        body.keep(range);
-        if (has_edges())
-            edge[0].keep(range), edge[1].keep(range);
-    }
-
     SD_DEVICE void fetch(char *const *start) {
-        body.fetch(start), edge[0].fetch(start), edge[1].fetch(start);
+        body.fetch(start);
+        if (has_edges())
+            edge[0].fetch(start), edge[1].fetch(start);
     }
 
     /* The edges arrive first, while the body still waits in few registers. */
@@ -67,85 +63,130 @@ struct ragged_share {
     SD_DEVICE bool has_edges() const { return edge[0].present | edge[1].present; }
 };
 
-/* A block of the row kernel with options. */
-template <mode Mode, int Width, bool Ragged>
-struct row_block : line_block<Mode, false> {
+/* A thread's place in a row with options, which is shorter than SD_LONGEST_SEGMENT. */
+template <mode Mode, int Width, bool Ragged, main_types Inputs>
+struct option_row {
+    option_line line;
     row_place<Width> place;
     int origin; /* the place's, within the segment */
 
     /* A span is whole cache lines, so a segment starts as far into one as its row does. */
-    SD_DEVICE row_block(const sd_softmax_args &a, const sd_softmax_options &o)
-        : line_block<Mode, false>(a, o, static_cast<int>(a.plan.span) * Width),
-          place(a, this->team, Ragged ? this->start.at[SD_OUT] : nullptr, a.p.length,
-                Ragged ? a.plan.skew : 0),
-          origin(static_cast<int>(place.origin - this->base)) {}
+    SD_DEVICE option_row(const line_block<Mode, false> &block, const option_line &own)
+        : line(own),
+          place(block.a, block.team, line.record.live, Ragged ? line.record.at[SD_OUT] : nullptr,
+                static_cast<int>(line.p->length), Ragged ? block.a.plan.skew : 0),
+          origin(Ragged ? static_cast<int>(place.origin) -
+                              block.team.segment * static_cast<int>(block.a.plan.span) * Width
+                        : 0) {}
 
     /* The thread's packs from number `from` on. */
     template <int Values>
-    SD_DEVICE logit_share<Mode, Width, Values / Width, true> body(int from = 0) const {
+    SD_DEVICE logit_share<Mode, Width, Values / Width, true, Inputs> body(int from = 0) const {
         uint32_t present = 0;
 #pragma unroll
         for (int i = 0; i < Values / Width; i++)
             present |= place.exists(from + i) ? ((1U << Width) - 1) << i * Width : 0;
-        return {this->line, origin + (place.first + from * place.lanes) * Width,
-                place.lanes * Width, opaque(present)};
+        return {line, origin + (place.first + from * place.lanes) * Width, place.lanes * Width,
+                opaque(present)};
+    }
+
+    SD_DEVICE logit_share<Mode, 1, 1, true, Inputs> edge(int e) const {
+        return {line, origin + static_cast<int>(place.edge_offset(e)), 0, place.has_edge[e]};
     }
 };
 
-template <mode Mode, int Width, int Values, bool Ragged>
-__global__ void __launch_bounds__(1024)
+/* A block with one row brings what it will read as far as L2, while its record is being filled. */
+template <mode Mode>
+SD_DEVICE void prefetch_row(const line_block<Mode, false> &block, const sd_line_record &record,
+                            int span) {
+    const sd_softmax_problem &p = block.a.p;
+    int first = 0, end = min(span, static_cast<int>(p.length) - block.team.segment * span);
+    if (Mode != mode::backward && block.records.o.causal)
+        first = max(record.kept[0], 0), end = min(record.kept[1], end);
+    const int bytes = p.in_type == SOFTDOT_F32 ? 4 : 2;
+    if (block.a.teams.lines > 1 || first >= end)
+        return;
+    for (int v = SD_IN; v <= (Mode == mode::backward ? SD_GRAD : SD_IN); v++)
+        prefetch_run(record.at[v] + first * bytes, (end - first) * bytes);
+}
+
+/* The bound is the threads that a multiprocessor holds. More packs need more registers. */
+template <mode Mode, int Width, int Values, bool Ragged, main_types Inputs, bool Bare = false>
+__global__ void __launch_bounds__(Values > SD_FEW_VALUES && Width == 4 && !Bare ? 896 : 1024, 1)
     softmax_rows_options(const __grid_constant__ sd_softmax_args a,
                          const __grid_constant__ sd_softmax_options o) {
-    const row_block<Mode, Width, Ragged> block(a, o);
-    auto body = block.template body<Values>();
-    if constexpr (Ragged) {
-        const auto edge = [&](int e) {
-            return logit_share<Mode, 1, 1, true>(
-                block.line, block.origin + static_cast<int>(block.place.edge_offset(e)), 0,
-                block.place.has_edge[e]);
-        };
-        ragged_share<decltype(body), decltype(edge(0))> share = {body, {edge(0), edge(1)}};
-        block.run(share);
-    } else {
-        block.run(body);
-    }
+    const line_block<Mode, false> block(a, o, Bare ? blockIdx.x : block_index(a));
+    const int span = static_cast<int>(a.plan.span) * Width;
+    block.template run<Bare>(
+        span, [&](const sd_line_record &record) { prefetch_row(block, record, span); },
+        [&](const option_line &line) {
+            const option_row<Mode, Width, Ragged, Inputs> row(block, line);
+            auto body = row.template body<Values>();
+            if constexpr (Ragged)
+                return ragged_share<decltype(body), decltype(row.edge(0))>{
+                    body, {row.edge(0), row.edge(1)}};
+            else
+                return body;
+        });
+}
+
+/* Calls `body` with a multiple of SD_FLAT_GRAIN up to Most, as a constant. */
+template <int Most, class Body>
+SD_DEVICE void with_flat_count(int count, Body body) {
+    if (Most == SD_FLAT_GRAIN || count == Most)
+        body(std::integral_constant<int, Most>{});
+    else if constexpr (Most > SD_FLAT_GRAIN)
+        with_flat_count<Most - SD_FLAT_GRAIN>(count, body);
 }
 
 template <mode Mode>
-__global__ void __launch_bounds__(256, 4)
+__global__ void __launch_bounds__(256, 3)
     softmax_flat_options(const __grid_constant__ sd_softmax_args a,
                          const __grid_constant__ sd_softmax_options o) {
     const int in_bytes = a.p.in_type == SOFTDOT_F32 ? 4 : 2;
     const flat_tile<Mode == mode::backward ? 3 : 2, SOFTDOT_BF16> tile(
         a, in_bytes, a.p.out_type == SOFTDOT_F32 ? 4 : 2);
     const line_records records = {a, o};
-    records.open(tile.first_line, 0);
+    records.open<0>(tile.first_line, 0, [](const sd_line_record &) {});
     tile.arrive();
     const option_team<Mode, false> own(a.teams, SD_SCOPE_WARP, 0);
     const int begin = own.lane * tile.length >> a.teams.log_threads,
               count = ((own.lane + 1) * tile.length >> a.teams.log_threads) - begin;
-    with_short_count(a.plan.registers, [&](auto most) SD_INLINED {
-        constexpr int Count = decltype(most)::value;
-        /* All but a lane's last two elements exist. */
-        const uint32_t present = ((1U << (Count - 2)) - 1) | bits_between(0, count, Count);
-        tile.each_line(a.teams.log_threads, [&](int index, bool live) SD_INLINED {
-            const int at = index * tile.length;
-            char *const start[] = {tile.run[SD_OUT] + at * tile.out_bytes,
-                                   tile.run[SD_IN] + at * in_bytes,
-                                   tile.run[SD_GRAD] + at * in_bytes};
-            const option_line line = records.line(index);
-            logit_share<Mode, Count, 1, false> share(line, begin, 0, present);
-            if (o.causal)
-                share.keep({line.record.kept[0], line.record.kept[1]});
-            share.fetch(start);
-            run_line<Mode>(a, line, own, share, SD_PHASE_ALL, start[SD_OUT], !live);
+    with_flat_count<SD_MANY_VALUES(Mode == mode::backward)>(
+        a.plan.registers, [&](auto most) SD_INLINED {
+            constexpr int Count = decltype(most)::value;
+            /* Only a lane's last few elements may be missing. */
+            const uint32_t present =
+                ((1U << (Count - SD_FLAT_GRAIN)) - 1) | bits_between(0, count, Count);
+            tile.each_line(a.teams.log_threads, [&](int index, bool live) SD_INLINED {
+                const int at = index * tile.length;
+                char *const start[] = {tile.run[SD_OUT] + at * tile.out_bytes,
+                                       tile.run[SD_IN] + at * in_bytes,
+                                       tile.run[SD_GRAD] + at * in_bytes};
+                const option_line line = records.line(index);
+                logit_share<Mode, Count, 1, false> share(line, begin, 0, present);
+                share.fetch(start);
+                run_line<Mode>(a, line, own, share, SD_PHASE_ALL, start[SD_OUT], !live);
+            });
         });
-    });
     __syncthreads();
     if (sd_writes_elements(&a.p, &o))
         tile.write();
     if (records.have_outputs())
         records.close<Mode == mode::backward>();
+}
+
+template <mode Mode, int Values, bool Ragged>
+const void *rows_options_kernel(const sd_softmax_problem &p) {
+    using types = main_types;
+    if (p.out_type != SOFTDOT_F32)
+        return address_of(softmax_rows_options<Mode, 8, Values, Ragged, types::halves>);
+    if constexpr (Values == SD_FEW_VALUES)
+        return address_of(softmax_rows_options<Mode, 4, Values, Ragged, types::any>);
+    else
+        return address_of(p.in_type == SOFTDOT_F32
+                              ? softmax_rows_options<Mode, 4, Values, Ragged, types::floats>
+                              : softmax_rows_options<Mode, 4, Values, Ragged, types::halves>);
 }
 
 template <mode Mode>
@@ -154,12 +195,9 @@ const void *options_kernel(const sd_softmax_problem &p, const sd_cuda_plan &plan
         return address_of(softmax_flat_options<Mode>);
     return with_values<Mode>(plan, [&](auto values) {
         constexpr int Values = decltype(values)::value;
-        const bool wide = p.out_type == SOFTDOT_F32;
-        if (plan.kernel == SD_CUDA_SOFTMAX_RAGGED)
-            return address_of(wide ? softmax_rows_options<Mode, 4, Values, true>
-                                   : softmax_rows_options<Mode, 8, Values, true>);
-        return address_of(wide ? softmax_rows_options<Mode, 4, Values, false>
-                               : softmax_rows_options<Mode, 8, Values, false>);
+        constexpr mode Own = Mode == mode::loss && Values > SD_FEW_VALUES ? mode::forward : Mode;
+        return plan.kernel == SD_CUDA_SOFTMAX_RAGGED ? rows_options_kernel<Own, Values, true>(p)
+                                                     : rows_options_kernel<Own, Values, false>(p);
     });
 }
 

@@ -12,7 +12,7 @@ __global__ void __launch_bounds__(SD_THREAD_LIMIT(Op::backward, Registers))
     __builtin_assume(a.teams.scope != SD_SCOPE_WARP);
     const team<false, 1> own(a.teams, a.teams.scope, block_index(a));
     const line_pointers<Op::views> row(a, own.line);
-    packed_share<Op, Registers, true> share({a, own, row.at[SD_OUT], a.p.length, a.plan.skew},
+    packed_share<Op, Registers, true> share({a, own, true, row.at[SD_OUT], a.p.length, a.plan.skew},
                                             row.at, a.zero);
 
     partial whole;
@@ -34,9 +34,10 @@ template <class Op, int Registers>
 __global__ void __launch_bounds__(SD_THREAD_LIMIT(Op::backward, Registers))
     softmax_ragged_in_warp(const __grid_constant__ sd_softmax_args a) {
     const team<false, 1> own(a.teams, SD_SCOPE_WARP, blockIdx.x);
-    const line_pointers<Op::views> row(a, own.line < a.p.lines.count ? own.line : 0);
+    const bool live = own.line < a.p.lines.count;
+    const line_pointers<Op::views> row(a, live ? own.line : 0);
     packed_share<Op, Registers, true> share(
-        {a, own, row.at[SD_OUT], static_cast<int>(a.p.length), 0}, row.at, a.zero);
+        {a, own, live, row.at[SD_OUT], static_cast<int>(a.p.length), 0}, row.at, a.zero);
     write_share(a.factors, a.p.finish, share, measure(own, a.factors, a.p.finish, share));
 }
 

@@ -44,10 +44,10 @@ struct row_place {
 
     /* `length` is the row's, in as narrow a type as holds it. */
     template <class Team, class Index>
-    SD_DEVICE row_place(const sd_softmax_args &a, const Team &team, const char *out, Index length,
-                        int skew_mask)
+    SD_DEVICE row_place(const sd_softmax_args &a, const Team &team, bool live, const char *out,
+                        Index length, int skew_mask)
         : first(team.lane), lanes(a.teams.lanes), lane(team.lane) {
-        const bool live = team.line < a.p.lines.count, leading = team.segment == 0;
+        const bool leading = team.segment == 0;
         const auto span = static_cast<Index>(a.plan.span);
         const auto address = static_cast<unsigned>(reinterpret_cast<uintptr_t>(out));
         const Index head = min(static_cast<Index>(-address % 16 / (16 / Width)), length);

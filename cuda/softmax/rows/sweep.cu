@@ -1,5 +1,6 @@
-/* The row kernel for finishes that write no elements, such as the loss going forward. Nothing has to
- * wait in registers, so a thread sweeps through its segment, and the team meets only at the end. */
+/* The row kernel for the loss, whose rows are too long to hold. A thread takes packs until its
+ * segment ends, and its team meets once. A gradient is then written in a second sweep, which finds
+ * the segment in L2. If the row's statistics are known, that is the only sweep. */
 #include "cuda/softmax/rows/options.cuh"
 
 namespace sd {
@@ -25,62 +26,129 @@ struct running_statistics {
     }
 
     template <class Share>
-    SD_DEVICE void add(Share &share, int existing) {
-        share.arrive();
+    SD_DEVICE void add(Share &share) {
         raise_to(max_or_nan(max, lane_group{SD_WARP, 1, true}.max(share.max())));
-        const sd_softmax_factors f = line.record.f;
-        const float shift = shift_of(f, max);
+        const sd_softmax_factors &f = line.record.f;
+        const float shrink = f.shrink, gain2 = f.gain2, shift = shift_of(f, max);
+        share.each([&](float &value) { value = fmaf(value, shrink, -shift); });
         if (!sd_needs_distances(line.p)) {
-            sum += sum_of_terms(f, SD_FINISH_SOFTMAX, share, shift);
+            sum += tree_sum<Share::count>([&](int n) { return fast_exp2(share.x(n) * gain2); });
             return;
         }
-        sum += take_distances(f, share, shift);
-        const float2 own = moments_of(share, line.o->entropy);
-        moments.weighted += own.x, moments.distances += double{own.y} * distance_unit;
-        count += existing;
+        float weighted = 0, distances = 0;
+        sum += tree_sum<Share::count>([&, own_gain = opaque(gain2)](int n) {
+            const float e = fast_exp2(share.x(n) * own_gain);
+            weighted = fmaf(e, fmaxf(share.x(n), -FLT_MAX), weighted);
+            distances =
+                share.exists(n) ? fmaf(share.x(n), 1 / distance_unit, distances) : distances;
+            return e;
+        });
+        moments.weighted += double{weighted} * f.gain;
+        moments.distances += double{distances} * distance_unit * f.gain;
+        count += __popc(share.present);
     }
 };
 
-template <int Width>
-__global__ void __launch_bounds__(SD_SWEEP_THREADS, 1024 / SD_SWEEP_THREADS)
-    softmax_sweep(const __grid_constant__ sd_softmax_args a,
-                       const __grid_constant__ sd_softmax_options o) {
-    constexpr int packs = SD_SWEEP_PACKS, values = packs * Width;
-    const row_block<mode::forward, Width, true> block(a, o);
-    const option_line &line = block.line;
-    const row_place<Width> &place = block.place;
-    running_statistics own = {line};
+template <int Width, main_types Inputs>
+struct row_sweep {
+    static constexpr int packs = SD_SWEEP_PACKS;
+    const line_block<mode::loss, false> &block;
+    option_row<mode::loss, Width, true, Inputs> row;
 
-    /* The first lanes take the head, and those after them the tail. */
-    const int64_t edge = place.lane < Width ? place.edge_offset(0) : place.edge_offset(1) - Width;
-    logit_share<mode::forward, 1, 1, true> single(
-        line, block.origin + static_cast<int>(edge), 0,
-        place.lane < Width ? place.has_edge[0]
-                           : block.team.segment == 0 && place.origin + edge < a.p.length);
-    block.open(single);
-    /* A warp goes on until its first lane has passed the end. */
-    for (int from = 0; (place.first - place.lane % SD_WARP) + from * place.lanes < place.end;
-         from += packs) {
-        auto share = block.template body<values>(from);
-        if (o.causal)
-            share.keep({line.record.kept[0], line.record.kept[1]});
-        char *const start[] = {nullptr, global(line.record.out)}; /* SD_OUT repeats SD_IN */
-        share.fetch(start);
-        own.add(share, __popc(share.present));
+    /* Calls visit(share) for all that this thread takes, as values. */
+    template <class Visit>
+    SD_DEVICE void each_share(Visit visit) const {
+        const row_place<Width> &place = row.place;
+        /* A warp goes on until its first lane has passed the end. */
+#pragma unroll 1
+        for (int from = 0; (place.first - place.lane % SD_WARP) + from * place.lanes < place.end;
+             from += packs) {
+            auto share = row.template body<packs * Width>(from);
+            share.fetch(row.line.record.at);
+            share.arrive();
+            visit(share);
+        }
+        /* The first lanes take the head, and those after them the tail. */
+        const int edge = static_cast<int>(place.lane < Width ? place.edge_offset(0)
+                                                             : place.edge_offset(1) - Width);
+        const bool exists = place.lane < Width ? place.has_edge[0]
+                                               : block.team.segment == 0 &&
+                                                     place.origin + edge < row.line.p->length;
+        if (!__any_sync(all_lanes, exists))
+            return;
+        logit_share<mode::loss, 1, 1, true, Inputs> single(row.line, row.origin + edge, 0, exists);
+        single.fetch(row.line.record.at);
+        single.arrive();
+        visit(single);
     }
-    own.add(single, single.present);
 
-    own.raise_to(block.team.template across_warps<0>(largest{}, own.max));
-    const sd_totals whole = {own.max, block.team.template reduce<1>(total<double>{}, own.sum)};
-    if (sd_has_moments(&a.p, &o)) {
-        const float2 sums = block.team.template reduce<2>(
-            moment_sums{}, {static_cast<float>(own.moments.weighted),
-                            static_cast<float>(own.moments.distances / distance_unit)});
-        if (threadIdx.x == 0 && block.team.segment == 0)
-            write_moments(line.scalar(), sums.x, sums.y);
+    SD_DEVICE sd_totals measure() const {
+        const option_line &line = row.line;
+        running_statistics own = {line};
+        each_share([&](auto &share) { own.add(share); });
+        own.raise_to(block.team.template across_warps<0>(largest{}, own.max));
+        const sd_totals whole = {own.max, block.team.template reduce<1>(total<double>{}, own.sum)};
+        if (sd_has_moments(line.p, line.o)) {
+            const float2 sums = block.team.template reduce<2>(
+                moment_sums{}, {static_cast<float>(own.moments.weighted),
+                                static_cast<float>(own.moments.distances / distance_unit)});
+            if (threadIdx.x == 0 && block.team.segment == 0)
+                write_moments(line.scalar(), sums.x, sums.y);
+        }
+        return whole;
+    }
+
+    SD_DEVICE void differentiate(sd_totals whole) const {
+        const option_line &line = row.line;
+        const bool plain = line.p->finish == SD_FINISH_LOGSUMEXP_GRADIENT;
+        sd_gradient_terms terms = {};
+        if (plain) {
+            const sd_line scalar = line.scalar();
+            const sd_norm n = sd_close_with(&scalar, &line.record.inputs, whole, false, false);
+            terms.constant =
+                static_cast<float>(n.share) * fast_reciprocal(static_cast<float>(n.sum));
+        } else {
+            terms = gradient_terms_of(line, whole);
+        }
+        const float shift = shift_of(line.record.f, static_cast<float>(whole.max));
+        each_share([&](auto &share) {
+            const sd_softmax_factors f = line.record.f;
+            if (plain) {
+                share.each([&](float &value) {
+                    value = forward_finish<false>::result(f, value, 0, {shift, terms.constant});
+                });
+            } else {
+                share.each([&](float &value) { value = fmaf(value, f.shrink, -shift) * f.gain; });
+                take_loss_gradient(line, share, terms);
+            }
+            share.unwind();
+            share.write(global(line.record.at[SD_OUT]), false);
+        });
+    }
+};
+
+template <int Width, main_types Inputs, bool Writes>
+__global__ void __launch_bounds__(SD_SWEEP_THREADS,
+                                  (Writes && Width == 8 ? 768 : 1024) / SD_SWEEP_THREADS)
+    softmax_sweep(const __grid_constant__ sd_softmax_args a,
+                  const __grid_constant__ sd_softmax_options o) {
+    const line_block<mode::loss, false> block(a, o, block_index(a));
+    const option_line line =
+        block.open(static_cast<int>(a.plan.span) * Width, [](const sd_line_record &) {});
+    const row_sweep<Width, Inputs> sweep = {block, {block, line}};
+    sd_line_record &record = line.record;
+    sd_totals whole;
+    if (Writes && a.phase == SD_PHASE_FINISH) {
+        wait_for_previous_kernel();
+        const partial known = static_cast<const partial *>(a.merged)[record.index];
+        whole = {known.x, known.y};
+    } else {
+        whole = sweep.measure();
     }
     if (threadIdx.x == 0)
-        line.record.totals = whole;
+        record.totals = whole;
+    if constexpr (Writes)
+        sweep.differentiate(whole);
     block.close();
 }
 
@@ -88,6 +156,13 @@ __global__ void __launch_bounds__(SD_SWEEP_THREADS, 1024 / SD_SWEEP_THREADS)
 } // namespace sd
 
 const void *sd_sweep_kernel(const sd_softmax_problem *p) {
-    return sd::address_of(p->in_type == SOFTDOT_F32 ? sd::softmax_sweep<4>
-                                                    : sd::softmax_sweep<8>);
+    using sd::softmax_sweep, sd::main_types;
+    const bool writes = sd_is_gradient(p);
+    if (p->in_type == SOFTDOT_F32)
+        return sd::address_of(writes ? softmax_sweep<4, main_types::floats, true>
+                                     : softmax_sweep<4, main_types::floats, false>);
+    return sd::address_of(!writes ? softmax_sweep<8, main_types::halves, false>
+                          : p->out_type == SOFTDOT_F32
+                              ? softmax_sweep<4, main_types::halves, true>
+                              : softmax_sweep<8, main_types::halves, true>);
 }
