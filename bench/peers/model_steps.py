@@ -1,4 +1,4 @@
-"""The loss, the sampler, the router and experts, each beside what a PyTorch user would write.
+"""The loss, the sampler, the router and experts, on a CPU, beside what a PyTorch user would write.
 
 Run it as `python -m bench.peers.model_steps`. Each listed problem is followed by random neighbours,
 whose sizes are within a quarter of its own.
@@ -116,13 +116,11 @@ Problem = tuple[Callable[..., Pair], tuple[Any, ...], tuple[int, ...]]
 FILTERS = (0, 1.0), (0, 0.9), (50, 0.9)
 
 
-def suites(gpu: bool) -> dict[str, list[Problem]]:
-    floats = (BF16,) if gpu else (torch.float32, BF16)
-    logits = [(8192, 32768), (8192, 128256), (4096, 262144)] if gpu else [(256, 49152)]
-    product = (8192, 4096, 128256) if gpu else (1024, 576, 49152)
+def suites() -> dict[str, list[Problem]]:
+    logits = (256, 49152), (4096, 10)
     return {
-        "loss": [(loss, (t,), shape) for t in floats for shape in [*logits, (4096, 10)]],
-        "linear_loss": [(linear_loss, (floats[0], share), product) for share in (0, 0.75)],
+        "loss": [(loss, (t,), shape) for t in (torch.float32, BF16) for shape in logits],
+        "linear_loss": [(linear_loss, (torch.float32, s), (1024, 576, 49152)) for s in (0, 0.75)],
         "sample": [
             *(
                 (sample, (torch.float32, "normal", *f), (n, 151936))
@@ -137,7 +135,7 @@ def suites(gpu: bool) -> dict[str, list[Problem]]:
     }
 
 
-def report(problem: Problem, device: str, repeats: int) -> None:
+def report(problem: Problem, repeats: int) -> None:
     function, kept, sizes = problem
     pair = function(*kept, *sizes)
     words = " ".join(str(word).removeprefix("torch.") for word in (function.__name__, *kept))
@@ -147,13 +145,12 @@ def report(problem: Problem, device: str, repeats: int) -> None:
         difference = (ours.double() - theirs.double()).norm() / theirs.double().norm()
         if not difference <= pair.tolerance:
             raise SystemExit(f"{name} differs from its peer by {difference:.3g}")
-    own, other = race([pair.ours, pair.theirs], device, repeats)
+    own, other = race([pair.ours, pair.theirs], "cpu", repeats)
     print(f"{name:52} {own * 1e6:10.1f} µs {other / own:6.2f}  {pair.peer}", flush=True)
 
 
 def main() -> None:
-    device = "cuda" if torch.cuda.is_available() and len(softdot.devices()) > 1 else "cpu"
-    known = suites(device == "cuda")
+    known = suites()
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("suites", nargs="*", help=f"of {', '.join(known)}; default all")
     parser.add_argument("--seed", type=int, default=1)
@@ -164,13 +161,12 @@ def main() -> None:
         parser.error(f"there is no suite {name}")
     rng = random.Random(args.seed)
     torch.manual_seed(args.seed)
-    torch.set_default_device(device if device == "cuda" else None)
-    print(f"{device}, seed {args.seed}: our time, and the peer's over ours")
+    print(f"seed {args.seed}: our time, and the peer's over ours")
     for function, kept, sizes in (p for name in args.suites or known for p in known[name]):
-        report((function, kept, sizes), device, args.repeats)
+        report((function, kept, sizes), args.repeats)
         for _ in range(args.neighbours):
             near = tuple(round(n * rng.uniform(0.75, 1.25)) for n in sizes)
-            report((function, kept, near), device, args.repeats)
+            report((function, kept, near), args.repeats)
 
 
 if __name__ == "__main__":

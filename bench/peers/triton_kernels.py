@@ -109,3 +109,12 @@ def decode(
     else:
         values = tl.load(data + at, live).to(tl.float8e5, bitcast=True).to(tl.float32)
     tl.store(out + at, values * (scale.to(tl.int32) << 23).to(tl.float32, bitcast=True), live)
+
+
+@triton.jit
+def read(words: tl.tensor, n: tl.tensor, BLOCK: tl.constexpr) -> None:
+    """Reads every word. The store keeps the loads alive, and would change nothing."""
+    i = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    own = tl.load(words + i) if tl.program_id(0) < n // BLOCK else tl.load(words + i, i < n, 0)
+    if tl.max(own, 0) == 0x7FFF_FFF3:
+        tl.store(words + i, own, i < n)
