@@ -83,7 +83,8 @@ SD_INLINE double sd_log_sum(double sum) {
     const uint64_t one = sd_double_bits(1), bits = sd_double_bits(sum);
     const uint64_t field = (bits + (one - sd_double_bits(0x1.6a09e667f3bcdp-1))) >> 52;
     const double n = sd_double(field | sd_double_bits(0x1p52)) - (0x1p52 + 1023);
-    const double m = sd_double(bits - (field << 52) + one), s = sd_quotient(m - 1, m + 1), s2 = s * s;
+    const double m = sd_double(bits - (field << 52) + one), s = sd_quotient(m - 1, m + 1),
+                 s2 = s * s;
     const double series =
         2 + s2 * (2. / 3 + s2 * (2. / 5 + s2 * (2. / 7 + s2 * (2. / 9 + s2 * (2. / 11)))));
     return sum > 0 ? n * SD_LN2 + s * series : sum - INFINITY;

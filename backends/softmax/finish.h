@@ -104,7 +104,8 @@ SD_INLINE void sd_close_gradient(const sd_line *l, double sum, bool exact) {
 /* The last step of the f32 kernels: they multiply an exp by this, or add it to a distance. A line
  * that is all -inf sums to 0, and comes out NaN. */
 SD_INLINE float sd_last_step(bool log, sd_norm n) {
-    return log ? (float)(0 - n.lift - sd_log_sum(n.sum)) : sd_float_quotient((float)n.share, (float)n.sum);
+    return log ? (float)(0 - n.lift - sd_log_sum(n.sum))
+               : sd_float_quotient((float)n.share, (float)n.sum);
 }
 
 /* ---- What entropy, smoothing and z-loss add ---- */

@@ -133,10 +133,14 @@ SD_INLINE sd_softmax_factors sd_factors_of(const sd_softmax_problem *p, const sd
     const float gain2 = sd_finite_float(gain * SD_LOG2E);
     const float exp_gain = sd_holds_distances(p) ? gain2 : gain2 * shrink;
     const sd_softmax_factors f = {
-        shrink,         (float)gain,
-        gain2,          (float)scale,
-        (float)s.early, o->cap != 0 ? -sd_finite_float(sd_quotient(2 * SD_LOG2E * scale, o->cap)) : 0,
-        exp_gain,       sd_float_quotient(-127, exp_gain),
+        shrink,
+        (float)gain,
+        gain2,
+        (float)scale,
+        (float)s.early,
+        o->cap != 0 ? -sd_finite_float(sd_quotient(2 * SD_LOG2E * scale, o->cap)) : 0,
+        exp_gain,
+        sd_float_quotient(-127, exp_gain),
         s.late};
     return f;
 }
