@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import json
 from collections.abc import Callable
 from typing import Any
 
@@ -200,9 +201,13 @@ def decode_and_cublas(job: Job) -> list[Run]:
     return [lambda: torch.mm(a(), b().T, out_dtype=job.out.dtype)]
 
 
-def humming_layer(weights: softdot.MXTensor[Tensor]) -> Any:
-    """Humming repacks MXFP4 weights, which may be those of several experts."""
+def humming_product(
+    a: Tensor, weights: softdot.MXTensor[Tensor], out: Tensor, bounds: Tensor | None = None
+) -> Run:
+    """Humming repacks MXFP4 weights, which with `bounds` are those of several experts. It is told
+    the kernel that it would choose, or it would compile one for every number of rows."""
     from humming.layer import HummingLayer
+    from humming.tune import get_heuristics_config
 
     *experts, n, k = weights.shape
     layer = HummingLayer(
@@ -216,14 +221,17 @@ def humming_layer(weights: softdot.MXTensor[Tensor]) -> Any:
     ).cuda()
     layer.load_from_tensors({"weight": weights.data, "weight_scale": weights.scales})
     layer.transform()
-    return layer
+    kind = {"gemm_type": "dense" if bounds is None else "grouped_contiguous"}
+    tuning = get_heuristics_config(layer.humming_config, len(a), **kind)
+    chosen = {"compute_config": json.dumps(kind), "tuning_config": json.dumps(tuning)}
+    return lambda: layer(a, outputs=out, expert_layout=bounds, **chosen)
 
 
 def humming(job: Job) -> list[Run]:
     if not isinstance(job, Dot) or job.problem.extra != "to-bf16":
         raise Unsupported
-    layer = humming_layer(job.b)
-    return [lambda: layer(job.a, outputs=job.out)]
+    assert isinstance(job.a, Tensor)
+    return [humming_product(job.a, job.b, job.out)]
 
 
 def quack(given: Job) -> list[Run]:

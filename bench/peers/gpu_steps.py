@@ -19,7 +19,7 @@ import softdot
 
 from . import gpu_formats
 from .data import Run, relative_error
-from .gpu import humming_layer
+from .gpu import humming_product
 from .model_steps import with_gradients
 from .step import BF16, SAMPLED, Problem, Step
 from .timing import race
@@ -61,9 +61,7 @@ def grouped(count: int, top: int, n: int, k: int, skewed: bool, tokens: int) -> 
     groups = torch.bucketize(torch.arange(min(len(a), SAMPLED)), offsets, right=True).tolist()
 
     def humming() -> Run:
-        layer, layout = humming_layer(q), functional.pad(offsets, (1, 0)).long()
-        config = '{"gemm_type": "grouped_contiguous"}'
-        return lambda: layer(a, outputs=out, expert_layout=layout, compute_config=config)
+        return humming_product(a, q, out, functional.pad(offsets, (1, 0)).long())
 
     return Step(
         lambda: softdot.scaled_dot(a, q, offsets=offsets, out=out),

@@ -154,7 +154,7 @@ const void *sd_mma_kernel(sd_cuda_kernel kernel);
 const void *sd_stream_kernel(softdot_dtype weights, bool across, int columns);
 const void *sd_wgmma_kernel(softdot_dtype weights);
 const void *sd_wgmma_small_kernel(void);
-const void *sd_tokens_kernel(void);
+const void *sd_tokens_kernel(bool float_scales);
 const void *sd_across_kernel(softdot_dtype dtype);
 const void *sd_fold_kernel(softdot_dtype dtype);
 const void *sd_alpha_kernel(void);

@@ -81,6 +81,12 @@ sd_wgmma_model sd_wgmma_model_of(const sd_dot_costs *c, const sd_gpu *gpu,
                                          : type == SOFTDOT_NVFP4 ? c->wgmma_decoding_nvfp4
                                          : type == SOFTDOT_FP8   ? c->wgmma_decoding_fp8
                                                                  : c->wgmma_decoding_wide),
+        .staging =
+            c->wgmma_staging +
+            (sd_rows_aligned(p->out.c.data, sd_max(p->out.c.row_stride, p->out.c.column_stride),
+                             &p->batch, SD_C, 4 * sd_unit_bytes(p->out.c.type))
+                 ? 0
+                 : c->wgmma_staging_singly),
         .storing = c->wgmma_store * sd_unit_bytes(p->out.c.type) / planes,
         .memory = c->wgmma_memory * moving(c, gpu,
                                            bytes_of(p, SD_B) * (groups ? chosen / groups : 1) +
@@ -117,7 +123,7 @@ static double tile_time(const sd_wgmma_model *m, double width, double warpgroups
                                     (splits > 1 ? c->wgmma_gather + c->wgmma_gather_block * splits +
                                                       c->wgmma_gather_column * warpgroups * width
                                                 : 0)
-                              : c->wgmma_tile_staged + c->wgmma_staging * warpgroups * width +
+                              : c->wgmma_tile_staged + m->staging * warpgroups * width +
                                     c->wgmma_split * (splits - 1);
     return step * (double)sd_ceil_div(m->steps, splits) + ending +
            (m->groups > 0 ? c->wgmma_tile_grouped : 0);

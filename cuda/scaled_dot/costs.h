@@ -49,6 +49,7 @@ typedef struct sd_wgmma_model {
     bool direct;
     double groups; /* that can be expected to have rows; 0 without groups */
     bool may_shorten;
+    double staging;  /* for a warpgroup and a column */
     double decoding; /* for a warpgroup and a step */
     double storing;  /* for a warpgroup and a column */
     double memory, launch;

@@ -71,32 +71,40 @@ struct epilogue {
         return own;
     }
 
-    /* Stores those that lie within the tile. With Whole, all do, and C is packed. */
-    template <softdot_dtype Type, bool Whole = false>
+    /* Stores those that lie within the tile. */
+    template <softdot_dtype Type>
     SD_DEVICE void store(int row, int column, const float (&sum)[Count],
                          const neighbours &added) const {
-        const neighbours own = finished(sum, added);
-        char *to = out.c.data + row * out.c.row_stride;
-        if (Whole || (packed && row < rows && column + Count <= columns)) {
-            pack<Type, Count>::of(own.value).store(to + column * bytes_of<Type>);
-        } else {
-#pragma unroll
-            for (int j = 0; j < Count; j++)
-                if (row < rows && column + j < columns)
-                    pack<Type, 1>::of({own.value[j]})
-                        .store(to + (column + j) * out.c.column_stride);
-        }
+        if (packed && column + Count <= columns)
+            store_if<Type>(row < rows, row, column, sum, added);
+        else
+            store_singly<Type>(row, column, sum, added);
     }
 
-    /* Stores the first neighbours of a row of a packed C, without a branch. */
+    /* For a packed C. The code of a tile runs only once, so a branch costs more than it spares. */
     template <softdot_dtype Type>
-    SD_DEVICE void store_if(bool wanted, int row, const float (&sum)[Count],
+    SD_DEVICE void store_if(bool wanted, int row, int column, const float (&sum)[Count],
                             const neighbours &added) const {
         auto own = pack<Type, Count>::of(finished(sum, added).value);
-        char *to = out.c.data + row * out.c.row_stride;
+        char *to = out.c.data + row * out.c.row_stride + column * bytes_of<Type>;
         own.template forget<false>(0);
         if (wanted)
             own.store(to);
+    }
+
+    /* The same for any C. */
+    template <softdot_dtype Type>
+    SD_DEVICE void store_singly(int row, int column, const float (&sum)[Count],
+                                const neighbours &added) const {
+        const neighbours values = finished(sum, added);
+        char *to = out.c.data + row * out.c.row_stride + column * out.c.column_stride;
+#pragma unroll
+        for (int j = 0; j < Count; j++, to += out.c.column_stride) {
+            auto own = pack<Type, 1>::of({values.value[j]});
+            own.template forget<false>(0);
+            if (row < rows && column + j < columns)
+                own.store(to);
+        }
     }
 
     template <int Across>
@@ -128,27 +136,30 @@ struct epilogue {
                                    Sum sum) const {
         static_assert(Count == 2);
         const int lane = static_cast<int>(threadIdx.x) % SD_WARP;
-        const bool whole =
-            packed && row + 16 * Down <= rows && column + 8 * Across <= columns && bias_repeats();
         row += lane / 4, column += lane % 4 * 2;
-        const auto store_all = [&](auto all) {
-            with_float_type(out.c.type, [&](auto type) {
+        const auto each = [&](auto put) SD_INLINED {
+            with_float_type(out.c.type, [&](auto type) SD_INLINED {
 #pragma unroll
                 for (int n = 0; n < 2 * Down * Across; n++) {
                     const int i = n / Across / 2, lower = n / Across % 2, j = n % Across;
-                    const int own_row = row + 16 * i + 8 * lower;
                     const float *four = sum(i, j);
-                    store<decltype(type)::value, decltype(all)::value>(
-                        own_row, column + 8 * j, {four[2 * lower], four[2 * lower + 1]},
-                        decltype(all)::value || bias_repeats() ? added.of[j]
-                                                               : own_bias(own_row, column + 8 * j));
+                    const float pair[] = {four[2 * lower], four[2 * lower + 1]};
+                    put(type, row + 16 * i + 8 * lower, column + 8 * j, pair, added.of[j]);
                 }
             });
         };
-        if (__builtin_expect(whole, 1))
-            store_all(std::true_type{});
+        if (__builtin_expect(packed && columns % 2 == 0 && bias_repeats(), 1))
+            each([&](auto type, int r, int c, const float(&pair)[2], const neighbours &bias) {
+                store_if<decltype(type)::value>(r < rows && c < columns, r, c, pair, bias);
+            });
+        else if (bias_repeats())
+            each([&](auto type, int r, int c, const float(&pair)[2], const neighbours &bias) {
+                store_singly<decltype(type)::value>(r, c, pair, bias);
+            });
         else
-            store_all(std::false_type{});
+            each([&](auto type, int r, int c, const float(&pair)[2], const neighbours &) {
+                store_singly<decltype(type)::value>(r, c, pair, own_bias(r, c));
+            });
     }
 
   private:

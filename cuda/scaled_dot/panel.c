@@ -27,7 +27,7 @@ cudaError_t sd_pack_tokens(const sd_launch *l, const sd_dot_problem *p, const sd
         {panel->steps, sd_ceil_div(p->m, 16), sd_distinct_matrices(p, SD_A, p->batch.count)},
         .threads = 256};
     /* Two kernels can share a multiprocessor only if they divide its memory alike. */
-    const void *kernels[] = {sd_tokens_kernel(), next};
+    const void *kernels[] = {sd_tokens_kernel(sd_has_float_scales(&p->a)), next};
     cudaError_t error = cudaSuccess;
     for (int i = 0; i < 2 && error == cudaSuccess; i++)
         error = cudaFuncSetAttribute(kernels[i], cudaFuncAttributePreferredSharedMemoryCarveout,

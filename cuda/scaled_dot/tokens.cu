@@ -10,6 +10,7 @@ namespace sd {
 namespace {
 
 /* A block takes 16 tokens through one step. */
+template <bool FloatScales>
 __global__ void __launch_bounds__(256) pack_tokens(const __grid_constant__ sd_tokens_args a) {
     let_next_kernel_start();
     const sd_token_panel &panel = a.panel;
@@ -30,7 +31,7 @@ __global__ void __launch_bounds__(256) pack_tokens(const __grid_constant__ sd_to
         reinterpret_cast<uint4 *>(
             panel.data + blockIdx.z * panel.batch_stride)[line * panel.steps * 16 + index] = pairs;
     };
-    if (__builtin_expect(sd_has_float_scales(&row.m), 0))
+    if constexpr (FloatScales)
         row.for_each_float_plane(index, count, a.packed, put);
     else
         row.for_each_plane(index, count, a.packed, put);
@@ -39,6 +40,6 @@ __global__ void __launch_bounds__(256) pack_tokens(const __grid_constant__ sd_to
 } // namespace
 } // namespace sd
 
-const void *sd_tokens_kernel(void) {
-    return sd::address_of(sd::pack_tokens);
+const void *sd_tokens_kernel(bool float_scales) {
+    return sd::address_of(float_scales ? sd::pack_tokens<true> : sd::pack_tokens<false>);
 }

@@ -65,7 +65,7 @@ template <softdot_dtype Type, int Planes>
 SD_DEVICE void store_tokens(epilogue<2> out, const tile_sums &sum, epilogue<2>::neighbours added) {
     out.out.c.data += own_token<Planes>() * out.out.c.row_stride + own_row() * bytes_of<Type>;
     each_token<Planes>(out.rows, sum, [&](bool wanted, int token, const float(&value)[2]) {
-        out.store_if<Type>(wanted, token, value, added);
+        out.store_if<Type>(wanted, token, 0, value, added);
     });
 }
 
