@@ -137,7 +137,7 @@ softdot_status sd_sum_groups(sd_chain *chain, sd_view left, sd_view right, sd_vi
                              const int32_t *bounds) {
     return sd_multiply(chain, sd_floats_operand(sd_transposed(left)),
                        sd_floats_operand(sd_transposed(right)), sums, adds ? &sums : NULL,
-                       (sd_dot_mode){.groups = {bounds, true}});
+                       (sd_dot_mode){.groups = {bounds, .along_k = true}});
 }
 
 /* ---- Glue ---- */

@@ -113,6 +113,8 @@ if(softdot_has_CUDA)
                        LABELS gpu ENVIRONMENT SOFTDOT_CUBLAS=0)
     softdot_add_groups(ptx TARGET cuda GROUPS ${operations} LABELS gpu
                        ENVIRONMENT CUDA_FORCE_PTX_JIT=1)
+    # This group fails if cuBLASLt is allowed but never runs, as happens under that variable.
+    set_property(TEST ptx.dot_kernels APPEND PROPERTY ENVIRONMENT SOFTDOT_CUBLAS=0)
     softdot_add_groups(jit TARGET cuda GROUPS ptx_only LABELS gpu ENVIRONMENT CUDA_FORCE_JIT=1)
     list(TRANSFORM operations PREPEND ptx. OUTPUT_VARIABLE compiling)
     set_tests_properties(${compiling} PROPERTIES COST 100) # they take longest, so they start first

@@ -94,7 +94,8 @@ static void softdots_own_kernels(void) {
         sweep(SOFTDOT_BF16, false, 32, "dot_stream_32");
         force(WGMMA, 64, splits);
         if (on_hopper())
-            sweep(SOFTDOT_BF16, false, 32, "dot_wgmma");
+            sweep(SOFTDOT_BF16, false, 32, NULL);
+        CHECK(!on_hopper() || was_reached("dot_wgmma"), "no case reached the wgmma kernel");
     }
     force(SMALL, 0, 0);
     for (int64_t k = 2080; k <= 4096 && on_hopper(); k += 32)

@@ -109,7 +109,9 @@ SD_DEVICE bool gather_parts(const sd_wgmma_args &a, const sd_work &w, tile_sums 
     const int owner = sd_take_digit(&place, &a.schedule.splits);
     float4 *parts = reinterpret_cast<float4 *>(swizzled_memory()) +
                     place * splits * fours * SD_WARP + threadIdx.x % SD_WARP;
-    if (is_elected())
+    /* racecheck misreads a predicated barrier as the whole warp's, so this is a loop. */
+#pragma unroll 1
+    for (int left = opaque(is_elected() ? 1 : 0); left > 0; left--)
         box.expect(splits * fours * 2 * SD_WARP);
     mailbox::open_all();
     mailbox::wait_for_peers();
