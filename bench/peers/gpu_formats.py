@@ -11,6 +11,7 @@ import softdot
 
 from .data import DTYPES
 from .step import BF16, SAMPLED, Problem, Step
+from .suites import GPU
 
 LAYOUTS: dict[str, dict[str, Any]] = {
     "mxfp4": {"format": "mxfp4"},
@@ -83,13 +84,8 @@ def cliffs() -> list[Problem]:
     ]
 
 
-SHAPES = [
-    (m, n, k)
-    for n, k in ((14336, 4096), (4096, 4096), (5760, 2880), (28672, 8192))
-    for m in (1, 16, 32, 64, 128, 256, 512, 4096)
-]
 SUITES: dict[str, list[Problem]] = {
-    kind: [(variety, (kind, plain), shape) for shape in SHAPES]
+    kind: [(variety, (kind, plain), layer.shape) for layer in GPU["layers"]]
     for kind, plain in (("nvfp4", "mxfp4"), ("fp8", "mxfp8"), ("reproducible", "mxfp4"))
 }
 SUITES["cliffs"] = cliffs()

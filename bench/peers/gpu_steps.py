@@ -8,7 +8,6 @@ beyond the result, which for a linear loss includes the weight's gradient.
 
 import argparse
 import functools
-import random
 from collections.abc import Callable
 
 import torch
@@ -21,7 +20,7 @@ from . import gpu_formats
 from .data import Run, relative_error
 from .gpu import humming_product
 from .model_steps import with_gradients
-from .step import BF16, SAMPLED, Problem, Step
+from .step import BF16, FILTERS, SAMPLED, Problem, Step, chosen, name_of, parse
 from .timing import race
 
 TOLERANCE = 3e-2
@@ -129,8 +128,7 @@ def torch_linear_loss(hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor
     return torch_loss(hidden @ weight.T, targets)
 
 
-@functools.cache
-def compiled(function: Callable[..., Tensor], *_shape: int) -> Callable[..., Tensor]:
+def compiled(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     torch.compiler.reset()
     return torch.compile(function, dynamic=False)
 
@@ -169,7 +167,7 @@ def loss(kind: str, rows: int, classes: int) -> Step:
         run_of(functools.partial(softdot.cross_entropy, reduction="none")),
         sample(functools.partial(functional.cross_entropy, reduction="none"))(),
         {"read and copy": read_and_copy} if kind == "both" else {"read": lambda: reader(x)},
-        {"torch.compile": lambda: run_of(compiled(torch_loss, rows, classes)), "Liger": liger},
+        {"torch.compile": lambda: run_of(compiled(torch_loss)), "Liger": liger},
     )
 
 
@@ -204,7 +202,7 @@ def linear_loss(kind: str, ignored: float, rows: int, k: int, classes: int) -> S
         exact,
         {"three products" if both else "one product": products},
         {
-            "torch.compile": lambda: run_of(compiled(torch_linear_loss, rows, k, classes)),
+            "torch.compile": lambda: run_of(compiled(torch_linear_loss)),
             "Liger": liger,
             "cut-cross-entropy": cut,
         },
@@ -249,7 +247,6 @@ TOKENS = 1, 16, 128, 1024, 8192
 LAYERS = (32, 4, 2880, 2880), (128, 8, 2048, 768)  # experts, top, hidden, inner
 LOGITS = (8192, 32768), (8192, 50257), (8192, 128256), (4096, 262144)
 HEADS = (8192, 4096, 128256), (8192, 2304, 256000)
-FILTERS = (0, 1.0), (0, 0.9), (50, 0.9)
 ROWS = (BF16, "normal"), *((torch.float32, kind) for kind in ("peaked", "tied", "equal"))
 
 SUITES: dict[str, list[Problem]] = gpu_formats.SUITES | {
@@ -304,32 +301,20 @@ def report(problem: Problem, wanted: list[str] | None, repeats: int) -> None:
             runs.pop(name, None)
     own_note = checked("softdot", step.ours, step.exact)
     own, *others = race([step.ours, *runs.values()], "cuda", repeats)
-    words = " ".join(str(word).removeprefix("torch.") for word in (function.__name__, *kept))
     cells = [f"{name} {s / own:.2f}{notes[name]}" for name, s in zip(runs, others, strict=True)]
-    print(f"{words} {'x'.join(map(str, sizes))}: {own * 1e6:.1f} µs{own_note}", *cells, sep="; ")
+    print(f"{name_of(problem)}: {own * 1e6:.1f} µs{own_note}", *cells, sep="; ")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("suites", nargs="*", help=f"of {', '.join(SUITES)}; default all")
     parser.add_argument("--peers", type=lambda text: text.split(","), help="with commas")
-    parser.add_argument("--seed", type=int, default=1)
-    parser.add_argument("--neighbours", type=int, default=2)
-    parser.add_argument("--repeats", type=int, default=7)
-    args = parser.parse_args()
-    for name in set(args.suites) - set(SUITES):
-        parser.error(f"there is no suite {name}")
+    args = parse(parser, SUITES)
     if not torch.cuda.is_available() or len(softdot.devices()) < 2:
         parser.error("PyTorch or softdot finds no GPU")
-    rng = random.Random(args.seed)
-    torch.manual_seed(args.seed)
     torch.set_default_device("cuda")
     print(f"{torch.cuda.get_device_name()}, seed {args.seed}")
-    for function, kept, sizes in (p for name in args.suites or SUITES for p in SUITES[name]):
-        report((function, kept, sizes), args.peers, args.repeats)
-        for _ in range(args.neighbours):
-            near = tuple(round(n * rng.uniform(0.75, 1.25)) for n in sizes)
-            report((function, kept, near), args.peers, args.repeats)
+    for problem in chosen(SUITES, args):
+        report(problem, args.peers, args.repeats)
 
 
 if __name__ == "__main__":

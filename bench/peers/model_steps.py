@@ -6,7 +6,6 @@ whose sizes are within a quarter of its own.
 
 import argparse
 import itertools
-import random
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -16,9 +15,8 @@ from torch.nn import functional
 
 import softdot
 
+from .step import BF16, FILTERS, Problem, chosen, name_of, parse
 from .timing import race
-
-BF16 = torch.bfloat16
 
 
 class Pair(NamedTuple):
@@ -111,11 +109,6 @@ def experts(count: int, top: int, tokens: int, hidden: int, inner: int) -> Pair:
     return Pair("a loop over bf16 experts", layer, loop, 2e-2)
 
 
-# A function, its arguments that stay, and its sizes.
-Problem = tuple[Callable[..., Pair], tuple[Any, ...], tuple[int, ...]]
-FILTERS = (0, 1.0), (0, 0.9), (50, 0.9)
-
-
 def suites() -> dict[str, list[Problem]]:
     logits = (256, 49152), (4096, 10)
     return {
@@ -138,8 +131,7 @@ def suites() -> dict[str, list[Problem]]:
 def report(problem: Problem, repeats: int) -> None:
     function, kept, sizes = problem
     pair = function(*kept, *sizes)
-    words = " ".join(str(word).removeprefix("torch.") for word in (function.__name__, *kept))
-    name = f"{words} {'x'.join(map(str, sizes))}"
+    name = name_of(problem)
     ours, theirs = pair.ours(), pair.theirs()
     if pair.tolerance is not None:
         difference = (ours.double() - theirs.double()).norm() / theirs.double().norm()
@@ -151,22 +143,10 @@ def report(problem: Problem, repeats: int) -> None:
 
 def main() -> None:
     known = suites()
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("suites", nargs="*", help=f"of {', '.join(known)}; default all")
-    parser.add_argument("--seed", type=int, default=1)
-    parser.add_argument("--neighbours", type=int, default=2)
-    parser.add_argument("--repeats", type=int, default=7)
-    args = parser.parse_args()
-    for name in set(args.suites) - set(known):
-        parser.error(f"there is no suite {name}")
-    rng = random.Random(args.seed)
-    torch.manual_seed(args.seed)
+    args = parse(argparse.ArgumentParser(description=__doc__), known)
     print(f"seed {args.seed}: our time, and the peer's over ours")
-    for function, kept, sizes in (p for name in args.suites or known for p in known[name]):
-        report((function, kept, sizes), args.repeats)
-        for _ in range(args.neighbours):
-            near = tuple(round(n * rng.uniform(0.75, 1.25)) for n in sizes)
-            report((function, kept, near), args.repeats)
+    for problem in chosen(known, args):
+        report(problem, args.repeats)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,8 @@
-"""What gpu_steps measures."""
+"""What gpu_steps and model_steps share: their problems, and how a user chooses them."""
 
-from collections.abc import Callable
+import argparse
+import random
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -9,6 +11,7 @@ from torch import Tensor
 from .data import Run
 
 BF16 = torch.bfloat16
+FILTERS = (0, 1.0), (0, 0.9), (50, 0.9)  # top-k and top-p
 SAMPLED = 64  # rows of a result that are checked
 
 
@@ -22,4 +25,31 @@ class Step(NamedTuple):
 
 
 # A function, its arguments that stay, and its sizes.
-Problem = tuple[Callable[..., Step], tuple[Any, ...], tuple[int, ...]]
+Problem = tuple[Callable[..., Any], tuple[Any, ...], tuple[int, ...]]
+
+
+def name_of(problem: Problem) -> str:
+    function, kept, sizes = problem
+    words = " ".join(str(word).removeprefix("torch.") for word in (function.__name__, *kept))
+    return f"{words} {'x'.join(map(str, sizes))}"
+
+
+def parse(parser: argparse.ArgumentParser, suites: dict[str, list[Problem]]) -> argparse.Namespace:
+    parser.add_argument("suites", nargs="*", help=f"of {', '.join(suites)}; default all")
+    parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--neighbours", type=int, default=2)
+    parser.add_argument("--repeats", type=int, default=7)
+    args = parser.parse_args()
+    for name in set(args.suites) - set(suites):
+        parser.error(f"there is no suite {name}")
+    return args
+
+
+def chosen(suites: dict[str, list[Problem]], args: argparse.Namespace) -> Iterator[Problem]:
+    """Seeds PyTorch, and yields each problem that was asked for, followed by its neighbours."""
+    rng = random.Random(args.seed)
+    torch.manual_seed(args.seed)
+    for function, kept, sizes in (p for name in args.suites or suites for p in suites[name]):
+        yield function, kept, sizes
+        for _ in range(args.neighbours):
+            yield function, kept, tuple(round(n * rng.uniform(0.75, 1.25)) for n in sizes)
