@@ -143,7 +143,7 @@ typedef struct sd_cuda_plan {
     int stages;        /* of their rings in shared memory */
     int weight_rows;   /* wgmma kernel: in a tile */
     int short_tiles;   /* the last so many along the weights have 64 rows fewer */
-    bool direct;       /* its blocks store from their registers, and take many tiles */
+    bool direct;       /* its blocks store from their registers, and take many tiles if unsplit */
     int row_warps;     /* streaming kernel: warps along the rows of the weights */
     sd_scale_access scale_access;
     bool staged_c; /* cuBLASLt writes to the workspace, and a copy follows */

@@ -96,14 +96,15 @@ void sd_cut_into_pieces(const sd_gpu *gpu, const sd_dot_problem *p, int64_t tile
 bool sd_suits_wgmma(const sd_dot_problem *p);
 bool sd_suits_stream(const sd_dot_problem *p);
 
-/* Whether the wgmma kernel needs no panel of the tokens, and whether C suits its direct stores. */
 #define SD_BAND_BYTES (16 * SD_MIB) /* of tokens, which stay in L2 while the weights go by */
+
+bool sd_wgmma_may_shorten(const sd_dot_problem *p);
 
 /* If the last wave of tiles would leave multiprocessors idle, the weights can be cut into more
  * tiles, of which this many are shorter. There are `down` tiles of tokens. */
-bool sd_wgmma_may_shorten(const sd_dot_problem *p);
 int64_t sd_short_tiles(const sd_gpu *gpu, int64_t down, int64_t n, int weight_rows);
 
+/* Whether the wgmma kernel needs no panel of the tokens, and whether C suits its direct stores. */
 bool sd_wgmma_reads_in_place(const sd_dot_problem *p);
 bool sd_wgmma_can_store_directly(const sd_dot_problem *p);
 
