@@ -15,6 +15,7 @@ typedef struct sd_cpu {
 } sd_cpu;
 
 typedef struct sd_cpu_job sd_cpu_job;
+struct sd_dot_tile;
 
 /* cpu/softmax/tile.h explains tiles and panels. */
 typedef struct sd_tile_plan {
@@ -41,8 +42,8 @@ typedef struct sd_cpu_plan {
     bool stream; /* output bypasses the caches */
     union {
         sd_tile_plan softmax;
-        struct {           /* scaled dot */
-            sd_task *task; /* takes the job, and a range of its tiles */
+        struct { /* scaled dot */
+            void (*multiply_tile)(const sd_cpu_job *job, const struct sd_dot_tile *tile);
             int64_t tile_rows, tile_columns;
             int64_t packed_columns; /* rows of B that are packed at a time */
             const sd_microkernel *microkernel;

@@ -79,8 +79,8 @@ static void groups_task(const void *argument, int thread, int64_t begin, int64_t
         sd_cpu_job job = *all->job;
         job.problem = &own, job.plan = plan_for(all, &own.dot);
         const int64_t tiles = sd_dot_tile_count(&own.dot, job.plan), each = cost / tiles;
-        job.plan->task(&job, thread, sd_ceil_div(sd_max(begin - start, 0), each),
-                       sd_min(sd_ceil_div(end - start, each), tiles));
+        sd_tiles_task(&job, thread, sd_ceil_div(sd_max(begin - start, 0), each),
+                      sd_min(sd_ceil_div(end - start, each), tiles));
     }
 }
 

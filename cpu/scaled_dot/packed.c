@@ -93,24 +93,15 @@ static bool multiply_slice(const sd_cpu_job *job, const sd_dot_tile *t, int64_t 
     return in_range;
 }
 
-static void packed_task(const void *argument, int thread, int64_t begin, int64_t end) {
-    const sd_cpu_job *job = argument;
-    const sd_microkernel *micro = job->plan->microkernel;
-    if (micro->enter)
-        micro->enter();
-    for (int64_t index = begin; index < end; index++) {
-        const sd_dot_tile t = sd_dot_tile_at(job, thread, index);
-        const int64_t depth = job->problem->dot.k;
-        if (depth == 0)
-            sd_clear_tile(&t);
-        bool in_range = true;
-        for (int64_t k = 0; k < depth; k += micro->depth)
-            in_range = multiply_slice(job, &t, k, in_range);
-        if (depth == 0 || !sd_writes_rows(&t))
-            finish(job, &t, in_range);
-    }
-    if (micro->leave)
-        micro->leave();
+static void packed_tile(const sd_cpu_job *job, const sd_dot_tile *t) {
+    const int64_t depth = job->problem->dot.k;
+    if (depth == 0)
+        sd_clear_tile(t);
+    bool in_range = true;
+    for (int64_t k = 0; k < depth; k += job->plan->microkernel->depth)
+        in_range = multiply_slice(job, t, k, in_range);
+    if (depth == 0 || !sd_writes_rows(t))
+        finish(job, t, in_range);
 }
 
 /* Tries grids from the coarsest that the scratch allows, and keeps the one on which the busiest
@@ -188,7 +179,7 @@ void sd_plan_packed(const sd_cpu *cpu, const sd_dot_problem *p, sd_cpu_plan *pla
     plan->swapped = swaps(cpu, p, micro);
     plan->kernel = plan->swapped && micro->swapped_name ? micro->swapped_name : micro->name;
     plan->microkernel = micro;
-    plan->task = packed_task;
+    plan->multiply_tile = packed_tile;
     choose_tiles(p, largest_tile(p, plan), plan);
     plan->packed_columns = sd_even_size(
         plan->tile_columns, sd_ceil_div(plan->tile_columns, sd_max(in_l2, 64)), micro->columns);

@@ -139,22 +139,20 @@ static void stream_slab(const sd_cpu_job *job, const sd_dot_tile *t, int64_t k, 
         }
 }
 
-static void stream_task(const void *argument, int thread, int64_t begin, int64_t end) {
-    const sd_cpu_job *job = argument;
+static void stream_tile(const sd_cpu_job *job, const sd_dot_tile *t) {
     const sd_dot_problem *p = &job->problem->dot;
-    for (int64_t index = begin; index < end; index++) {
-        const sd_dot_tile t = sd_dot_tile_at(job, thread, index);
-        sd_clear_tile(&t);
-        for (int64_t k = 0; k < p->k; k += DEPTH) {
-            decode_left(job, &t, k, sd_min(DEPTH, p->k - k));
-            stream_slab(job, &t, k, sd_min(DEPTH, p->k - k));
-        }
-        sd_write_tile(job, &t);
+    sd_clear_tile(t);
+    for (int64_t k = 0; k < p->k; k += DEPTH) {
+        decode_left(job, t, k, sd_min(DEPTH, p->k - k));
+        stream_slab(job, t, k, sd_min(DEPTH, p->k - k));
     }
+    sd_write_tile(job, t);
 }
 
 void sd_forget_decoded(const sd_cpu_job *job) {
-    for (int thread = 0; thread < job->plan->threads && job->plan->task == stream_task; thread++)
+    if (job->plan->multiply_tile != stream_tile)
+        return;
+    for (int thread = 0; thread < job->plan->threads; thread++)
         *(decoded *)sd_scratch_after_sums(job, thread) = (decoded){{NULL}, 0, false};
 }
 
@@ -179,7 +177,7 @@ bool sd_plan_stream(const sd_dot_problem *p, sd_cpu_plan *plan) {
                   narrow = sd_max(NARROW_TILE / sd_max(p->k, 1), 64),
                   widest = across || p->k > DEPTH ? WIDEST_TILE : sd_min(narrow, WIDEST_TILE);
     plan->kernel = across ? "dot_stream_across" : "dot_stream";
-    plan->task = stream_task;
+    plan->multiply_tile = stream_tile;
     plan->tile_rows = sd_left_rows(p, plan);
     plan->tile_columns =
         sd_even_size(columns, sd_round_up(sd_ceil_div(columns, widest), plan->threads), GROUP);

@@ -16,7 +16,7 @@ void *sd_scratch_after_sums(const sd_cpu_job *job, int thread) {
     return (float *)sd_thread_scratch(job, thread) + job->plan->tile_rows * sums_pitch(job->plan);
 }
 
-sd_dot_tile sd_dot_tile_at(const sd_cpu_job *job, int thread, int64_t index) {
+static sd_dot_tile tile_at(const sd_cpu_job *job, int thread, int64_t index) {
     const sd_dot_problem *p = &job->problem->dot;
     const sd_cpu_plan *plan = job->plan;
     const int64_t down = sd_ceil_div(sd_left_rows(p, plan), plan->tile_rows);
@@ -67,10 +67,23 @@ void sd_write_tile(const sd_cpu_job *job, const sd_dot_tile *t) {
         }
 }
 
+void sd_tiles_task(const void *argument, int thread, int64_t begin, int64_t end) {
+    const sd_cpu_job *job = argument;
+    const sd_microkernel *micro = job->plan->microkernel; /* NULL in a streaming plan */
+    if (micro && micro->enter)
+        micro->enter();
+    for (int64_t index = begin; index < end; index++) {
+        const sd_dot_tile t = tile_at(job, thread, index);
+        job->plan->multiply_tile(job, &t);
+    }
+    if (micro && micro->leave)
+        micro->leave();
+}
+
 static void run_tiles(const sd_cpu_job *job) {
     sd_forget_decoded(job);
-    sd_parallel(job->plan->threads, sd_dot_tile_count(&job->problem->dot, job->plan),
-                job->plan->task, job);
+    sd_parallel(job->plan->threads, sd_dot_tile_count(&job->problem->dot, job->plan), sd_tiles_task,
+                job);
 }
 
 void sd_cpu_plan_dot(const sd_cpu *cpu, const sd_dot_problem *p, sd_cpu_plan *plan) {

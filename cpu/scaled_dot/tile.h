@@ -38,7 +38,7 @@ static inline bool sd_writes_rows(const sd_dot_tile *t) {
 }
 
 int64_t sd_dot_tile_count(const sd_dot_problem *p, const sd_cpu_plan *plan);
-sd_dot_tile sd_dot_tile_at(const sd_cpu_job *job, int thread, int64_t index);
+sd_task sd_tiles_task; /* takes the job, and a range of its tiles */
 void *sd_scratch_after_sums(const sd_cpu_job *job, int thread);
 void sd_clear_tile(const sd_dot_tile *t);
 void sd_write_tile(const sd_cpu_job *job, const sd_dot_tile *t);
