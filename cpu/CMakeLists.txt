@@ -1,8 +1,8 @@
 softdot_add_objects(softdot_cpu
     backend.c glue.c kernels.c operand.c processor.c quota.c team.c threads.c topology.c
     quantize/loops.c
-    scaled_dot/groups.c scaled_dot/mend.c scaled_dot/packed.c scaled_dot/stream.c scaled_dot/tables.c
-    scaled_dot/tile.c
+    scaled_dot/gating.c scaled_dot/groups.c scaled_dot/mend.c scaled_dot/packed.c
+    scaled_dot/stream.c scaled_dot/tables.c scaled_dot/tile.c
     select/plan.c
     softmax/f64.c softmax/finish.c softmax/loss.c softmax/moments.c softmax/plain.c
     softmax/plan.c softmax/split.c softmax/tile.c
@@ -19,7 +19,8 @@ endif()
 function(softdot_add_level level)
     softdot_add_objects(softdot_cpu_${level}
         store_simd.c quantize/convert_simd.c quantize/fp8_simd.c
-        scaled_dot/multiply_simd.c scaled_dot/pack_simd.c scaled_dot/stream_simd.c
+        scaled_dot/activate_simd.c scaled_dot/multiply_simd.c scaled_dot/pack_simd.c
+        scaled_dot/stream_simd.c
         select/sample_simd.c select/top_k_simd.c
         softmax/f64_simd.c softmax/logits_simd.c softmax/moments_simd.c softmax/partials_simd.c
         softmax/reproducible_simd.c

@@ -277,6 +277,11 @@ typedef struct sd_cpu_kernels {
     sd_stream_kernel *const (*stream_along)[SD_STREAM_ROWS];
     sd_stream_kernel *const (*stream_across)[SD_STREAM_ROWS];
 
+    /* Each row has `count` gates and as many ups, in the order of B's rows, and then two vectors
+     * of padding. Their activations replace its first `count` floats. */
+    void (*activate)(const sd_gating *gating, float *values, int64_t pitch, int64_t rows,
+                     int64_t count);
+
     /* Writes `rows` by `count` floats, after adding the output's bias to them in place. Each row
      * of them is padded to whole vectors. */
     void (*store)(const sd_output *out, float *from, int64_t pitch, int64_t rows, int64_t count,
@@ -300,7 +305,7 @@ void sd_cpu_select_kernels(sd_isa cap, sd_cpu_kernels *kernels);
     X(long_rows, level) X(short_rows, level) X(gradient, level) X(columns, level) X(panel, level) \
     X(partials, level) X(logits, level) X(reproducible, level) X(moments, level) X(f64, level) \
     X(sample, level) X(top_k, level) X(pack, level) X(multiply, level) X(stream, level) X(convert, level) \
-    X(fp8, level) X(store, level)
+    X(fp8, level) X(activate, level) X(store, level)
 // clang-format on
 #define SD_DECLARE_INSTALL(file, level) void sd_install_##file##_##level(sd_cpu_kernels *kernels);
 

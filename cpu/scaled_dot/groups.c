@@ -92,7 +92,8 @@ static void run_groups(const sd_cpu_job *job) {
         sd_cpu_plan *plan = &all.plans[size];
         plan->shared_bytes += job->plan->shared_bytes;
         plan->thread_bytes = job->plan->thread_bytes, plan->threads = job->plan->threads;
-        sd_forget_decoded(&(sd_cpu_job){job->cpu, job->kernels, NULL, plan, job->workspace});
+        sd_forget_decoded(
+            &(sd_cpu_job){job->cpu, job->kernels, job->problem, plan, job->workspace});
     }
     all.cost_before[0] = 0;
     for (int g = 0; g < p->batch.count; g++) {

@@ -163,7 +163,8 @@ static int64_t largest_tile(const sd_dot_problem *p, const sd_cpu_plan *plan) {
     const int64_t scales =
         sd_max(sd_scale_count(p->a.type, micro->depth), sd_scale_count(p->b.type, micro->depth));
     int64_t largest = micro->outruns_l3 && p->m > FEW_ROWS ? TILE_IN_L2 : SD_LARGEST_TILE;
-    if (largest * scales > SD_PATCH_SCALES)
+    /* A gated tile keeps the sums of its gates and its ups in the cache as well. */
+    if (largest * scales > SD_PATCH_SCALES || p->gating.on)
         largest = SD_LARGEST_TILE / 2;
     /* Smaller tiles let more threads share the workspace. */
     while (largest > SD_LARGEST_TILE / 4 &&

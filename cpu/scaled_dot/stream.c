@@ -19,7 +19,7 @@ _Static_assert(MOST_ROWS *DEPTH / SOFTDOT_NVFP4_BLOCK <= SD_PATCH_SCALES &&
 /* A thread's scratch after the sums. A tile often needs the same rows as the one before it. */
 typedef struct decoded {
     const void *sources[4]; /* what these rows were made from, or NULL */
-    int64_t count;          /* of these rows */
+    int64_t row, count;     /* of these rows */
     bool buffered;          /* the right operand must be decoded with all of its scales */
     _Alignas(SD_CACHE_LINE) float rows[];
 } decoded;
@@ -44,24 +44,25 @@ static bool is_moderate(const float *rows, int64_t count, int64_t pitch, int64_t
 static void decode_left(const sd_cpu_job *job, const sd_dot_tile *t, int64_t k, int64_t depth) {
     const sd_cpu_kernels *kernels = job->kernels;
     const sd_matrix *right = &t->right;
-    const int64_t pitch = pitch_of(&job->problem->dot);
+    const sd_dot_problem *p = &job->problem->dot;
+    const int64_t pitch = pitch_of(p);
     const void *sources[] = {t->left.data, t->left.scales, t->left.tensor_scale,
                              t->right.tensor_scale};
     decoded *left = t->rest;
-    if (depth == job->problem->dot.k && left->count == t->rows &&
+    if (depth == p->k && left->row == t->row && left->count == t->rows &&
         memcmp(left->sources, sources, sizeof sources) == 0)
         return;
     memcpy(left->sources, sources, sizeof sources);
-    left->count = t->rows;
+    left->row = t->row, left->count = t->rows;
     sd_patch_copy staging;
     sd_patch w;
-    sd_open_patch(&w, &t->left, 0, t->rows, k, depth, &staging);
+    sd_open_patch(&w, &t->left, t->row, t->rows, k, depth, &staging);
     kernels->decode_rows(&w, left->rows, pitch);
     /* The zeros after a short block must not meet an infinite scale. */
     bool lost = right->type == SOFTDOT_FP8 && depth % SOFTDOT_MX_BLOCK != 0;
     if (right->tensor_scale_stride != 0) {
         lost = !is_moderate(left->rows, t->rows, pitch, depth);
-        for (int64_t row = 0; row < sd_right_rows(&job->problem->dot, job->plan); row++)
+        for (int64_t row = 0; row < (job->plan->swapped ? p->m : p->n); row++)
             lost |= !(fabsf(sd_tensor_scale_of(right, row)) * (6 * 448) < INFINITY);
     } else if (right->tensor_scale) {
         for (int64_t i = 0; i < t->rows; i++)
@@ -153,7 +154,7 @@ void sd_forget_decoded(const sd_cpu_job *job) {
     if (job->plan->multiply_tile != stream_tile)
         return;
     for (int thread = 0; thread < job->plan->threads; thread++)
-        *(decoded *)sd_scratch_after_sums(job, thread) = (decoded){{NULL}, 0, false};
+        *(decoded *)sd_scratch_after_sums(job, thread) = (decoded){{NULL}, 0, 0, false};
 }
 
 /* Along a short K, adding up each sum's lanes would take longer than packing. */

@@ -12,8 +12,13 @@ static int64_t sums_pitch(const sd_cpu_plan *plan) {
     return plan->tile_columns + (plan->tile_columns > 64 ? 16 : 0);
 }
 
+/* A tile's sums, and then the buffer for gating. */
+static int64_t floats_of_sums(const sd_dot_problem *p, const sd_cpu_plan *plan) {
+    return plan->tile_rows * sums_pitch(plan) + sd_gated_floats(p, plan);
+}
+
 void *sd_scratch_after_sums(const sd_cpu_job *job, int thread) {
-    return (float *)sd_thread_scratch(job, thread) + job->plan->tile_rows * sums_pitch(job->plan);
+    return (float *)sd_thread_scratch(job, thread) + floats_of_sums(&job->problem->dot, job->plan);
 }
 
 static sd_dot_tile tile_at(const sd_cpu_job *job, int thread, int64_t index) {
@@ -74,7 +79,11 @@ void sd_tiles_task(const void *argument, int thread, int64_t begin, int64_t end)
         micro->enter();
     for (int64_t index = begin; index < end; index++) {
         const sd_dot_tile t = tile_at(job, thread, index);
-        job->plan->multiply_tile(job, &t);
+        if (job->problem->dot.gating.on)
+            sd_multiply_gated(job, &t,
+                              (float *)t.rest - sd_gated_floats(&job->problem->dot, job->plan));
+        else
+            job->plan->multiply_tile(job, &t);
     }
     if (micro && micro->leave)
         micro->leave();
@@ -101,7 +110,7 @@ void sd_cpu_plan_dot(const sd_cpu *cpu, const sd_dot_problem *p, sd_cpu_plan *pl
         !sd_plan_stream(p, plan))
         sd_plan_packed(cpu, p, plan);
     plan->run = run_tiles;
-    plan->thread_bytes += plan->tile_rows * sums_pitch(plan) * (int64_t)sizeof(float);
+    plan->thread_bytes += floats_of_sums(p, plan) * (int64_t)sizeof(float);
     plan->threads = (int)sd_min(sd_min(plan->threads, sd_dot_tile_count(p, plan)),
                                 SD_CPU_WORKSPACE / plan->thread_bytes);
 }

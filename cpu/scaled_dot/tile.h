@@ -21,12 +21,17 @@ typedef struct sd_dot_tile {
     void *rest; /* of that scratch */
 } sd_dot_tile;
 
+/* Tiles divide the columns of C, and with gating each of those takes two rows of B. */
+static inline int64_t sd_columns_of_c(const sd_dot_problem *p) {
+    return p->gating.on ? p->n / 2 : p->n;
+}
+
 static inline int64_t sd_left_rows(const sd_dot_problem *p, const sd_cpu_plan *plan) {
-    return plan->swapped ? p->n : p->m;
+    return plan->swapped ? sd_columns_of_c(p) : p->m;
 }
 
 static inline int64_t sd_right_rows(const sd_dot_problem *p, const sd_cpu_plan *plan) {
-    return plan->swapped ? p->m : p->n;
+    return plan->swapped ? p->m : sd_columns_of_c(p);
 }
 
 static inline int64_t sd_even_size(int64_t extent, int64_t pieces, int64_t multiple) {
@@ -43,8 +48,12 @@ void *sd_scratch_after_sums(const sd_cpu_job *job, int thread);
 void sd_clear_tile(const sd_dot_tile *t);
 void sd_write_tile(const sd_cpu_job *job, const sd_dot_tile *t);
 
-/* Each fills in a plan whose `threads` is set. Its `thread_bytes` leave out the tile's sums. The
- * first returns false if the problem does not suit it. */
+/* For a problem with gating. The buffer has sd_gated_floats, which is 0 without gating. */
+void sd_multiply_gated(const sd_cpu_job *job, const sd_dot_tile *t, float *buffer);
+int64_t sd_gated_floats(const sd_dot_problem *p, const sd_cpu_plan *plan);
+
+/* Each fills in a plan whose `threads` is set. Its `thread_bytes` leave out the tile's sums and
+ * the buffer for gating. The first returns false if the problem does not suit it. */
 bool sd_plan_stream(const sd_dot_problem *p, sd_cpu_plan *plan);
 void sd_plan_packed(const sd_cpu *cpu, const sd_dot_problem *p, sd_cpu_plan *plan);
 
