@@ -2,7 +2,7 @@
  *
  *     sort -> gather x -> product with gate_up -> activate -> product with down -> combine into y
  *
- * A GPU activates the first product's sums in its registers, so they never reach memory.
+ * The first product activates its own sums, so they need no buffer.
  * The gradient takes the first three steps again, and then the others backward. */
 #include "api/contraction.h"
 #include "api/experts.h"
@@ -72,20 +72,12 @@ static softdot_status each_piece(sd_chain *chain, const sd_experts *e, int64_t b
 
 static softdot_status activate(sd_chain *chain, const piece *p, sd_view activation) {
     const sd_experts *e = p->e;
-    sd_view x, gate_up;
+    const bool halves = e->activation == SOFTDOT_ACTIVATION_SWIGLU;
+    sd_view x;
     SD_TRY(gather(chain, p, &e->x, &x));
-    if (sd_chain_device(chain)->gates) {
-        const bool halves = e->activation == SOFTDOT_ACTIVATION_SWIGLU;
-        activation.shape[1] *= 2; /* the columns of the product */
-        return multiply(chain, p, x, &e->gate_up, &e->gate_up_bias, activation,
-                        (sd_gating){true, e->activation, halves ? e->inner : 0});
-    }
-    SD_TRY(find_gate_up(chain, p, x, &gate_up));
-    const sd_glue_problem glue = {.activation = e->activation,
-                                  .routing = p->routing,
-                                  .to = sd_grid_of(&activation),
-                                  .from = sd_grid_of(&gate_up)};
-    return sd_chain_glue(chain, glue, SD_GLUE_ACTIVATE, slots_of(p), e->inner);
+    activation.shape[1] *= 2; /* the columns of the product */
+    return multiply(chain, p, x, &e->gate_up, &e->gate_up_bias, activation,
+                    (sd_gating){true, e->activation, halves ? e->inner : 0});
 }
 
 static softdot_status finish_forward(sd_chain *chain, const piece *p) {
@@ -101,8 +93,7 @@ static softdot_status finish_forward(sd_chain *chain, const piece *p) {
 
 softdot_status sd_experts_forward(sd_chain *chain, const void *argument) {
     const sd_experts *e = argument;
-    const int64_t gate_up = sd_chain_device(chain)->gates ? 0 : 8 * e->inner;
-    return each_piece(chain, e, 4 * e->hidden + sd_unit_bytes(e->x.dtype) * e->inner + gate_up,
+    return each_piece(chain, e, 4 * e->hidden + sd_unit_bytes(e->x.dtype) * e->inner,
                       finish_forward);
 }
 

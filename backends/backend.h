@@ -44,7 +44,6 @@ typedef struct sd_device {
     int threads;          /* of the host; 0 for other devices */
     int64_t buffer_bytes; /* the size of a buffer through which one problem feeds the next */
     int64_t chain_bytes;  /* the workspace within which a chain must stay */
-    bool gates;           /* its products take an sd_gating */
 } sd_device;
 
 typedef struct sd_plan {

@@ -25,7 +25,7 @@ static softdot_status cpu_open(int index, const sd_caps *caps, sd_device **devic
     cpu->topology = sd_host_topology();
     const int threads = sd_thread_limit(caps->threads, cpu->topology->cores);
     cpu->base = (sd_device){&sd_cpu_backend, index,        cpu->kernels.level, "",
-                            threads,         BUFFER_BYTES, SD_CHAIN_BYTES,     false};
+                            threads,         BUFFER_BYTES, SD_CHAIN_BYTES};
     snprintf(cpu->base.description, sizeof cpu->base.description, "cpu: %s, %s, %d thread%s",
              cpu->topology->model, cpu->kernels.level, threads, threads > 1 ? "s" : "");
     *device = &cpu->base;

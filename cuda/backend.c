@@ -78,8 +78,7 @@ static softdot_status cuda_open(int index, const sd_caps *caps, sd_device **devi
     gpu_device own = {.base = {.backend = &sd_cuda_backend,
                                .index = index,
                                .buffer_bytes = BUFFER_BYTES,
-                               .chain_bytes = SD_CHAIN_BYTES,
-                               .gates = true}};
+                               .chain_bytes = SD_CHAIN_BYTES}};
     struct cudaDeviceProp properties;
     SD_TRY(report(cudaGetDeviceProperties(&properties, index), &own.base, "describe itself"));
     snprintf(own.name, sizeof own.name, "%.100s", properties.name);

@@ -19,12 +19,11 @@ typedef enum sd_glue_step {
      * `to`, which has a row for each token or no columns. */
     SD_GLUE_BOUNDS,
     /* An item is a row of `to`. */
-    SD_GLUE_ADD,      /* to = from + second; one without data counts as zeros */
-    SD_GLUE_FILL,     /* NaN after bad offsets; else with `clears`, zeros in rows of no group */
-    SD_GLUE_GATHER,   /* from SD_OF_ROWS; with `clears`, dead slots get zeros */
-    SD_GLUE_ACTIVATE, /* `from` holds the gates and the ups */
-    /* The same going backward, where `second` is the gradient of the activation before a pair's
-     * weight multiplies it. */
+    SD_GLUE_ADD,    /* to = from + second; one without data counts as zeros */
+    SD_GLUE_FILL,   /* NaN after bad offsets; else with `clears`, zeros in rows of no group */
+    SD_GLUE_GATHER, /* from SD_OF_ROWS; with `clears`, dead slots get zeros */
+    /* `from` holds the gates and the ups, and `second` the gradient of their activation before a
+     * pair's weight multiplies it. */
     SD_GLUE_ACTIVATE_GRADIENT,
     /* An item is a row of `from`, which goes to SD_OF_ROWS. Without data it is zeros. */
     SD_GLUE_SCATTER,

@@ -216,14 +216,6 @@ SD_INLINE sd_activated sd_activate(const sd_glue_problem *p, const float *row, i
     return a;
 }
 
-SD_INLINE void sd_glue_activate(sd_glue_part own) {
-    const float *row = sd_floats_in(own.p->from, own.item);
-    const sd_grid to = sd_from_row(own.p->to, own.item);
-    if (sd_is_live(&own.p->routing, own.item))
-        SD_EACH_COLUMN (c, own, own.p->columns)
-            sd_put_at(to, c, sd_activate(own.p, row, c).value);
-}
-
 /* Returns the part's share of the gradient of the pair's weight, which is dy times the expert's
  * output. That output is not computed again: dy has already met the expert's matrix. */
 SD_INLINE double sd_glue_activate_gradient(sd_glue_part own) {
@@ -267,7 +259,6 @@ SD_INLINE double sd_run_glue(sd_glue_part own) {
     case SD_GLUE_FILL: sd_glue_fill(own, own.p->routing.bounds[own.p->routing.groups + 1]); break;
     case SD_GLUE_GATHER:
     case SD_GLUE_SCATTER: sd_glue_move(own); break;
-    case SD_GLUE_ACTIVATE: sd_glue_activate(own); break;
     case SD_GLUE_ACTIVATE_GRADIENT: return sd_glue_activate_gradient(own);
     case SD_GLUE_COMBINE: sd_glue_combine(own); break;
     }

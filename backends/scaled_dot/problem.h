@@ -35,8 +35,8 @@ typedef struct sd_groups {
 #define SD_GPT_OSS_GAIN 1.702F
 
 /* With gating, columns 2j and 2j + 1 of the product are a gate and an up, and their activation is
- * column j of C. Only a device that `gates` is asked for this, and only with groups of rows and a
- * bias that is the same for all rows of a group. */
+ * column j of C. It comes only with groups of rows, and with a bias that is the same for all rows
+ * of a group. */
 typedef struct sd_gating {
     bool on;
     softdot_activation activation;
