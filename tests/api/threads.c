@@ -19,6 +19,29 @@ static uint64_t checksum(uint64_t sum, const void *data, size_t bytes) {
     return sum;
 }
 
+/* Two experts with few tokens and with many, under each activation. */
+static uint64_t run_experts(const softdot_context *ctx, uint64_t sum, float *out) {
+    enum { TOKENS = 100, HIDDEN = 200, INNER = 403 };
+    int32_t chosen[TOKENS];
+    for (int t = 0; t < TOKENS; t++)
+        chosen[t] = t % 40 == 0;
+    const softdot_tensor x = softdot_matrix(input, SOFTDOT_F32, TOKENS, HIDDEN),
+                         indices = softdot_matrix(chosen, SOFTDOT_I32, TOKENS, 1),
+                         weights = softdot_matrix(input + 32, SOFTDOT_F32, TOKENS, 1),
+                         y = softdot_matrix(out, SOFTDOT_F32, TOKENS, HIDDEN);
+    softdot_operand gate_up = softdot_operand_matrix(input, NULL, SOFTDOT_F32, 1, 1),
+                    down = gate_up;
+    gate_up.elements =
+        softdot_contiguous(input, SOFTDOT_F32, 3, (int64_t[]){2, INT64_C(2) * INNER, HIDDEN});
+    down.elements = softdot_contiguous(input, SOFTDOT_F32, 3, (int64_t[]){2, HIDDEN, INNER});
+    softdot_experts_options options = SOFTDOT_EXPERTS_OPTIONS_INIT;
+    for (options.activation = 0; options.activation < 2; options.activation++) {
+        CHECK_OK(softdot_experts(ctx, &x, &indices, &weights, &gate_up, &down, &y, &options, NULL));
+        sum = checksum(sum, out, sizeof(float) * TOKENS * HIDDEN);
+    }
+    return sum;
+}
+
 /* A checksum over one call of each loop nest. */
 static uint64_t run_everything(const softdot_context *ctx) {
     const int64_t shapes[][3] = {{999, 100, 1}, {7, 9000, 1},   {1, 131072, 1}, {2, 540000, 1},
@@ -70,6 +93,7 @@ static uint64_t run_everything(const softdot_context *ctx) {
     const softdot_tensor c = softdot_matrix(out, SOFTDOT_F32, 50, n);
     CHECK_OK(softdot_scaled_dot(ctx, &left, &right, &c, NULL, NULL));
     sum = checksum(sum, out, sizeof(float) * (size_t)(50 * n));
+    sum = run_experts(ctx, sum, out);
     free(bytes);
     free(out);
     return sum;

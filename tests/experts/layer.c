@@ -21,7 +21,7 @@ enum {
     DSECOND_BIAS,
     ARRAYS
 };
-enum { MOST_HIDDEN = 64 };
+enum { MOST_HIDDEN = 288 };
 
 typedef struct layer {
     int64_t tokens, pairs, experts, hidden, inner;
@@ -192,7 +192,8 @@ static void check_layer(layer l, bool stored, bool in_pieces) {
                                   SHAPE(l.experts, l.hidden, l.inner),
                                   SHAPE(l.experts, l.hidden)};
     for (int m = 0; m < 2; m++) {
-        l.matrix[m] = any_operand(shapes[DGATE_UP + 2 * m], stored);
+        l.matrix[m] =
+            any_operand(shapes[DGATE_UP + 2 * m], stored && (m == 0 || l.inner % 32 == 0));
         l.values[m] = operand_values(&l.matrix[m]);
         l.uploaded[m] = upload_operand(&l.matrix[m]);
         if (random_below(2))
@@ -234,11 +235,68 @@ static void any_layer(void) {
     for (int round = 0; round < 120; round = next_round(round)) {
         const bool stored = round % 4 == 0;
         check_layer((layer){random_below(round % 8 == 1 ? 100 : 20), random_below(4),
-                            random_below(6),
-                            stored ? 32 * (1 + random_below(2)) : random_below(MOST_HIDDEN),
+                            random_below(6), stored ? 32 * (1 + random_below(2)) : random_below(64),
                             .inner = stored ? 32 : random_below(round % 2 ? 8 : 64)},
                     stored, round % 3 == 0);
     }
 }
 
-const test_case layer_cases[] = {CASE(any_layer), END_OF_CASES};
+/* The shapes take the first product through each loop nest of a CPU, on both sides. The ups of
+ * swiglu mostly start inside a swizzled band or a block of FP8. */
+static void gates_and_ups_in_many_tiles(void) {
+    static const struct {
+        int64_t tokens, hidden, inner;
+    } sizes[] = {{3, MOST_HIDDEN, 130},  /* streams the weights */
+                 {40, 224, 1},           /* streams the tokens */
+                 {32, 64, 390},          /* packs the weights as the left operand */
+                 {16, MOST_HIDDEN, 390}, /* the same, in slices of K */
+                 {130, 32, 390},         /* packs them as the right one */
+                 {900, 32, 20}};         /* has several tiles down */
+    for (int round = 0; round < 12 * COUNT(sizes); round = next_round(round)) {
+        const int s = round % COUNT(sizes);
+        check_layer((layer){sizes[s].tokens, 1, 1 + random_below(2), sizes[s].hidden,
+                            .inner = sizes[s].inner + random_below(sizes[s].inner / 4 + 4)},
+                    round / COUNT(sizes) % 2, false);
+    }
+}
+
+/* Each token is 1 and has an expert of its own, whose output is the activation of its weights. */
+static void extreme_gates_and_ups(void) {
+    const double values[] = {NAN, INFINITY, -INFINITY, 0x1p60, -0x1p60, 20, -3, 0};
+    const int64_t count = (int64_t)COUNT(values) * COUNT(values);
+    for (int activation = 0; activation < 2; activation++) {
+        layer l = {.options = {sizeof l.options, .activation = activation}};
+        for (int m = 0; m < 2; m++)
+            l.matrix[m] = make_operand(SOFTDOT_BF16, SHAPE(count, 2 - m, 1), DENSE, false, INPUT);
+        l.array[X] = make_array(SOFTDOT_BF16, SHAPE(count, 1), DENSE, INPUT);
+        l.array[INDICES] = make_array(SOFTDOT_I32, SHAPE(count, 1), DENSE, INPUT);
+        l.array[WEIGHTS] = make_array(SOFTDOT_F32, SHAPE(count, 1), DENSE, INPUT);
+        l.array[Y] = make_array(SOFTDOT_BF16, SHAPE(count, 1), DENSE, OUTPUT);
+        for (int64_t t = 0; t < count; t++) {
+            set_value(&l.matrix[0].elements, 2 * t, values[t / COUNT(values)]);
+            set_value(&l.matrix[0].elements, 2 * t + 1, values[t % COUNT(values)]);
+            set_value(&l.matrix[1].elements, t, 1);
+            set_value(&l.array[X], t, 1), set_value(&l.array[WEIGHTS], t, 1);
+            set_code(&l.array[INDICES], t, (uint64_t)t);
+        }
+        for (int m = 0; m < 2; m++)
+            l.uploaded[m] = upload_operand(&l.matrix[m]);
+        for (int i = 0; i < ARRAYS; i++)
+            l.view[i] = optional_view(&l.array[i]);
+        call_in_workspace(forward, &l);
+        download(&l.array[Y]);
+        for (int64_t t = 0; t < count; t++) {
+            const double gate = values[t / COUNT(values)], up = values[t % COUNT(values)];
+            estimate a[3];
+            activate(activation == SOFTDOT_ACTIVATION_GPT_OSS, exactly(gate), exactly(up), a);
+            describe("gate %g and up %g, activation %d", gate, up, activation);
+            check_element("y", &l.array[Y], t, a[0].value,
+                          isfinite(a[0].value) ? SUMMING * fabs(a[0].value) : 0);
+        }
+        free_operand(&l.matrix[0]), free_operand(&l.matrix[1]);
+        free_arrays(l.array, ARRAYS);
+    }
+}
+
+const test_case layer_cases[] = {CASE(any_layer), CASE(gates_and_ups_in_many_tiles),
+                                 CASE(extreme_gates_and_ups), END_OF_CASES};
