@@ -210,6 +210,7 @@ DAMAGE = {
     LAYER: lambda x: x[:, :64],
     f"{LAYER}.weight_zero_point": lambda x: torch.ones(1),
     "model.norm.weight": lambda x: None,
+    "model.layers.0.input_layernorm.weight": lambda x: x[:64],
 }
 
 
@@ -224,6 +225,25 @@ def test_a_damaged_checkpoint_names_the_tensor(name, tmp_path):
     rewrite(tmp_path, damage)
     with pytest.raises(ValueError, match=name):
         softdot.hf.from_pretrained(tmp_path)
+
+
+def test_a_file_that_is_cut_short_is_named(tmp_path):
+    random_model("llama").save_pretrained(tmp_path)
+    path = tmp_path / "model.safetensors"
+    path.write_bytes(path.read_bytes()[:-100])
+    with pytest.raises(ValueError, match=r"cannot read .*model\.safetensors"):
+        softdot.hf.from_pretrained(tmp_path, "mxfp4")
+
+
+def test_transformers_own_arguments_work(tmp_path):
+    random_model("llama").save_pretrained(tmp_path)
+    config = AutoConfig.from_pretrained(tmp_path)
+    model, found = softdot.hf.from_pretrained(
+        tmp_path, "mxfp4", config=config, output_loading_info=True, dtype=torch.bfloat16
+    )
+    assert logits(model).dtype == torch.bfloat16
+    assert not found["unexpected_keys"]
+    assert not hasattr(config, "quantization_config")
 
 
 def test_another_method_is_refused(tmp_path):

@@ -1,5 +1,6 @@
 """Language models of the transformers library, with their weights quantised."""
 
+import copy
 import os
 from collections.abc import Iterable
 from typing import Any
@@ -47,7 +48,7 @@ def from_pretrained(
     config, kwargs = (
         AutoConfig.from_pretrained(name_or_folder, return_unused_kwargs=True, **kwargs)
         if given is None
-        else (given, kwargs)
+        else (copy.deepcopy(given), kwargs)
     )
     stored = getattr(config, "quantization_config", None) or {}
     method = stored.get("quant_method", "modelopt") if stored else "softdot"
@@ -63,10 +64,15 @@ def from_pretrained(
         activations=activations or stored.get("activations"),
         weight_block_size=stored.get("weight_block_size"),
     ).to_dict()
-    loaded: Any = AutoModelForCausalLM.from_pretrained(
-        name_or_folder, config=config, output_loading_info=True, **kwargs | hub
-    )
+    # transformers' own error for a wrong shape does not name the tensor.
+    own = {"config": config, "output_loading_info": True, "ignore_mismatched_sizes": True}
+    loaded: Any = AutoModelForCausalLM.from_pretrained(name_or_folder, **kwargs | hub | own)
     model, found = loaded
     if found["missing_keys"]:
         raise ValueError(f"the checkpoint lacks the tensor {min(found['missing_keys'])}")
-    return fuse_loss(model) if fused_loss else model
+    if found["mismatched_keys"] and not kwargs.get("ignore_mismatched_sizes"):
+        name, shape, needed = min(found["mismatched_keys"])
+        raise ValueError(f"{name} has shape {tuple(shape)}, but the model needs {tuple(needed)}")
+    if fused_loss:
+        fuse_loss(model)
+    return loaded if kwargs.get("output_loading_info") else model

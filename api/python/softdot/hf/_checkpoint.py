@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
-from safetensors import safe_open
+from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from softdot._tensor import PARTS, MXTensor
@@ -27,7 +27,11 @@ class Checkpoint:
         for path in files:
             if not str(path).endswith(".safetensors"):
                 raise ValueError(f"the checkpoint has {path}, but softdot reads only safetensors")
-            with safe_open(path, "pt") as file:
+            try:
+                file = safe_open(path, "pt")
+            except SafetensorError as error:
+                raise ValueError(f"cannot read {path}: {error}") from error
+            with file:
                 for key in file.keys():  # noqa: SIM118
                     self.places[rename(key)] = path, key
                     self.types[rename(key)] = file.get_slice(key).get_dtype()
