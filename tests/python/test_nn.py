@@ -91,6 +91,45 @@ def test_it_runs_in_a_cuda_graph(gpu):
     assert torch.equal(y, exact)
 
 
+def experts_of(device, format="mxfp4", seed=0):
+    """The layer, and the arguments of a call."""
+    torch.manual_seed(seed)
+    weights = [softdot.quantize(torch.randn(4, n, 64, device=device), format) for n in (128, 64)]
+    biases = [torch.randn(4, n, device=device) for n in (128, 64)]
+    shares, indices = torch.randn(5, 4, device=device).topk(2)
+    layer = softdot.nn.Experts(*weights, *biases, activation="gpt_oss")
+    return layer, (torch.randn(5, 64, device=device), indices, shares)
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_experts_survive_saving_copying_and_compiling(device, format, tmp_path):
+    layer, inputs = experts_of(device, format)
+    exact = layer(*inputs)
+    safetensors.torch.save_model(layer, tmp_path / "layer")
+    first, _ = experts_of(device, "e5m2", seed=1)
+    safetensors.torch.load_model(first, tmp_path / "layer")
+    second, shapes = experts_of("meta", format)
+    assert second(*shapes).shape == exact.shape
+    second.load_state_dict(layer.state_dict(), assign=True)
+    torch.compiler.reset()
+    compiled = torch.compile(layer, fullgraph=True, backend="aot_eager")
+    for other in first, second, compiled, copy.deepcopy(layer).cpu().to(device):
+        assert torch.equal(other(*inputs), exact)
+    values = layer.down.tensor.dequantize()
+    assert torch.equal(layer.half().down.tensor.dequantize(), values)
+
+
+@torch.no_grad()
+def test_experts_follow_new_routes_in_a_cuda_graph(gpu):
+    layer, (x, indices, shares) = experts_of("cuda")
+    exact, graph = layer(x, 3 - indices, shares), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        y = layer(x, indices, shares)
+    indices.copy_(3 - indices)
+    graph.replay()
+    assert torch.equal(y, exact)
+
+
 def test_mxint8_activations_serve_inference_alone(device):
     exact, rounded = (
         softdot.nn.quantize_(model_of(device), activations=a) for a in (None, "mxint8")
