@@ -1,11 +1,13 @@
-"""The manual's Python, and what needs real models."""
+"""The manual's code, and what needs real models."""
 
 import os
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
@@ -17,14 +19,130 @@ downloads = pytest.mark.skipif(
 )
 
 
+def blocks_of(page, language="python"):
+    blocks = re.findall(rf"```{language}\n(.*?)```", (DOCS / f"{page}.md").read_text("utf-8"), re.S)
+    assert blocks
+    return blocks
+
+
+def run(blocks, /, **given):
+    """`given` has the names that a page takes for granted. Returns all that it defines too."""
+    names = {"softdot": softdot, "np": np} | given
+    exec("\n".join(blocks), names)
+    return names
+
+
 @pytest.mark.parametrize(
     "page", ["loss", "sampling", "experts", pytest.param("models", marks=downloads)]
 )
 def test_a_page_runs(page, tmp_path, monkeypatch):
-    blocks = re.findall(r"```python\n(.*?)```", (DOCS / f"{page}.md").read_text("utf-8"), re.S)
-    assert blocks
     monkeypatch.chdir(tmp_path)
-    exec("\n".join(blocks), {})
+    exec("\n".join(blocks_of(page)), {})
+
+
+def test_the_readme_shows_single_steps():
+    assert run(blocks_of("../README")[1:])["tokens"].shape == (4,)
+
+
+@downloads
+def test_the_readme_gives_its_models_size():
+    block = blocks_of("../README")[0]
+    assert f"# {run([block])['model'].get_memory_footprint() / 1e6:.0f} MB" in block
+
+
+def test_the_page_on_python(device):
+    stored = softdot.quantize(torch.randn(4, 16, 64), "mxfp4")
+    x, down, up = (torch.randn(shape, device=device) for shape in ((5, 64), (2, 64), (16, 2)))
+    frozen = stored[3].to(device)
+    names = run(
+        [block.replace('"cuda"', repr(device)) for block in blocks_of("python")],
+        blocks=stored.data.unflatten(-1, (-1, 16)),
+        scales=stored.scales,
+        x=x,
+        table=frozen,
+        token_ids=[7, 0],
+        frozen=frozen,
+        lora_down=down,
+        lora_up=up,
+    )
+    values = frozen.dequantize()
+    np.testing.assert_allclose(names["probabilities"].sum(-1), 1, rtol=1e-4)
+    assert torch.equal(names["embeddings"], values[[7, 0]].bfloat16())
+    torch.testing.assert_close(names["y"], x @ (values + up @ down).T, rtol=0, atol=1e-3)
+
+
+@pytest.fixture
+def one_rank(monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    store = torch.distributed.HashStore()
+    torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
+    yield torch.distributed.group.WORLD
+    torch.distributed.destroy_process_group()
+
+
+def test_the_recipes(one_rank):
+    logits, allowed = torch.randn(2, 50), torch.arange(50) % 3 > 0
+    names = run(
+        blocks_of("recipes")[:-1],
+        q=torch.randn(2, 3, 4, 8),
+        k=torch.randn(2, 3, 6, 8),
+        head_size=8,
+        position_bias=torch.randn(3, 4, 6),
+        is_token=torch.ones(2, 6, dtype=torch.bool),
+        sinks=torch.randn(3),
+        logits=logits,
+        temperature=0.5,
+        allowed=allowed,
+        own_logits=logits,
+        tensor_parallel_group=one_rank,
+    )
+    assert not names["weights"].triu(3).any()
+    exact = (2 * logits).masked_fill(~allowed, -torch.inf).softmax(-1)
+    torch.testing.assert_close(names["probabilities"], exact)
+    torch.testing.assert_close(names["log_p"], logits.log_softmax(-1))
+    names = run(blocks_of("recipes")[-1:], own_logits=logits.numpy(), gather=lambda x: x)
+    np.testing.assert_allclose(names["own_probabilities"], logits.softmax(-1), rtol=1e-5)
+    np.testing.assert_allclose(names["logsumexp"], logits.logsumexp(-1), rtol=1e-5)
+
+
+def test_the_page_on_checkpoints(tmp_path):
+    gguf = pytest.importorskip("gguf")
+    q = softdot.quantize(torch.randn(2, 8, 64).numpy(), "mxfp4", layout="gguf")
+    writer = gguf.GGUFWriter(tmp_path / "model.gguf", "gpt-oss")
+    writer.add_tensor("blk.0.ffn_up_exps.weight", q.data, raw_dtype=gguf.GGMLQuantizationType.MXFP4)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    names = run(blocks_of("checkpoints"), gguf=gguf, path=tmp_path / "model.gguf")
+    assert np.array_equal(names["experts"].dequantize(), q.dequantize())
+
+
+def test_the_readme_shows_the_c_program_that_ctest_runs():
+    assert blocks_of("../README", "c") == [(DOCS / "examples/softmax.c").read_text("utf-8")]
+
+
+GIVEN_IN_C = """
+#include <math.h>
+#include <softdot.h>
+#include <stdio.h>
+#include <stdlib.h>
+softdot_context *ctx;
+softdot_tensor c, da, dc, y, weights, dweights, scores, dscores, dsinks, logits, targets, loss;
+int64_t m, n, k, rows, cols, padded_cols, batch, heads, queries, keys, head_size;
+void *data, *activations, *bias_data, *is_token, *sink_data, *lse_data;
+"""
+
+
+@pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
+@pytest.mark.parametrize("page", ["api", "checkpoints", "loss", "recipes"])
+def test_a_pages_c_suits_the_header(page):
+    """Each fragment lies in the scope of those before it."""
+    blocks = blocks_of(page, "c")
+    source = GIVEN_IN_C + "void page(void) {" + "{".join(blocks) + "}" * len(blocks)
+    command = ["cc", "-fsyntax-only", "-Werror", f"-I{DOCS.parent}/api/include", "-xc", "-"]
+    done = subprocess.run(command, input=source, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
 
 
 def example(name, *arguments, typed=""):
