@@ -11,6 +11,7 @@
 
 #include "cuda/pack.cuh"
 #include "cuda/softmax/args.h"
+#include "cuda/warp.cuh"
 
 namespace sd {
 
@@ -75,17 +76,10 @@ struct lane_group {
         const auto add = [](T x, T y) { return x + y; };
         if (!whole || count < SD_WARP)
             return over(value, add);
-        if constexpr (std::is_same_v<T, fixed_point>) {
-            fixed_point sum = 0;
-#pragma unroll
-            for (int shift = 0; shift < 64; shift += 22)
-                sum += fixed_point{__reduce_add_sync(
-                           all_lanes, static_cast<unsigned>(value >> shift) & 0x3FFFFF)}
-                       << shift;
-            return sum;
-        } else {
+        if constexpr (std::is_same_v<T, fixed_point>)
+            return sum_in_warp(value);
+        else
             return lane_group{SD_WARP}.over(value, add);
-        }
     }
 };
 
