@@ -1,5 +1,5 @@
-/* The k largest values of a row, and their softmax. A block takes a row. Each thread knows the best
- * class of its own share, and only the share that has just lost its best is read again. Shared
+/* The k largest values of a row, and their softmax. A block takes a row. Each thread keeps the best
+ * few classes of its own share, and only a share that has lost them all is read again. Shared
  * memory holds the ranks of the classes found, and then their weights. */
 #include "backends/select/row.h"
 #include "cuda/block_reduce.cuh"
@@ -18,24 +18,50 @@ SD_DEVICE word best_up_to(const sd_select_row &row, word limit, unsigned first, 
     return best;
 }
 
+/* From the highest rank down, and then zeros. */
+struct leaders {
+    static constexpr int count = 4;
+    word rank[count] = {};
+
+    SD_DEVICE void offer(word other) {
+#pragma unroll
+        for (word &own : rank) {
+            const word lower = min(own, other);
+            own = max(own, other), other = lower;
+        }
+    }
+
+    SD_DEVICE void drop_first() {
+#pragma unroll
+        for (int i = 0; i < count; i++)
+            rank[i] = i + 1 < count ? rank[(i + 1) % count] : 0;
+    }
+};
+
 __global__ void __launch_bounds__(1024)
     top_k(const __grid_constant__ sd_select_args a, const __grid_constant__ sd_softmax_options o) {
     word *ranks = reinterpret_cast<word *>(dynamic_shared());
     auto *weights = reinterpret_cast<double *>(ranks + SOFTDOT_MAX_TOP_K);
     const sd_select_row row = sd_select_row_of({&a.p, &o, blockIdx.x}, &a.select);
     const auto k = static_cast<unsigned>(a.select.settings.top_k);
-    word own = best_up_to(row, ~word{0}, threadIdx.x, blockDim.x);
+    leaders own;
+#pragma unroll 4
+    for (unsigned i = threadIdx.x; i < a.p.length; i += blockDim.x)
+        if (const word rank = sd_rank_of(sd_select_value(&row, i), i);
+            rank > own.rank[own.count - 1])
+            own.offer(rank);
 #pragma unroll 1
     for (unsigned i = 0; i < k; i++) {
-        const word rank = largest_in_block(own);
+        const word rank = largest_in_block(own.rank[0]);
         const unsigned owner = sd_index_in(rank) & (blockDim.x - 1);
-        if (threadIdx.x == 0)
-            ranks[i] = rank;
-        if (threadIdx.x / SD_WARP != owner / SD_WARP || i + 1 == k)
+        if (threadIdx.x == owner)
+            ranks[i] = rank, own.drop_first();
+        if (a.p.length <= own.count * blockDim.x ||
+            !__any_sync(all_lanes, threadIdx.x == owner && own.rank[0] == 0))
             continue;
         const word next = largest_in_warp(best_up_to(
             row, rank - 1, owner + threadIdx.x % SD_WARP * blockDim.x, SD_WARP * blockDim.x));
-        own = threadIdx.x == owner ? next : own;
+        own.rank[0] = threadIdx.x == owner ? next : own.rank[0];
     }
     __syncthreads();
     const float max = sd_value_in(ranks[0]);
