@@ -86,9 +86,13 @@ struct pack {
                                                      bit_cast<__nv_bfloat162>(other.word[w])));
     }
 
-    /* One access, to an address that is a multiple of `bytes`. */
+    /* One access, to an address that is a multiple of `bytes`; or two of 16 bytes. */
     SD_DEVICE void load(const char *from) {
-        if constexpr (bytes == 2)
+        if constexpr (bytes == 32) {
+            const uint4 both[] = {*reinterpret_cast<const uint4 *>(from),
+                                  *reinterpret_cast<const uint4 *>(from + 16)};
+            memcpy(word, both, sizeof word);
+        } else if constexpr (bytes == 2)
             word[0] = *reinterpret_cast<const uint16_t *>(from);
         else if constexpr (bytes == 4)
             word[0] = *reinterpret_cast<const uint32_t *>(from);

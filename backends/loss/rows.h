@@ -117,8 +117,11 @@ SD_INLINE void sd_add_slice(sd_row_stats *whole, const sd_row_stats *slice, int6
 }
 
 SD_INLINE void sd_loss_merge(const sd_loss_row *r) {
+    const sd_row_stats none = {{{0, 0}, {0, 0}}, 0, 0};
     if (!r->loss->continues)
-        memset(sd_stats_of(r), 0, (size_t)SOFTDOT_LOSS_STATS(r->loss->targets) * sizeof(double));
+        *sd_stats_of(r) = none;
+    for (int64_t i = 0; i < r->loss->targets && !r->loss->continues; i++)
+        ((double *)(sd_stats_of(r) + 1))[i] = 0;
     for (int64_t s = 0; s < r->loss->slices; s++)
         sd_add_slice(sd_stats_of(r), (const sd_row_stats *)sd_loss_at(r, SD_GIVEN_STATS, s),
                      r->loss->targets);

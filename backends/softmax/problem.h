@@ -56,6 +56,11 @@ SD_INLINE int sd_softmax_bytes(const sd_softmax_problem *p, int view) {
     return sd_unit_bytes(view == SD_OUT ? p->out_type : p->in_type);
 }
 
+/* Only a loss's gradient on a GPU does. */
+SD_INLINE bool sd_narrows(const sd_softmax_problem *p) {
+    return sd_softmax_bytes(p, SD_OUT) < sd_softmax_bytes(p, SD_IN);
+}
+
 /* Whether these strides, one a view, each lead to the very next element. */
 SD_INLINE bool sd_softmax_adjacent(const sd_softmax_problem *p, const int64_t *stride) {
     for (int v = 0; v < SD_SOFTMAX_VIEWS; v++)

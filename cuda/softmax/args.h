@@ -82,7 +82,7 @@ const void *sd_flat_kernel(const sd_softmax_problem *p, const sd_cuda_plan *plan
 /* Each of those three with options, outside and in the reproducible mode. */
 const void *sd_options_kernel(const sd_softmax_problem *p, const sd_cuda_plan *plan);
 const void *sd_reproducible_kernel(const sd_softmax_problem *p, const sd_cuda_plan *plan);
-const void *sd_sweep_kernel(const sd_softmax_problem *p);
+const void *sd_sweep_kernel(const sd_softmax_problem *p, const sd_softmax_options *o);
 const void *sd_any_strides_kernel(const sd_softmax_problem *p, const sd_cuda_plan *plan,
                                   bool reproducible, bool bare);
 const void *sd_bare_kernel(const sd_softmax_problem *p, const sd_cuda_plan *plan,

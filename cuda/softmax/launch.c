@@ -22,7 +22,7 @@ static const void *kernel_of(const sd_softmax_args *args, const sd_softmax_optio
     case SD_CUDA_SOFTMAX_F64: return sd_f64_kernel();
     case SD_CUDA_SOFTMAX_ANY_STRIDES:
         return sd_any_strides_kernel(p, plan, o->reproducible, is_bare(args, o));
-    case SD_CUDA_SOFTMAX_SWEEP: return sd_sweep_kernel(p);
+    case SD_CUDA_SOFTMAX_SWEEP: return sd_sweep_kernel(p, o);
     case SD_CUDA_SOFTMAX_STRIPS: return sd_strips_kernel(p);
     case SD_CUDA_SOFTMAX_STAGED: return sd_staged_kernel(p, args->phase);
     case SD_CUDA_SOFTMAX_COLUMNS4: return sd_columns4_kernel(p, plan);

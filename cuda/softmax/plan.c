@@ -109,7 +109,7 @@ static bool suits_sweep(const sd_gpu *gpu, const sd_softmax_problem *p,
     if (!sd_rows_share_packs(p) || p->length >= SD_LONGEST_SEGMENT || o->reproducible)
         return false;
     if (is_loss_gradient(p))
-        return p->length > SHORT_GRADIENT;
+        return p->length > SHORT_GRADIENT || sd_narrows(p);
     return !sd_writes_elements(p, o) && o->stage == SD_WHOLE_LINES && p->length > 2048 &&
            p->lines.count * gpu->max_cluster >= INT64_C(2) * gpu->multiprocessors;
 }
@@ -122,7 +122,7 @@ static sd_cuda_plan plan_sweep(const sd_gpu *gpu, const sd_softmax_problem *p,
     const int64_t turns =
         sd_ceil_div(p->length * sd_softmax_bytes(p, SD_OUT), INT64_C(16) * SD_SWEEP_PACKS);
     const int64_t busy = sd_ceil_div(INT64_C(2) * 1024 * gpu->multiprocessors, p->lines.count);
-    const int64_t lanes = sd_min(sd_max(busy, twice ? turns / 2 : known ? turns / 16 : 1), turns);
+    const int64_t lanes = sd_min(sd_max(busy, twice ? turns / 3 : known ? turns / 2 : 1), turns);
     const int threads =
         (int)sd_min(sd_power_of_two_from(sd_min(sd_max(lanes, SD_WARP), 1024)), SD_SWEEP_THREADS);
     const int64_t segments = sd_ceil_div(lanes, threads);
@@ -137,7 +137,8 @@ static bool suits_flat(const sd_softmax_problem *p, const sd_softmax_options *o)
     const int64_t inner = sd_dense_inner(p), bytes = sd_softmax_bytes(p, SD_IN);
     const bool widens = p->out_type != p->in_type;
     if (o)
-        return inner == 1 && o->stage == SD_WHOLE_LINES && p->length <= INT64_C(16) * SD_WARP &&
+        return inner == 1 && o->stage == SD_WHOLE_LINES && !sd_narrows(p) &&
+               p->length <= INT64_C(16) * SD_WARP &&
                (sd_rows_have_edges(p) || !sd_rows_share_packs(p));
     if (inner == 1)
         return sd_rows_are_plain(p) ? widens && p->length <= 16
