@@ -136,6 +136,10 @@ class Framework(ABC):
         """Whether vmap may be under way."""
         return False
 
+    def is_tracked(self, x: Array) -> bool:
+        """Whether a gradient of x is likely to be asked for. Only speed may depend on this."""
+        return False
+
     def detach(self, x: Array) -> Array:
         return x
 

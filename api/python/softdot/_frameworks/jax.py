@@ -86,6 +86,9 @@ class Jax(NumPyTypes, Framework):
     def is_mapping(self) -> bool:
         return True
 
+    def is_tracked(self, x: Array) -> bool:
+        return isinstance(x, jax.core.Tracer)
+
     def detach(self, x: Array) -> Array:
         return jax.lax.stop_gradient(x)
 

@@ -89,6 +89,9 @@ class TorchEager(Eager):
     def is_mapping(self) -> bool:
         return torch._C._are_functorch_transforms_active()
 
+    def is_tracked(self, x: Array) -> bool:
+        return bool(x.requires_grad) and torch.is_grad_enabled()
+
     def detach(self, x: Array) -> Array:
         return x.detach()
 

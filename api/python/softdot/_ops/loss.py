@@ -114,7 +114,7 @@ def of_logits(logits: Any, targets: Any, given: Settings) -> Any:
     x = xp.take_floats(logits, "logits", others, xp.float64)
     arrays, o, shape = read(xp, x, "logits", targets, given)
     arrays["x"] = x
-    if o.with_entropy:  # its gradient must know it before it starts
+    if o.with_entropy or xp.is_tracked(x):  # the gradient then reads the logits only once
         arrays |= STATS.call(xp, constants(xp, arrays), o)
     return finish(xp, LOSS.call(xp, arrays, o), arrays["targets"], shape, given)
 
