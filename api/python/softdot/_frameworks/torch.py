@@ -7,16 +7,19 @@ from typing import Any
 import torch
 from torch._C import (
     _are_functorch_transforms_active,
+    _get_function_stack_at,
     _increment_version,
     _is_torch_function_mode_enabled,
     _is_tracing,
     _len_torch_dispatch_stack,
+    _len_torch_function_stack,
     is_grad_enabled,
 )
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 from torch.fx._pytree import register_pytree_flatten_spec
 from torch.utils import _pytree as pytree
+from torch.utils._device import DeviceContext
 
 from softdot._frameworks import torch_operators
 from softdot._frameworks.torch_autograd import attach, tangents_of, tracked
@@ -48,12 +51,17 @@ def refuse_derivatives(op: Op, arrays: Arrays) -> None:
         )
 
 
+def only_sets_a_device() -> bool:
+    """torch.set_default_device leaves a mode, but one that has no need to see our calls."""
+    return _len_torch_function_stack() == 1 and type(_get_function_stack_at(0)) is DeviceContext
+
+
 class Torch(TorchEager):
     def call(self, op: Op, arrays: Arrays, options: Options, out: Arrays | None = None) -> Arrays:
         if (
             is_dynamo_compiling()
             or _len_torch_dispatch_stack()
-            or _is_torch_function_mode_enabled()
+            or (_is_torch_function_mode_enabled() and not only_sets_a_device())
             or _are_functorch_transforms_active()
             or _is_tracing()
             or forward_ad._current_level >= 0
