@@ -194,24 +194,19 @@ SD_INLINE void sd_glue_combine(sd_glue_part own) {
 /* ---- Activations ---- */
 
 typedef struct sd_activated {
-    int64_t gate_at, up_at; /* columns */
     float value, by_gate, by_up;
 } sd_activated;
 
-SD_INLINE sd_activated sd_activate(const sd_glue_problem *p, const float *row, int64_t column) {
-    const bool oss = p->activation == SOFTDOT_ACTIVATION_GPT_OSS;
-    const int64_t gate_at = oss ? 2 * column : column,
-                  up_at = oss ? 2 * column + 1 : p->columns + column;
-    const bool gate_held = oss && row[gate_at] > SD_GPT_OSS_LIMIT,
-               up_held = oss && fabsf(row[up_at]) > SD_GPT_OSS_LIMIT;
-    const float gate = gate_held ? SD_GPT_OSS_LIMIT : row[gate_at];
-    const float up = (up_held ? copysignf(SD_GPT_OSS_LIMIT, row[up_at]) : row[up_at]) + (float)oss;
+SD_INLINE sd_activated sd_activate(bool oss, float gate, float up) {
+    const bool gate_held = oss && gate > SD_GPT_OSS_LIMIT,
+               up_held = oss && fabsf(up) > SD_GPT_OSS_LIMIT;
+    gate = gate_held ? SD_GPT_OSS_LIMIT : gate;
+    up = (up_held ? copysignf(SD_GPT_OSS_LIMIT, up) : up) + (float)oss;
     const float t = oss ? SD_GPT_OSS_GAIN * gate : gate;
     /* The sigmoids of t and of -t, neither of which cancels. */
-    const float e = (float)sd_weight(-fabsf(t)), high = 1 / (1 + e), low = e * high;
+    const float e = expf(-fabsf(t)), high = 1 / (1 + e), low = e * high;
     const float open = t < 0 ? low : high;
-    const sd_activated a = {gate_at, up_at, gate * open * up,
-                            gate_held ? 0 : up * (open + t * low * high),
+    const sd_activated a = {gate * open * up, gate_held ? 0 : up * (open + t * low * high),
                             up_held ? 0 : gate * open};
     return a;
 }
@@ -231,12 +226,26 @@ SD_INLINE double sd_glue_activate_gradient(sd_glue_part own) {
     const sd_grid to = sd_from_row(p->to, own.item),
                   weighted = sd_from_row(p->weighted_activation, own.item);
     double sum = 0;
-    SD_EACH_COLUMN (c, own, p->columns) {
-        const sd_activated a = sd_activate(p, row, c);
-        sd_put_at(to, a.gate_at, weight * upstream[c] * a.by_gate);
-        sd_put_at(to, a.up_at, weight * upstream[c] * a.by_up);
-        sd_put_at(weighted, c, weight * a.value);
-        sum += (double)upstream[c] * a.value;
+    const bool oss = p->activation == SOFTDOT_ACTIVATION_GPT_OSS;
+    const int64_t apart = oss ? 2 : 1, to_up = oss ? 1 : p->columns;
+    /* A few columns at a time, so that a GPU's loads do not wait for each other. */
+    enum { RUN = 4 };
+    for (int64_t start = own.first; start < p->columns; start += RUN * own.apart) {
+        float gate[RUN], up[RUN], given[RUN];
+        for (int i = 0; i < RUN; i++) {
+            const int64_t c = sd_min(start + i * own.apart, p->columns - 1);
+            gate[i] = row[apart * c], up[i] = row[apart * c + to_up], given[i] = upstream[c];
+        }
+        for (int i = 0; i < RUN; i++) {
+            const int64_t c = start + i * own.apart;
+            if (c >= p->columns)
+                break;
+            const sd_activated a = sd_activate(oss, gate[i], up[i]);
+            sd_put_at(to, apart * c, weight * given[i] * a.by_gate);
+            sd_put_at(to, apart * c + to_up, weight * given[i] * a.by_up);
+            sd_put_at(weighted, c, weight * a.value);
+            sum += (double)given[i] * a.value;
+        }
     }
     if (p->down_bias.data) {
         const sd_grid bias = sd_from_row(p->down_bias, sd_group_of(p, pair));
