@@ -14,6 +14,7 @@ typedef struct sd_dot_mode {
     bool fast, reproducible;
     sd_groups groups;
     sd_gating gating;
+    sd_zeros zeros;
 } sd_dot_mode;
 
 static inline sd_dot_mode sd_mode_of(const softdot_scaled_dot_options *o) {

@@ -111,7 +111,10 @@ static softdot_status cpu_plan(sd_device *device, const sd_problem *problem, voi
     case SD_TOP_K: sd_cpu_plan_select(cpu, problem, own); break;
     case SD_QUANTIZE:
     case SD_DEQUANTIZE: sd_cpu_plan_convert(cpu, problem, own); break;
-    case SD_SCALED_DOT: sd_cpu_plan_dot(cpu, &problem->dot, own); break;
+    case SD_SCALED_DOT:
+        if (!problem->dot.blocks_along_n)
+            sd_cpu_plan_dot(cpu, &problem->dot, own);
+        break;
     case SD_GLUE: sd_cpu_plan_glue(cpu, &problem->glue, own); break;
     }
     own->shared_bytes = sd_round_up(own->shared_bytes, SD_ALIGNMENT);

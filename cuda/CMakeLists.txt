@@ -1,7 +1,7 @@
 # The planner is plain C, so that every build can test it.
 softdot_add_objects(softdot_cuda_plan
     plan.c scaled_dot/costs.c scaled_dot/geometry.c scaled_dot/plan.c scaled_dot/stream/geometry.c
-    scaled_dot/wgmma/geometry.c
+    scaled_dot/wgmma/geometry.c scaled_dot/wgmma_bf16/geometry.c
     softmax/geometry.c softmax/plan.c softmax/columns/plan.c)
 if(NOT softdot_has_CUDA)
     return()
@@ -12,6 +12,7 @@ softdot_add_objects(softdot_cuda
     quantize/convert.cu quantize/fp8.cu quantize/packed.cu
     scaled_dot/launch.c scaled_dot/panel.c scaled_dot/tokens.cu scaled_dot/mma/mma.cu scaled_dot/stream/stream.cu
     scaled_dot/wgmma/launch.c scaled_dot/wgmma/wgmma.cu scaled_dot/wgmma/wgmma_small.cu
+    scaled_dot/maps.c scaled_dot/wgmma_bf16/launch.c scaled_dot/wgmma_bf16/wgmma_bf16.cu
     scaled_dot/cublas/across.cu scaled_dot/cublas/alpha.cu scaled_dot/cublas/calls.c
     scaled_dot/cublas/copy_out.cu scaled_dot/cublas/fold.cu scaled_dot/cublas/launch.c
     select/sample.cu select/top_k.cu

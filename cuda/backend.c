@@ -184,7 +184,8 @@ static cudaError_t plan_in_context(gpu_device *device, unsigned long long contex
         plan->fallback = refusal;
         own.gpu.library = fp8 ? SD_LIBRARY_BF16 : SD_LIBRARY_NONE;
     }
-    plan->kernel = sd_cuda_variant_of(&own.plan)->name;
+    const bool declined = problem->operation == SD_SCALED_DOT && own.plan.blocks == 0;
+    plan->kernel = declined ? NULL : sd_cuda_variant_of(&own.plan)->name;
     plan->workspace_bytes = (size_t)own.plan.workspace_bytes;
     memcpy(plan->detail, &own, sizeof own);
     return cudaSuccess;
@@ -203,7 +204,12 @@ static cudaError_t run_in_context(const sd_problem *problem, sd_plan *plan, cuda
     const cudaError_t error = sd_cuda_launch(&own.gpu, problem, &own.plan, stream, workspace);
     if (error != SD_LIBRARY_REFUSED)
         return error;
-    /* cuBLASLt can still refuse now. The kernel that takes any product then does all of it. */
+    /* cuBLASLt can still refuse now. The kernel that takes any product then does all of it, unless
+     * some pieces may have been added to C already. */
+    const sd_dot_problem seen =
+        own.plan.order.swapped ? sd_dot_swapped(&problem->dot) : problem->dot;
+    if (sd_adds_to_c(&seen) && sd_piece_count(&seen, &own.plan) > 1)
+        return cudaErrorNotSupported;
     own.plan = sd_mma_geometry(&own.gpu, &problem->dot);
     plan->kernel = sd_cuda_variant_of(&own.plan)->name;
     plan->fallback = "cuBLASLt refused to run the algorithm that it had offered";

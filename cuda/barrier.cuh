@@ -56,6 +56,25 @@ struct phase_barrier {
             : "memory");
     }
 
+    /* The same into both blocks of a cluster of two, each with its own barrier. */
+    SD_DEVICE void copy_box_to_pair(void *shared, const void *map, int x, int y, int z, int w) {
+        asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+                     ".multicast::cluster [%1], [%2, {%3, %4, %5, %6}], [%0], %7;" ::"r"(
+                         shared_address(this)),
+                     "r"(shared_address(shared)), "l"(map), "r"(x), "r"(y), "r"(z), "r"(w),
+                     "h"(uint16_t{3})
+                     : "memory");
+    }
+
+    /* Arrives at this barrier's twin in a block of the cluster. */
+    SD_DEVICE void arrive_in(int rank) {
+        asm volatile("{ .reg .u32 twin;\n"
+                     "mapa.shared::cluster.u32 twin, %0, %1;\n"
+                     "mbarrier.arrive.shared::cluster.b64 _, [twin]; }" ::"r"(shared_address(this)),
+                     "r"(rank)
+                     : "memory");
+    }
+
     SD_DEVICE void wait(int parity) {
         asm volatile("{ .reg .pred done;\n"
                      "again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"

@@ -43,6 +43,12 @@ SD_DEVICE uint64_t describe_swizzled(const void *shared) {
            uint64_t{1} << 62;
 }
 
+/* The same for lines that hold 64 columns each, one for each value of K. The next 16 values of K
+ * are 128 further, and the next 64 columns are `bytes` further. */
+SD_DEVICE uint64_t describe_swizzled_across(const void *shared, int bytes) {
+    return describe_swizzled(shared) | static_cast<uint64_t>(bytes / 16) << 16;
+}
+
 SD_DEVICE void prefetch_map(const void *map) {
     asm volatile("prefetch.tensormap [%0];" ::"l"(map) : "memory");
 }
@@ -103,6 +109,10 @@ SD_DEVICE void pin(float *sum) {
 #define SD_SUMS_48 SD_SUMS_40, SD_EIGHT_SUMS(40)
 #define SD_SUMS_56 SD_SUMS_48, SD_EIGHT_SUMS(48)
 #define SD_SUMS_64 SD_SUMS_56, SD_EIGHT_SUMS(56)
+#define SD_SUMS_96                                                                                 \
+    SD_SUMS_64, SD_EIGHT_SUMS(64), SD_EIGHT_SUMS(72), SD_EIGHT_SUMS(80), SD_EIGHT_SUMS(88)
+#define SD_SUMS_128                                                                                \
+    SD_SUMS_96, SD_EIGHT_SUMS(96), SD_EIGHT_SUMS(104), SD_EIGHT_SUMS(112), SD_EIGHT_SUMS(120)
 #define SD_NAMES_8 "%0, %1, %2, %3, %4, %5, %6, %7"
 #define SD_NAMES_16 SD_NAMES_8 ", %8, %9, %10, %11, %12, %13, %14, %15"
 #define SD_NAMES_24 SD_NAMES_16 ", %16, %17, %18, %19, %20, %21, %22, %23"
@@ -111,6 +121,14 @@ SD_DEVICE void pin(float *sum) {
 #define SD_NAMES_48 SD_NAMES_40 ", %40, %41, %42, %43, %44, %45, %46, %47"
 #define SD_NAMES_56 SD_NAMES_48 ", %48, %49, %50, %51, %52, %53, %54, %55"
 #define SD_NAMES_64 SD_NAMES_56 ", %56, %57, %58, %59, %60, %61, %62, %63"
+#define SD_NAMES_96                                                                                \
+    SD_NAMES_64                                                                                    \
+        ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, %80, "  \
+        "%81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"
+#define SD_NAMES_128                                                                               \
+    SD_NAMES_96 ", %96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, "     \
+                "%109, %110, %111, %112, %113, %114, %115, %116, %117, %118, %119, %120, %121, "   \
+                "%122, %123, %124, %125, %126, %127"
 #define SD_WGMMA(columns, sums, operands)                                                          \
     if constexpr (Columns == (columns))                                                            \
     asm volatile("wgmma.mma_async.sync.aligned.m64n" #columns                                      \
@@ -131,12 +149,19 @@ SD_DEVICE void start_product(float *c, const uint32_t (&a)[4], uint64_t b) {
     SD_WGMMA(128, 64, "{%64, %65, %66, %67}, %68");
 }
 
-/* The same for 64 columns, with a in shared memory too. */
-SD_DEVICE void start_product(float (&c)[32], uint64_t a, uint64_t b) {
-    asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16 {" SD_NAMES_32
-                 "}, %32, %33, 1, 1, 1, 0, 0;"
-                 : SD_SUMS_32
-                 : "l"(a), "l"(b));
+#define SD_SHARED_WGMMA(columns, sums, operands)                                                   \
+    if constexpr (Columns == (columns))                                                            \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n" #columns                                      \
+                 "k16.f32.bf16.bf16 {" SD_NAMES_##sums "}, " operands ";"                          \
+                 : SD_SUMS_##sums                                                                  \
+                 : "l"(a), "l"(b), "n"(int{AAcross}), "n"(int{BAcross}))
+
+/* The same with a in shared memory too. Each operand may lie across K. */
+template <int Columns, bool AAcross = false, bool BAcross = false>
+SD_DEVICE void start_product(float *c, uint64_t a, uint64_t b) {
+    SD_SHARED_WGMMA(64, 32, "%32, %33, 1, 1, 1, %34, %35");
+    SD_SHARED_WGMMA(192, 96, "%96, %97, 1, 1, 1, %98, %99");
+    SD_SHARED_WGMMA(256, 128, "%128, %129, 1, 1, 1, %130, %131");
 }
 
 } // namespace sd

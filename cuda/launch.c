@@ -85,7 +85,7 @@ cudaError_t sd_launch_convert(const sd_launch *l, const sd_problem *problem,
 static cudaError_t launch_select(sd_launch l, const sd_problem *problem, const sd_cuda_plan *plan) {
     const bool samples = problem->operation == SD_SAMPLE;
     l.cluster = samples ? (int)plan->segments : 1;
-    return sd_start_with(&l, samples ? sd_sample_kernel(plan->packs > 0) : sd_top_k_kernel(),
+    return sd_start_with(&l, samples ? sd_sample_kernel(plan->holds_row) : sd_top_k_kernel(),
                          &(sd_select_args){problem->softmax, *problem->select, *plan},
                          problem->options);
 }
@@ -97,15 +97,14 @@ cudaError_t sd_cuda_launch(const sd_gpu *gpu, const sd_problem *problem, const s
     sd_launch l = sd_launch_of(gpu, stream, plan);
     if (problem->operation == SD_SOFTMAX)
         return sd_launch_softmax(l, problem, plan, workspace);
+    l.early = problem->operation == SD_LOSS_ROWS || problem->operation == SD_GLUE;
     if (problem->operation == SD_LOSS_ROWS)
         return sd_start_with(&l, sd_loss_rows_kernel(),
                              &(sd_loss_args){problem->softmax, *problem->loss}, problem->options);
     if (problem->operation == SD_SAMPLE || problem->operation == SD_TOP_K)
         return launch_select(l, problem, plan);
-    if (problem->operation == SD_GLUE) {
-        l.early = true;
+    if (problem->operation == SD_GLUE)
         return sd_start(&l, sd_glue_kernel(problem->glue.step), &problem->glue);
-    }
     if (problem->operation == SD_SCALED_DOT)
         return sd_launch_dot(l, &problem->dot, plan, workspace);
     return sd_launch_convert(&l, problem, plan, false);

@@ -71,6 +71,7 @@ const sd_cuda_variant sd_cuda_variants[] = {
     {"dot_stream_32", SD_CUDA_DOT_STREAM, .size = 32},
     {"dot_wgmma_small", .kernel = SD_CUDA_DOT_WGMMA_SMALL},
     {"dot_wgmma", .kernel = SD_CUDA_DOT_WGMMA},
+    {"dot_wgmma_bf16", .kernel = SD_CUDA_DOT_WGMMA_BF16},
     {"dot_cublas_bf16", .kernel = SD_CUDA_DOT_CUBLAS_BF16},
     {"dot_cublas_f16", .kernel = SD_CUDA_DOT_CUBLAS_F16},
     {"dot_cublas_f32", .kernel = SD_CUDA_DOT_CUBLAS_F32},
@@ -83,9 +84,9 @@ const sd_cuda_variant *sd_cuda_variant_of(const sd_cuda_plan *plan) {
         plan->kernel == SD_CUDA_SOFTMAX_F64                                      ? SD_SCOPE_WARP
         : plan->kernel == SD_CUDA_SOFTMAX_SWEEP && plan->scope == SD_SCOPE_SPLIT ? SD_SCOPE_BLOCK
                                                                                  : plan->scope;
-    const int size = plan->options || plan->kernel == SD_CUDA_DOT_WGMMA
-                         ? 0
-                         : plan->registers + plan->panel_columns;
+    const int size = plan->kernel == SD_CUDA_DOT_STREAM ? plan->panel_columns
+                     : plan->options                    ? 0
+                                                        : plan->registers;
     const sd_cuda_variant *v = sd_cuda_variants;
     while (v->name && (v->kernel != plan->kernel || v->scope != scope || v->size != size ||
                        v->options != plan->options))
@@ -93,14 +94,19 @@ const sd_cuda_variant *sd_cuda_variant_of(const sd_cuda_plan *plan) {
     return v;
 }
 
-static bool suits_packed(const sd_convert_problem *p) {
+static bool suits_packed(const sd_convert_problem *p, bool quantizes) {
     const int bits = sd_dtype_bits(p->q.type);
-    return sd_is_mx(p->q.type) && !p->q.swizzled && p->rows.rank == 1 &&
-           p->k % SOFTDOT_MX_BLOCK == 0 && p->rows.count * p->k / SD_CHUNK < INT32_MAX &&
+    const bool gguf = p->q.type == SOFTDOT_E2M1_GGUF;
+    return (sd_is_mx(p->q.type) || (!quantizes && (gguf || sd_is_unpacked(p->q.type)))) &&
+           !p->q.swizzled && p->rows.rank == 1 && p->k % SOFTDOT_MX_BLOCK == 0 &&
+           p->rows.count * p->k / SD_CHUNK < INT32_MAX &&
            p->plain_stride == sd_unit_bytes(p->plain_type) && p->q.unit_stride == 1 &&
-           (p->q.scale_stride == 1 || p->k == SOFTDOT_MX_BLOCK) &&
+           (p->q.scale_stride == 1 || p->k == SOFTDOT_MX_BLOCK || gguf) &&
            sd_loops_aligned(&p->rows, SD_PLAIN, p->plain, 16) &&
-           sd_loops_aligned(&p->rows, SD_ELEMENTS, p->q.data, bits == 6 ? 4 : 2 * bits);
+           sd_loops_aligned(&p->rows, SD_ELEMENTS, p->q.data,
+                            gguf        ? 1
+                            : bits == 6 ? 4
+                                        : 2 * bits);
 }
 
 static void plan_convert(const sd_problem *problem, sd_cuda_plan *plan) {
@@ -113,7 +119,7 @@ static void plan_convert(const sd_problem *problem, sd_cuda_plan *plan) {
         return;
     }
     const int64_t chunks = p->rows.count * SOFTDOT_MX_SCALES(p->k) * (SOFTDOT_MX_BLOCK / SD_CHUNK);
-    const bool packed = suits_packed(p);
+    const bool packed = suits_packed(p, problem->operation == SD_QUANTIZE);
     if (problem->operation == SD_QUANTIZE)
         plan->kernel = packed ? SD_CUDA_QUANTIZE_PACKED : SD_CUDA_QUANTIZE;
     else
@@ -153,14 +159,15 @@ static void plan_sample(const sd_gpu *gpu, const sd_softmax_problem *p, sd_cuda_
                   idle = sd_min(gpu->multiprocessors / sd_max(p->lines.count, 1),
                                 covered / (INT64_C(12) * plan->threads));
     plan->segments = sd_min(sd_max(fewest, idle), gpu->max_cluster);
-    plan->span = 4 * (sd_ceil_div(covered, 4 * plan->segments * plan->threads) | 1);
-    plan->segments = sd_ceil_div(covered, plan->span * plan->threads);
+    const int64_t run = 4 * (sd_ceil_div(covered, 4 * plan->segments * plan->threads) | 1);
+    plan->run = (int)run;
+    plan->segments = sd_ceil_div(covered, run * plan->threads);
     plan->blocks = p->lines.count * plan->segments;
     plan->shared_bytes = sd_sampler_bytes(plan);
-    const int64_t held_bytes = plan->span * plan->threads * (int64_t)sizeof(float);
-    if (plan->span <= SD_LONGEST_HELD_RUN &&
-        plan->shared_bytes + held_bytes + SD_STATIC_SHARED <= gpu->shared_bytes)
-        plan->packs = (int)plan->span / 4, plan->shared_bytes += (int)held_bytes;
+    const int64_t held_bytes = run * plan->threads * (int64_t)sizeof(float);
+    plan->holds_row = run <= SD_LONGEST_HELD_RUN &&
+                      plan->shared_bytes + held_bytes + SD_STATIC_SHARED <= gpu->shared_bytes;
+    plan->shared_bytes += plan->holds_row ? (int)held_bytes : 0;
 }
 
 /* Many items get few threads each, since every thread has to find its item's rows. A sum's order
@@ -169,8 +176,8 @@ static void plan_glue(const sd_gpu *gpu, const sd_glue_problem *p, sd_cuda_plan 
     const bool many = p->items > INT64_C(8) * gpu->multiprocessors;
     plan->kernel = SD_CUDA_GLUE;
     plan->blocks = p->step == SD_GLUE_FILL ? sd_min(p->items, gpu->multiprocessors) : p->items;
-    plan->threads = threads_for(p->columns, many && p->step != SD_GLUE_ACTIVATE_GRADIENT &&
-                                                    p->step != SD_GLUE_FILL
+    plan->threads = threads_for(p->columns, p->step == SD_GLUE_ACTIVATE_GRADIENT ||
+                                                    (many && p->step != SD_GLUE_FILL)
                                                 ? 2 * SD_WARP
                                                 : SD_GLUE_THREADS);
     if (p->step == SD_GLUE_BOUNDS)

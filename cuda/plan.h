@@ -59,6 +59,7 @@ typedef enum sd_cuda_kernel {
     SD_CUDA_DOT_STREAM,      /* mma.sync, for few tokens */
     SD_CUDA_DOT_WGMMA_SMALL, /* wgmma in one launch, decoding both operands to shared memory */
     SD_CUDA_DOT_WGMMA,       /* wgmma, decoding the weights in registers */
+    SD_CUDA_DOT_WGMMA_BF16,  /* wgmma on tiles of bf16 in shared memory */
     SD_CUDA_DOT_CUBLAS_BF16, /* panels of that type, and cuBLASLt */
     SD_CUDA_DOT_CUBLAS_F16,
     SD_CUDA_DOT_CUBLAS_F32,
@@ -88,7 +89,7 @@ typedef struct sd_pane {
 /* How the streaming kernel reads scales. */
 typedef enum sd_scale_access {
     SD_SCALES_IN_LINES,
-    SD_SCALES_IN_FOURS, /* four of a row are an aligned word */
+    SD_SCALES_IN_FOURS, /* four of a row are an aligned word, or FP8's are f32 */
     SD_SCALES_SINGLY
 } sd_scale_access;
 
@@ -97,6 +98,7 @@ typedef enum sd_dot_route {
     SD_ROUTE_STREAM,
     SD_ROUTE_WGMMA_SMALL,
     SD_ROUTE_WGMMA,
+    SD_ROUTE_WGMMA_BF16,
     SD_ROUTE_CUBLAS
 } sd_dot_route;
 
@@ -116,8 +118,7 @@ typedef struct sd_cuda_plan {
     int64_t workspace_bytes;
 
     /* Softmax. A block takes one segment of each of `lines` lines, with `lanes` threads along it.
-     * The sampler has segments too. Its `span` is a thread's classes, and `packs` is 0 unless
-     * they wait in shared memory. */
+     */
     sd_cuda_scope scope;
     bool options;  /* the kernel takes them, and holds its elements as floats */
     int records;   /* of lines with options, in a block */
@@ -133,6 +134,10 @@ typedef struct sd_cuda_plan {
     sd_pane pane;
     int owned;     /* a cluster's block merges this many lines for all; 0 if each merges all */
     bool premerge; /* split: a launch between the two merges each line's segments */
+
+    /* The sampler, whose rows also have `segments`. */
+    int run;        /* a thread's classes */
+    bool holds_row; /* in shared memory */
 
     /* Scaled dot. */
     sd_k_order order;
@@ -236,6 +241,15 @@ SD_INLINE int sd_sampler_bytes(const sd_cuda_plan *plan) {
 #define SD_PAIR_TABLE_BYTES (256 * 4 * SD_WARP)
 #define SD_SWIZZLE_BYTES 1024 /* that a stage is aligned to */
 
+/* A block of the wgmma_bf16 kernel. Its operands come in square boxes, which are a step deep. */
+#define SD_BF16_BOX 64
+#define SD_BF16_ROWS 128
+#define SD_BF16_COLUMNS 256
+#define SD_BF16_THREADS 384
+#define SD_BF16_STAGES 4
+#define SD_BF16_STAGE_BYTES (2 * SD_BF16_BOX * (SD_BF16_ROWS + SD_BF16_COLUMNS))
+#define SD_BF16_SUM_BYTES (4 * SD_BF16_BOX * SD_BF16_ROWS) /* follow the stages */
+
 /* The most that a block of the streaming kernel has. */
 #define SD_STREAM_WARPS 16
 #define SD_STREAM_MULTIPLIERS (SD_STREAM_WARPS - 2) /* the other warps copy */
@@ -269,7 +283,7 @@ SD_INLINE bool sd_rows_aligned(const void *data, int64_t row_stride, const sd_lo
 void sd_cuda_make_plan(const sd_gpu *gpu, const sd_problem *problem, sd_cuda_plan *plan);
 void sd_cuda_plan_softmax(const sd_gpu *gpu, const sd_problem *problem, sd_cuda_plan *plan);
 /* The fastest plan with the `required` order, or with any if that is NULL. If the problem has no
- * such plan, the result is one for the mma route. */
+ * such plan, the result is one for the mma route. One that is declined has no blocks. */
 void sd_cuda_plan_dot(const sd_gpu *gpu, const sd_dot_problem *p, const sd_k_order *required,
                       sd_cuda_plan *plan);
 

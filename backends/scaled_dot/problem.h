@@ -48,12 +48,26 @@ SD_INLINE int64_t sd_source_row(int64_t half, int64_t column) {
     return half ? (column >> 1) + (column & 1) * half : column;
 }
 
+/* A hint that may spare work: the rows of A are zeros from number `*from` on, where the first has
+ * the number `first`. Along K, those columns of A and B are zeros instead. Only the device may read
+ * `*from`. There are no groups then. */
+typedef struct sd_zeros {
+    const int32_t *from; /* NULL if nothing is known */
+    int first;
+    bool along_k;
+} sd_zeros;
+
 typedef struct sd_dot_problem {
     sd_matrix a, b;
     sd_output out;
     int64_t m, n, k; /* k may be 0, and the operands' pointers are then NULL */
     sd_loops batch;
     bool fast, reproducible;
+    bool in_chain; /* other steps need most of the workspace */
+    /* B is quantised, and its rows are those of K, so that its blocks run along N. A backend may
+     * decline this by leaving its plan without a kernel. */
+    bool blocks_along_n;
+    sd_zeros zeros;
     sd_groups groups;
     sd_gating gating;
 } sd_dot_problem;
@@ -61,6 +75,11 @@ typedef struct sd_dot_problem {
 /* A batch of one operand against a shared other one is one larger product, in which the shared one
  * is read once. `side` is SD_A or SD_B, whichever has the batch. */
 void sd_fold_batch(sd_dot_problem *p, int side);
+
+/* Whether C is its own bias, as only a chain may ask. */
+SD_INLINE bool sd_adds_to_c(const sd_dot_problem *p) {
+    return p->out.bias.data && p->out.bias.data == p->out.c.data;
+}
 
 /* The groups that share the rows of A and C, or 0. */
 SD_INLINE int sd_groups_of_rows(const sd_dot_problem *p) {

@@ -59,6 +59,11 @@ static softdot_operand random_operand(uint64_t *state, softdot_dtype dtype, cons
                                       const buffer *scales, int64_t rows, int64_t k) {
     softdot_operand o = softdot_operand_matrix(
         data->data, sd_is_quantized(dtype) ? scales->data : NULL, dtype, rows, k);
+    if (dtype == SOFTDOT_FP8) {
+        o.block_rows = o.block_columns = 128;
+        o.scales =
+            softdot_matrix(scales->data, SOFTDOT_E8M0, sd_ceil_div(rows, 128), sd_ceil_div(k, 128));
+    }
     if (sd_is_mx(dtype) && next_random(state) % 4 == 0)
         o.elements.strides[0] = 1, o.elements.strides[1] = rows;
     return o;
@@ -103,8 +108,8 @@ int main(int argc, char **argv) {
     for (int i = 0; i < PRODUCTS; i++) {
         const softdot_dtype tokens[] = {SOFTDOT_BF16, SOFTDOT_BF16, SOFTDOT_BF16, SOFTDOT_E4M3,
                                         SOFTDOT_E2M1, SOFTDOT_F16,  SOFTDOT_F32};
-        const softdot_dtype weights[] = {SOFTDOT_E2M1, SOFTDOT_E2M1, SOFTDOT_E4M3,
-                                         SOFTDOT_E2M3, SOFTDOT_INT8, SOFTDOT_NVFP4};
+        const softdot_dtype weights[] = {SOFTDOT_E2M1, SOFTDOT_E2M1,  SOFTDOT_E4M3, SOFTDOT_E2M3,
+                                         SOFTDOT_INT8, SOFTDOT_NVFP4, SOFTDOT_FP8,  SOFTDOT_BF16};
         const softdot_dtype a = tokens[next_random(&state) % COUNT(tokens)],
                             b = weights[next_random(&state) % COUNT(weights)];
         const int64_t rows = log_uniform(&state, 1, MOST_ROWS),
@@ -114,7 +119,7 @@ int main(int argc, char **argv) {
         job j = {&m,
                  random_operand(&state, a, sd_is_quantized(a) ? &codes : &floats, &scales, rows, k),
                  .options = SOFTDOT_SCALED_DOT_OPTIONS_INIT};
-        j.b = random_operand(&state, b, &codes, &scales, columns, k);
+        j.b = random_operand(&state, b, sd_is_quantized(b) ? &codes : &floats, &scales, columns, k);
         j.c = softdot_matrix(c.data, i % 3 ? SOFTDOT_BF16 : SOFTDOT_F32, rows, columns);
         j.options.precision = i % 5 ? SOFTDOT_PRECISION_EXACT : SOFTDOT_PRECISION_FAST;
         count += time_orders(&j, &state, timings + count);

@@ -1,6 +1,6 @@
 /* Quantise and dequantise for evenly spaced, aligned rows of whole blocks. A thread has all its
  * loads on their way before it uses any. */
-#include "cuda/decode.cuh"
+#include "cuda/row.cuh"
 
 namespace sd {
 namespace {
@@ -8,18 +8,20 @@ namespace {
 /* One of a thread's runs of `Chunks` chunks. One past the end repeats the last. */
 template <int Chunks>
 struct run {
-    char *plain, *elements;
+    char *plain, *elements, *row; /* the last is where the elements of the row start */
+    unsigned index;               /* of the first chunk, in its row */
     uint8_t *scale;
     bool live, starts_block;
 
     SD_DEVICE run(const sd_packed_args &a, int i, int plain_bits, int element_bits) {
         const unsigned wanted = (blockIdx.x * (SD_PACKED_CHUNKS / Chunks) + i) * 256 + threadIdx.x;
         const unsigned first = min(wanted * Chunks, a.chunks - Chunks);
-        const unsigned row = sd_divide(&a.per_row, first), index = first - row * a.per_row.divisor;
-        plain = a.plain + row * a.stride[SD_PLAIN] + static_cast<int64_t>(index) * plain_bits;
-        elements =
-            a.elements + row * a.stride[SD_ELEMENTS] + static_cast<int64_t>(index) * element_bits;
-        scale = a.scales + row * a.stride[SD_SCALES] + index / chunks_per_block;
+        const unsigned number = sd_divide(&a.per_row, first);
+        index = first - number * a.per_row.divisor;
+        plain = a.plain + number * a.stride[SD_PLAIN] + static_cast<int64_t>(index) * plain_bits;
+        row = a.elements + number * a.stride[SD_ELEMENTS];
+        elements = row + static_cast<int64_t>(index) * element_bits;
+        scale = a.scales + number * a.stride[SD_SCALES] + index / chunks_per_block;
         live = wanted * Chunks < a.chunks;
         starts_block = index % chunks_per_block == 0;
     }
@@ -79,8 +81,15 @@ __global__ void __launch_bounds__(256) dequantize_packed(const __grid_constant__
 #pragma unroll
     for (int i = 0; i < SD_PACKED_CHUNKS; i++) {
         const run<1> own(a, i, plain_bits, bits);
-        in[i].template load_packed<bits>(own.elements);
-        scale[i] = __ldg(own.scale);
+        if constexpr (Type == SOFTDOT_E2M1_GGUF) {
+            const char *block = own.row + own.index / chunks_per_block * gguf_block_bytes;
+            in[i].template gather<8>(block + 1 + own.index % 2 * SD_CHUNK, 1, SD_CHUNK);
+            in[i].word[0] >>= 2 * (own.index & 2), in[i].word[1] >>= 2 * (own.index & 2);
+            scale[i] = __ldg(reinterpret_cast<const uint8_t *>(block));
+        } else {
+            in[i].template load_packed<bits>(own.elements);
+            scale[i] = __ldg(own.scale);
+        }
     }
 #pragma unroll
     for (int i = 0; i < SD_PACKED_CHUNKS; i++) {
@@ -101,9 +110,15 @@ __global__ void __launch_bounds__(256) dequantize_packed(const __grid_constant__
 
 template <softdot_dtype Plain>
 const void *packed_kernel(bool quantize, softdot_dtype dtype) {
-    return pick_mx_type(dtype, [=](auto type) {
-        constexpr softdot_dtype Type = decltype(type)::value;
-        return address_of(quantize ? quantize_packed<Plain, Type> : dequantize_packed<Plain, Type>);
+    if (quantize)
+        return pick_mx_type(dtype, [](auto type) {
+            return address_of(quantize_packed<Plain, decltype(type)::value>);
+        });
+    return pick_quantized_type(dtype, [](auto type) -> const void * {
+        if constexpr (decltype(type)::value == SOFTDOT_NVFP4)
+            return nullptr;
+        else
+            return address_of(dequantize_packed<Plain, decltype(type)::value>);
     });
 }
 

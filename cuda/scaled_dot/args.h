@@ -42,7 +42,7 @@ typedef struct sd_tokens_args {
     int64_t batch_stride[SD_OPERAND_VIEWS];
     int64_t k;
     int columns;
-    bool interleaved; /* for the wgmma kernel */
+    bool interleaved; /* for the wgmma kernels */
     bool packed;
 } sd_tokens_args;
 
@@ -59,6 +59,7 @@ typedef struct sd_wgmma_args {
      * the last tokens come in boxes of their own. */
     __attribute__((aligned(64))) uint64_t weight_map[16], token_map[16], last_token_map[16];
     sd_schedule schedule;
+    sd_zeros zeros;
     uint32_t items; /* of the schedule */
     int stages, stage_bytes, tokens_at, half_bytes;
     int box_columns, last_box_columns; /* that one copy brings */
@@ -77,6 +78,22 @@ typedef struct sd_wgmma_args {
     sd_gating gating;
     sd_epilogue epilogue;
 } sd_wgmma_args;
+
+typedef struct sd_wgmma_bf16_args {
+    __attribute__((aligned(64))) uint64_t map[2][16]; /* a CUtensorMap for each of A and B */
+    sd_schedule schedule;
+    uint32_t items; /* of the schedule */
+    bool paired;    /* two blocks share a tile of the schedule, and its B */
+    bool across[2], has_batch[2];
+    bool decodes;     /* B, whose blocks run along N */
+    bool adds_to_f32; /* C has that type, and is its own bias */
+    int k;
+    sd_zeros zeros;
+    sd_matrix b;
+    int64_t batch_stride[SD_DOT_VIEWS];
+    sd_gating gating;
+    sd_epilogue epilogue;
+} sd_wgmma_bf16_args;
 
 /* An sd_line_layout, and how a block's threads share it. */
 typedef struct sd_lines {
@@ -153,7 +170,8 @@ typedef struct sd_copy_out_args {
 const void *sd_mma_kernel(sd_cuda_kernel kernel);
 const void *sd_stream_kernel(softdot_dtype weights, bool across, int columns);
 const void *sd_wgmma_kernel(softdot_dtype weights);
-const void *sd_wgmma_small_kernel(void);
+const void *sd_wgmma_bf16_kernel(void);
+const void *sd_wgmma_small_kernel(int planes);
 const void *sd_tokens_kernel(bool float_scales);
 const void *sd_across_kernel(softdot_dtype dtype);
 const void *sd_fold_kernel(softdot_dtype dtype);

@@ -6,6 +6,20 @@
 
 namespace sd {
 
+/* Loads a block of 32 elements that is aligned to 16 bytes, or for 6-bit elements to 8. */
+template <int Words>
+SD_DEVICE void load_block(uint32_t (&word)[Words], const char *from) {
+    constexpr int together = Words == 6 ? 2 : 4;
+#pragma unroll
+    for (int first = 0; first < Words; first += together) {
+        pack<SOFTDOT_F32, together> piece;
+        piece.load(from + 4 * first);
+#pragma unroll
+        for (int i = 0; i < together; i++)
+            word[first + i] = piece.word[i];
+    }
+}
+
 template <softdot_dtype Type>
 struct mx_block {
     uint32_t word[bits_of<Type>];
@@ -16,9 +30,21 @@ struct mx_block {
         factor = scale_pair(Type == SOFTDOT_E4M3 && e4m3_nans(word) ? SD_SCALE_NAN : scale);
     }
 
+    /* Takes the power of two in an FP8 scale, and returns the rest, which must multiply the sums.
+     * A block past the end of K stays zeros. */
+    SD_DEVICE float set_float_scale(float scale, bool exists) {
+        const uint32_t field = sd_bits(scale) & SD_F32_INF;
+        const uint32_t power = e4m3_nans(word) ? SD_F32_NAN : max(field, sd_bits(0x1p-126F));
+        factor = exists ? __byte_perm(power, 0, 0x3232) : 0;
+        return field == 0            ? scale * 0x1p126F
+               : field == SD_F32_INF ? scale
+                                     : sd_float(sd_bits(scale) ^ field ^ sd_bits(1));
+    }
+
     /* Elements 2i and 2i + 1. */
+    template <bool FindsNan = false>
     SD_DEVICE uint32_t pair(int i) const {
-        return multiply_pairs(decode_codes<element_of<Type>, false>(
+        return multiply_pairs(decode_codes<element_of<Type>, FindsNan>(
                                   code_along<Type>(word, 2 * i), code_along<Type>(word, 2 * i + 1)),
                               factor);
     }
@@ -39,6 +65,7 @@ struct mx_block<SOFTDOT_NVFP4> {
         factor = __byte_perm(sd_bits(power * 0x1p7F), 0, 0x3232);
     }
 
+    template <bool = false>
     SD_DEVICE uint32_t pair(int i) const {
         const uint32_t fields = place_fields<SOFTDOT_E2M1>(
             code_along<SOFTDOT_E2M1>(word, 2 * i), code_along<SOFTDOT_E2M1>(word, 2 * i + 1));

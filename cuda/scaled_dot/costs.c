@@ -31,6 +31,11 @@ static bool is_gathered(const sd_matrix *m) {
     return m->unit_stride != sd_unit_bytes(m->type);
 }
 
+/* Of a tile. Groups along K share them out. */
+static double steps_of(const sd_dot_problem *p, int depth) {
+    return (double)sd_ceil_div(p->k, depth * (p->groups.along_k ? p->batch.count : 1));
+}
+
 static double mma_time(const sd_dot_costs *c, const sd_gpu *gpu, const sd_dot_problem *p,
                        const sd_cuda_plan *plan) {
     const double step = plan->kernel == SD_CUDA_DOT_MMA_STORED   ? c->mma_step_stored
@@ -39,16 +44,16 @@ static double mma_time(const sd_dot_costs *c, const sd_gpu *gpu, const sd_dot_pr
                         : plan->kernel == SD_CUDA_DOT_MMA_64X64  ? c->mma_step_64x64
                                                                  : c->mma_step_16x64;
     const double gathering = is_gathered(&p->a) || is_gathered(&p->b) ? c->mma_step_across : 0;
-    return c->mma_launch +
-           (double)sd_ceil_div(plan->blocks, gpu->multiprocessors) *
-               (c->mma_block + (double)sd_ceil_div(p->k, SD_MMA_DEPTH) * (step + gathering));
+    return c->mma_launch + (double)sd_ceil_div(plan->blocks, gpu->multiprocessors) *
+                               (c->mma_block + steps_of(p, SD_MMA_DEPTH) * (step + gathering));
 }
 
 static double small_time(const sd_dot_costs *c, const sd_gpu *gpu, const sd_dot_problem *p,
                          const sd_cuda_plan *plan) {
     const double step =
         (is_gathered(&p->a) || is_gathered(&p->b) ? c->small_step_across : c->small_step) +
-        (p->a.type == SOFTDOT_BF16 || p->b.type == SOFTDOT_BF16 ? c->small_step_bf16 : 0);
+        (p->a.type == SOFTDOT_BF16 || p->b.type == SOFTDOT_BF16 ? c->small_step_bf16 : 0) +
+        (p->a.type == SOFTDOT_F16 ? c->small_step_f16 : 0);
     return c->small_launch + (double)sd_ceil_div(plan->blocks, gpu->multiprocessors) *
                                  (c->small_block + step * (double)sd_ceil_div(p->k, SD_STEP_DEPTH));
 }
@@ -146,6 +151,17 @@ double sd_wgmma_time(const sd_wgmma_model *m, int columns, int weight_rows, int 
     return m->launch + m->c->wgmma_first_step * warpgroups + slowest(time, m->memory, 0);
 }
 
+static double wgmma_bf16_time(const sd_dot_costs *c, const sd_gpu *gpu, const sd_dot_problem *p,
+                              const sd_cuda_plan *plan) {
+    const double pieces = (double)sd_piece_count(p, plan);
+    const double waves = (double)sd_ceil_div(plan->blocks, gpu->multiprocessors);
+    return pieces *
+           (c->bf16_launch +
+            waves * (c->bf16_tile + c->bf16_step * steps_of(p, SD_BF16_BOX) * plan->weight_rows /
+                                        SD_BF16_COLUMNS) +
+            (plan->workspace_bytes ? packing_time(c, gpu, p, (double)plan->workspace_bytes) : 0));
+}
+
 static double cublas_time(const sd_dot_costs *c, const sd_gpu *gpu, const sd_dot_problem *p,
                           const sd_cuda_plan *plan) {
     const softdot_dtype type = sd_panel_type(plan->kernel);
@@ -227,6 +243,7 @@ double sd_dot_time(const sd_dot_costs *c, const sd_gpu *gpu, const sd_dot_proble
         return sd_wgmma_time(&m, plan->panel_columns, plan->weight_rows, plan->order.splits) +
                (double)(sd_piece_count(p, plan) - 1) * c->wgmma_launch;
     }
+    case SD_ROUTE_WGMMA_BF16: return wgmma_bf16_time(c, gpu, p, plan);
     case SD_ROUTE_CUBLAS: return cublas_time(c, gpu, p, plan);
     case SD_ROUTE_STREAM: break;
     }

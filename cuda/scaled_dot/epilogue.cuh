@@ -29,6 +29,8 @@ struct epilogue {
         float value[Count];
     };
 
+    static constexpr int columns_per_element = 1;
+
     sd_output out;
     int rows, columns;
     bool packed;

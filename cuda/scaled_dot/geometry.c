@@ -12,6 +12,7 @@ sd_dot_problem sd_dot_swapped(const sd_dot_problem *p) {
     sd_dot_problem q = *p;
     q.a = p->b, q.b = p->a, q.m = p->n, q.n = p->m;
     q.out = sd_output_transposed(&p->out);
+    q.zeros.from = p->zeros.along_k ? p->zeros.from : NULL;
     for (int d = 0; d < p->batch.rank; d++)
         for (int v = 0; v < SD_OPERAND_VIEWS; v++) {
             q.batch.stride[d][SD_A + v] = p->batch.stride[d][SD_B + v];
@@ -37,6 +38,7 @@ static sd_dot_problem piece_at(const sd_dot_problem *p, const sd_cuda_plan *plan
     q.b = sd_matrix_at(&p->b, offset + SD_B);
     q.out = sd_output_at(&p->out, offset + SD_C, row, column);
     q.groups.first_row = p->groups.bounds ? (int)row : 0;
+    q.zeros.first += p->zeros.from && !p->zeros.along_k ? (int)row : 0;
     q.m = sd_min(plan->piece.m, p->m - row);
     q.n = sd_min(plan->piece.n, p->n - column);
     q.batch.rank = 1;
@@ -71,10 +73,14 @@ static bool is_streamable(const sd_dot_problem *p, int view) {
                            sd_dtype_bits(m->type) == 6 ? 8 : 16);
 }
 
-bool sd_is_plain_bf16(const sd_dot_problem *p, int view) {
+static bool is_plain(const sd_dot_problem *p, int view, softdot_dtype type) {
     const sd_matrix *m = sd_operand_of(p, view);
-    return m->type == SOFTDOT_BF16 && !m->scales && m->unit_stride == 2 &&
+    return m->type == type && !m->scales && m->unit_stride == sd_unit_bytes(type) &&
            sd_rows_aligned(m->data, m->row_stride, &p->batch, view, 16);
+}
+
+bool sd_is_plain_bf16(const sd_dot_problem *p, int view) {
+    return is_plain(p, view, SOFTDOT_BF16);
 }
 
 /* A piece starts on a multiple of this many rows, so that it has its own scales. */
@@ -94,10 +100,10 @@ void sd_cut_into_pieces(const sd_gpu *gpu, const sd_dot_problem *p, int64_t tile
     const int64_t panel_bytes = sd_ceil_div(plan->piece.m, tokens) * tile_bytes;
     const int64_t blocks = sd_row_tiles(plan->piece.m, tokens, groups) *
                            sd_ceil_div(plan->piece.n, tile_rows) * plan->order.splits;
-    if (panel_bytes > sd_panel_budget(gpu) || blocks > INT32_MAX)
+    if (panel_bytes > sd_panel_budget(gpu, p) || blocks > INT32_MAX)
         return;
-    const int64_t most = sd_min(sd_min(sd_panel_budget(gpu) / sd_max(panel_bytes, 1), MOST_IN_GRID),
-                                INT32_MAX / blocks);
+    const int64_t most = sd_min(
+        sd_min(sd_panel_budget(gpu, p) / sd_max(panel_bytes, 1), MOST_IN_GRID), INT32_MAX / blocks);
     plan->piece.batch = groups ? groups : sd_even_part(sd_last_extent(p), most, 1);
     plan->blocks = groups ? blocks : blocks * plan->piece.batch;
     plan->workspace_bytes = sd_distinct_matrices(p, SD_A, plan->piece.batch) * panel_bytes;
@@ -163,8 +169,9 @@ sd_cuda_plan sd_mma_geometry(const sd_gpu *gpu, const sd_dot_problem *p) {
 static bool suits_small(const sd_dot_problem *p, int view) {
     const sd_matrix *m = sd_operand_of(p, view);
     return sd_is_plain_bf16(p, view) || is_streamable(p, view) ||
+           (view == SD_A && is_plain(p, view, SOFTDOT_F16)) ||
            (sd_is_mx(m->type) && !m->swizzled && m->row_stride == 1 &&
-            (view == SD_A ? p->m : p->n) % 4 == 0 &&
+            sd_abs(m->scale_row_stride) < SD_MIB && (view == SD_A ? p->m : p->n) % 4 == 0 &&
             sd_rows_aligned(m->data, m->unit_stride, &p->batch, view, 4));
 }
 
@@ -177,7 +184,8 @@ sd_cuda_plan sd_wgmma_small_geometry(const sd_dot_problem *p) {
     return (sd_cuda_plan){.kernel = SD_CUDA_DOT_WGMMA_SMALL,
                           .blocks = suits ? blocks : 0,
                           .threads = SD_SMALL_THREADS,
-                          .shared_bytes = SD_SMALL_STAGES * 2 * SD_SMALL_SIDE * SD_STEP_DEPTH * 2,
+                          .shared_bytes = SD_SMALL_STAGES * (1 + sd_planes_in(&p->a)) *
+                                          SD_SMALL_SIDE * SD_STEP_DEPTH * 2,
                           .order = {SD_ROUTE_WGMMA_SMALL, 1, 1, false},
                           .piece = {p->batch.count, p->m, p->n}};
 }
@@ -221,9 +229,11 @@ static bool suits_library(const sd_dot_problem *p, softdot_dtype panels) {
            sd_rows_aligned(p->out.c.data, p->out.c.row_stride, &p->batch, SD_C, 16);
 }
 
-/* cuBLASLt adds one aligned row of C's type, which beside FP8 must be bf16. */
+/* cuBLASLt adds one aligned row of C's type, which beside FP8 must be bf16. Or it adds to C. */
 static bool library_adds_bias(const sd_dot_problem *p, bool fp8) {
     const sd_grid *bias = &p->out.bias;
+    if (sd_adds_to_c(p))
+        return !p->a.tensor_scale && !p->b.tensor_scale;
     return !bias->data ||
            (bias->type == p->out.c.type && (!fp8 || bias->type == SOFTDOT_BF16) &&
             bias->row_stride == 0 && bias->column_stride == sd_unit_bytes(bias->type) &&
@@ -257,8 +267,8 @@ sd_cuda_plan sd_cublas_geometry(const sd_gpu *gpu, const sd_dot_problem *p, bool
                          .threads = 256,
                          .order = {SD_ROUTE_CUBLAS, 1, 1, false},
                          .staged_c = !suits_library(p, type) || !library_adds_bias(p, fp8)};
-    const int64_t staged_bytes = sd_panel_budget(gpu) / 7 * 2; /* of C, out of that budget */
-    const int64_t room = sd_panel_budget(gpu) - (plan.staged_c ? staged_bytes : 0);
+    const int64_t staged_bytes = sd_panel_budget(gpu, p) / 7 * 2; /* of C, out of that budget */
+    const int64_t room = sd_panel_budget(gpu, p) - (plan.staged_c ? staged_bytes : 0);
     const int64_t most_rows =
         sd_min(room / sd_round_up(sd_max(sd_unit_bytes(type), 2) * p->k + 4, 128) - 256, SD_MIB);
     if (p->k == 0 || p->groups.bounds || most_rows < 1024 || grain_of(&p->a, p->m, 1) > 256 ||
@@ -288,7 +298,7 @@ sd_cuda_plan sd_cublas_geometry(const sd_gpu *gpu, const sd_dot_problem *p, bool
         fp8 || overreads || stride[SD_A_TENSOR_SCALE] || stride[SD_B_TENSOR_SCALE]
             ? 1
             : sd_even_part(sd_last_extent(p),
-                           sd_min(sd_panel_budget(gpu) / sd_max(a + b + c, 1), MOST_IN_GRID), 1);
+                           sd_min(sd_panel_budget(gpu, p) / sd_max(a + b + c, 1), MOST_IN_GRID), 1);
     plan.blocks = 1;
     plan.workspace_bytes =
         SD_BLAS_WORKSPACE + SD_ALPHA_BYTES + a * sd_distinct_matrices(p, SD_A, plan.piece.batch) +

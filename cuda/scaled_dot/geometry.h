@@ -9,10 +9,10 @@
 #define SD_BLAS_WORKSPACE (32 * SD_MIB)
 #define SD_ALPHA_BYTES 256 /* follow it, and the panels follow them */
 
-/* The bytes of panels in a workspace, which with cuBLASLt's own stays under 512 MiB. Without pools
- * each stream and graph holds on to its workspace, so that is kept within 128 MiB. */
-static inline int64_t sd_panel_budget(const sd_gpu *gpu) {
-    return (gpu->pools ? 448 : 91) * SD_MIB;
+/* The bytes of panels in a workspace, which with cuBLASLt's own stays under 512 MiB. It is kept
+ * within 128 MiB in a chain, and without pools, where each stream and graph holds on to its own. */
+static inline int64_t sd_panel_budget(const sd_gpu *gpu, const sd_dot_problem *p) {
+    return (gpu->pools && !p->in_chain ? 448 : 91) * SD_MIB;
 }
 
 /* Where the next piece begins: a step of the batch loops, and a row and column of C. */
@@ -92,11 +92,22 @@ static inline int sd_tile_tokens(const sd_dot_problem *p, const sd_cuda_plan *pl
 void sd_cut_into_pieces(const sd_gpu *gpu, const sd_dot_problem *p, int64_t tile_rows,
                         bool needs_panel, sd_cuda_plan *plan);
 
+/* Whether the copy engine can bring an operand that lies along K, or else `across` it, and whether
+ * it can bring the gates and ups of B in turn. */
+bool sd_can_map(const sd_dot_problem *p, int view, bool across);
+bool sd_can_map_halves(const sd_dot_problem *p);
+
 /* Whether the kernel can read the weights. */
 bool sd_suits_wgmma(const sd_dot_problem *p);
+bool sd_suits_wgmma_bf16(const sd_dot_problem *p);
 bool sd_suits_stream(const sd_dot_problem *p);
 
 #define SD_BAND_BYTES (16 * SD_MIB) /* of tokens, which stay in L2 while the weights go by */
+
+/* The row tiles of a band. With groups, bands of one keep the tiles that exist together. */
+static inline int64_t sd_band_of(const sd_dot_problem *p, const sd_cuda_plan *plan) {
+    return p->groups.bounds ? 1 : sd_max(SD_BAND_BYTES / (2 * p->k * plan->panel_columns), 1);
+}
 
 bool sd_wgmma_may_shorten(const sd_dot_problem *p);
 
@@ -123,6 +134,9 @@ typedef struct sd_stream_layout {
     int tokens_at, stage_bytes, scale_bytes;
 } sd_stream_layout;
 
+/* Whether a stage holds the rows of weights back to back. */
+bool sd_streams_densely(const sd_matrix *m);
+
 sd_stream_layout sd_stream_layout_of(const sd_dot_problem *p, const sd_cuda_plan *plan);
 
 /* ---- From a choice of sizes to a plan. One that cannot be made has no blocks. ---- */
@@ -137,6 +151,7 @@ sd_cuda_plan sd_stream_geometry(const sd_gpu *gpu, const sd_dot_problem *p, int 
                                 int row_warps, sd_k_order order);
 sd_cuda_plan sd_wgmma_geometry(const sd_gpu *gpu, const sd_dot_problem *p, int columns,
                                int weight_rows, int splits);
+sd_cuda_plan sd_wgmma_bf16_geometry(const sd_gpu *gpu, const sd_dot_problem *p);
 sd_cuda_plan sd_cublas_geometry(const sd_gpu *gpu, const sd_dot_problem *p, bool fp8);
 
 #endif

@@ -5,6 +5,7 @@
 #include "cuda/scaled_dot/cublas/launch.h"
 #include "cuda/scaled_dot/panel.h"
 #include "cuda/scaled_dot/wgmma/launch.h"
+#include "cuda/scaled_dot/wgmma_bf16/launch.h"
 
 #define MMA_BAND 8 /* row tiles that the blocks in flight share in L2 */
 
@@ -14,7 +15,7 @@ static cudaError_t launch_wgmma_small(sd_launch l, const sd_dot_problem *p) {
                                 (int)(p->k / SOFTDOT_MX_BLOCK),
                                 .epilogue = sd_epilogue_of(p, 2, false)};
     memcpy(args.batch_stride, p->batch.stride[0], sizeof args.batch_stride);
-    return sd_start(&l, sd_wgmma_small_kernel(), &args);
+    return sd_start(&l, sd_wgmma_small_kernel(sd_planes_in(&p->a)), &args);
 }
 
 /* This kernel walks any batch loops itself. */
@@ -100,6 +101,8 @@ cudaError_t sd_launch_dot(sd_launch l, const sd_dot_problem *given, const sd_cud
     sd_dot_problem piece;
     for (sd_piece_cursor at = {0}; error == cudaSuccess && sd_next_piece(&p, plan, &at, &piece);)
         error = streams ? launch_stream(l, &piece, plan, &layout, workspace)
+                : plan->kernel == SD_CUDA_DOT_WGMMA_BF16
+                    ? sd_launch_wgmma_bf16(l, &piece, plan, workspace)
                 : plan->kernel == SD_CUDA_DOT_WGMMA ? sd_launch_wgmma(l, &piece, plan, workspace)
                                                     : sd_launch_cublas(l, &piece, plan, workspace);
     return error;

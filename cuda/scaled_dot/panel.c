@@ -19,7 +19,7 @@ cudaError_t sd_pack_tokens(const sd_launch *l, const sd_dot_problem *p, const sd
                                  {stride[0], stride[1], stride[2]},
                                  p->k,
                                  plan->panel_columns,
-                                 plan->kernel == SD_CUDA_DOT_WGMMA,
+                                 plan->kernel != SD_CUDA_DOT_STREAM,
                                  sd_is_packed(&p->a, &p->batch, SD_A)};
     const sd_launch own = {
         l->gpu,

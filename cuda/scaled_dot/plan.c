@@ -7,6 +7,9 @@
 #define TWO_LAUNCHES 9.5
 #define MOST_PIECES 256 /* each costs the host a few launches */
 #define MOST_SPLITS 8
+/* Only the device knows how many rows are zeros. A kernel that skips them is preferred as if this
+ * share of the work were left. */
+#define LEFT_BY_ZEROS 0.75
 #define LONGEST_REPRODUCIBLE (1 << 19) /* K for which any panel of tokens fits a workspace */
 
 typedef struct contest {
@@ -23,7 +26,10 @@ static bool is_wanted(const contest *c, sd_dot_route route, bool swapped) {
 static void consider(contest *c, const sd_dot_problem *p, bool swapped, sd_cuda_plan plan) {
     if (plan.blocks == 0 || plan.shared_bytes + SD_STATIC_SHARED > c->gpu->shared_bytes)
         return;
-    const double time = sd_dot_time(&sd_fitted_costs, c->gpu, p, &plan);
+    const bool skips = p->zeros.from &&
+                       (plan.kernel == SD_CUDA_DOT_WGMMA || plan.kernel == SD_CUDA_DOT_WGMMA_BF16);
+    const double time =
+        sd_dot_time(&sd_fitted_costs, c->gpu, p, &plan) * (skips ? LEFT_BY_ZEROS : 1);
     if (time >= c->time || (!c->required && sd_piece_count(p, &plan) > MOST_PIECES))
         return;
     c->best = plan;
@@ -40,6 +46,7 @@ static int next_splits(int splits) {
 typedef struct stream_search {
     sd_stream_model m;
     int scale_bytes; /* of a row in a step */
+    int padding;     /* that such a row of weights may need in a stage */
     int row_warps;   /* the best so far, or 0 */
     sd_k_order order;
     double time;
@@ -49,7 +56,7 @@ static void try_order(stream_search *s, int row_warps, sd_k_order order) {
     const int steps = (s->m.steps + order.splits - 1) / order.splits;
     const int64_t room = s->m.gpu->shared_bytes - 4096 -
                          (int64_t)row_warps * SD_WARP * (s->scale_bytes * steps + 160);
-    const int stage = order.chains * (row_warps * SD_WARP * (16 * s->m.bits + 32) +
+    const int stage = order.chains * (row_warps * SD_WARP * (16 * s->m.bits + s->padding) +
                                       2 * SD_STEP_DEPTH * s->m.columns);
     if (INT64_C(2) * stage > room || order.chains > 2 * sd_stream_copiers(row_warps * order.chains))
         return;
@@ -87,7 +94,8 @@ static void consider_stream(contest *c, const sd_dot_problem *p, bool swapped) {
     const int columns = p->m <= 8 / planes ? 8 : p->m <= 16 / planes ? 16 : 32;
     stream_search s = {sd_stream_model_of(&sd_fitted_costs, c->gpu, p, columns),
                        .scale_bytes =
-                           p->b.scales ? (int)sd_scale_count(p->b.type, SD_STEP_DEPTH) : 0};
+                           p->b.scales ? (int)sd_scale_count(p->b.type, SD_STEP_DEPTH) : 0,
+                       .padding = sd_streams_densely(&p->b) ? 0 : 32};
     s.time = c->time - s.m.launch - s.m.packing;
     /* No choice of sizes has the multiprocessors' four schedulers do less. */
     const double least = (double)(s.m.row_warps * s.m.token_tiles) * s.m.steps * s.m.step /
@@ -163,6 +171,8 @@ static void consider_one_way(contest *c, const sd_dot_problem *p, bool swapped) 
         if (gpu->library >= SD_LIBRARY_FP8 && gpu->arch >= 90 && p->fast)
             consider(c, p, swapped, sd_cublas_geometry(gpu, p, true));
     }
+    if (is_wanted(c, SD_ROUTE_WGMMA_BF16, swapped) && gpu->arch >= 90 && !swapped)
+        consider(c, p, swapped, sd_wgmma_bf16_geometry(gpu, p));
     if (is_wanted(c, SD_ROUTE_STREAM, swapped) && sd_suits_stream(p))
         consider_stream(c, p, swapped);
     const bool streams_few =
@@ -175,7 +185,10 @@ static void consider_one_way(contest *c, const sd_dot_problem *p, bool swapped) 
 /* The order of a reproducible product depends on B alone. K is split only where too few rows of
  * weights would leave much of the GPU idle, since a split slows the products of many tokens. */
 static sd_k_order reproducible_order(const sd_gpu *gpu, const sd_dot_problem *p) {
-    if (gpu->arch < 90 || !sd_suits_wgmma(p) || p->k > LONGEST_REPRODUCIBLE)
+    const bool hopper = gpu->arch >= 90 && p->k <= LONGEST_REPRODUCIBLE;
+    if (hopper && p->k <= LONGEST_REPRODUCIBLE / 4 && sd_suits_wgmma_bf16(p))
+        return (sd_k_order){SD_ROUTE_WGMMA_BF16, 1, 1, false};
+    if (!hopper || !sd_suits_wgmma(p))
         return (sd_k_order){SD_ROUTE_MMA, 1, 1, false};
     const bool splits = gpu->max_cluster > 1 && p->k >= 4096 && p->n <= 4096 && p->k >= p->n;
     return (sd_k_order){SD_ROUTE_WGMMA, splits ? 2 : 1, 1, false};
@@ -183,6 +196,10 @@ static sd_k_order reproducible_order(const sd_gpu *gpu, const sd_dot_problem *p)
 
 void sd_cuda_plan_dot(const sd_gpu *gpu, const sd_dot_problem *p, const sd_k_order *required,
                       sd_cuda_plan *plan) {
+    if (p->blocks_along_n) {
+        *plan = gpu->arch >= 90 ? sd_wgmma_bf16_geometry(gpu, p) : (sd_cuda_plan){.blocks = 0};
+        return;
+    }
     sd_k_order order;
     if (p->reproducible) {
         order = reproducible_order(gpu, p);

@@ -10,6 +10,10 @@
 #include "backends/scaled_dot/problem.h"
 #include "cuda/divisor.h"
 
+#ifdef __CUDA_ARCH__
+#include "cuda/warp.cuh"
+#endif
+
 typedef struct sd_schedule {
     sd_divisor splits, tiles; /* the second is of a matrix */
     int tile_rows, tile_columns, steps;
@@ -65,6 +69,17 @@ static inline sd_schedule sd_schedule_of(const sd_dot_problem *p, int tile_rows,
     return s;
 }
 
+/* One band with all of K, whose last `short_tiles` column tiles are 64 narrower. */
+static inline sd_schedule sd_short_schedule_of(const sd_dot_problem *p, int tile_rows,
+                                               int tile_columns, int short_tiles, int steps) {
+    sd_dot_problem widened = *p;
+    widened.n += INT64_C(64) * short_tiles;
+    sd_schedule s = sd_schedule_of(&widened, tile_rows, tile_columns, p->m, 1, steps);
+    s.columns = p->n;
+    s.first_short = (int)(sd_ceil_div(widened.n, tile_columns) - short_tiles);
+    return s;
+}
+
 static inline int64_t sd_schedule_blocks(const sd_schedule *s, int64_t matrices) {
     return (int64_t)s->splits.divisor * s->tiles.divisor * matrices;
 }
@@ -108,13 +123,7 @@ __device__ __forceinline__ void sd_find_group_together(const sd_schedule *s, sd_
 #pragma unroll 4
     for (int g = lane * run; g < min(lane * run + run, s->groups); g++)
         own += sd_tiles_of_group(s, sd_bound_of(s, g + 1) - sd_bound_of(s, g));
-    int through = own;
-#pragma unroll
-    for (int distance = 1; distance < 32; distance *= 2) {
-        const int earlier = __shfl_up_sync(~0U, through, distance);
-        through += lane >= distance ? earlier : 0;
-    }
-    const bool passed = through <= w->row_tile;
+    const bool passed = sd::sum_through_lane(own) <= w->row_tile;
     sd_find_group(s, min(__popc(__ballot_sync(~0U, passed)) * run, s->groups),
                   __reduce_add_sync(~0U, passed ? own : 0), w);
 }
@@ -157,6 +166,17 @@ SD_INLINE sd_work sd_work_of(const sd_schedule *s, uint32_t block) {
         sd_find_group(s, 0, 0, &w);
 #endif
     return w;
+}
+
+/* Leaves out the steps that only multiply zeros, but for one. Each is `depth` deep. */
+SD_INLINE void sd_skip_zeros(const sd_zeros *zeros, int depth, sd_work *w) {
+    if (__builtin_expect(!zeros->from, 1))
+        return;
+    const int live = *zeros->from - zeros->first;
+    if (zeros->along_k)
+        w->steps = (int)sd_max(sd_min(w->steps, (live + depth - 1) / depth - w->first_step), 1);
+    else if (w->row >= live)
+        w->steps = 1;
 }
 
 #endif

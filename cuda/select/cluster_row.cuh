@@ -27,9 +27,8 @@ struct cluster_row {
      * block must then wait for its copies, and at a barrier. */
     SD_DEVICE cluster_row(const sd_select_row &own, const sd_cuda_plan &plan, int rank, bool holds,
                           char *room)
-        : row(own), is_held(holds), held(reinterpret_cast<float4 *>(room)),
-          run(static_cast<int>(plan.span)), length(static_cast<int>(own.line.p->length)),
-          start(int64_t{rank} * blockDim.x * run) {
+        : row(own), is_held(holds), held(reinterpret_cast<float4 *>(room)), run(plan.run),
+          length(static_cast<int>(own.line.p->length)), start(int64_t{rank} * blockDim.x * run) {
         if (plain)
             start -= reinterpret_cast<uintptr_t>(row.x) >> (row.line.p->step[SD_IN] / 2) & 3;
         if (!is_held)
@@ -81,18 +80,11 @@ struct cluster_row {
      * of a filter meets only the few values that the pass before has left. */
     template <class Visit>
     SD_DEVICE void each_from(float low, Visit visit) {
-        if (!is_held) {
-#pragma unroll 1
-            for (int i = 0; i < run; i += 4) {
-                const float4 four = four_from_memory(class_of(static_cast<int>(threadIdx.x), i));
-                const float values[] = {four.x, four.y, four.z, four.w};
-#pragma unroll
-                for (const float own : values)
-                    if (own >= low)
-                        visit(own);
-            }
-            return;
-        }
+        if (!is_held)
+            return each([&](float own) SD_INLINED {
+                if (own >= low)
+                    visit(own);
+            });
         if (__any_sync(all_lanes, __popcll(alive) > 8))
             sift(low);
         const float *own = reinterpret_cast<const float *>(held) + threadIdx.x * run;

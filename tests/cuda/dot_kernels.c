@@ -31,12 +31,13 @@ static operand plain_operand(softdot_dtype dtype, shape s, layout l) {
 }
 
 static void wgmma_small_at_every_edge(void) {
-    for (int trial = 0; trial < (on_hopper() ? 147 : 0); trial++) {
+    for (int trial = 0; trial < (on_hopper() ? 168 : 0); trial++) {
         force(SMALL, 0, 0);
         const int64_t k = ONE_OF(32, 96, 128, 160, 672), batch = ONE_OF(1, 1, 2);
         operand both[2];
         for (int i = 0; i < 2; i++) {
-            const softdot_dtype dtype = operand_types[(i ? trial : trial / 7) % 7];
+            const softdot_dtype dtype =
+                !i && trial >= 147 ? SOFTDOT_F16 : operand_types[(i ? trial : trial / 7) % 7];
             const bool across = sd_is_mx(dtype) && random_below(2);
             const int64_t rows = across ? ONE_OF(4, 60, 64, 68, 132) : ONE_OF(1, 63, 64, 65, 130);
             both[i] = plain_operand(dtype, batch_of(batch, rows, k),
@@ -87,8 +88,8 @@ static operand any_tokens(shape s) {
 
 static void stream_at_every_edge(void) {
     forget_kernels();
-    for (int trial = 0; trial < 24 * WEIGHT_KINDS; trial++) {
-        const int columns = 8 << trial / WEIGHT_KINDS % 3;
+    for (int trial = 0; trial < 24 * (WEIGHT_KINDS + 2); trial++) {
+        const int kind = trial % (WEIGHT_KINDS + 2), columns = 8 << trial / (WEIGHT_KINDS + 2) % 3;
         force(STREAM, columns, (int)ONE_OF(1, 1, 2, 3, 8));
         forced.row_warps = (int)ONE_OF(1, 2, 3, 7, SD_STREAM_WARPS - 2);
         forced.chains = 1 + (int)random_below(sd_min((SD_STREAM_WARPS - 2) / forced.row_warps, 8));
@@ -97,8 +98,8 @@ static void stream_at_every_edge(void) {
         const int64_t k = ONE_OF(32, 96, 128, 160, 640, 1184, 2048), batch = ONE_OF(1, 1, 1, 3);
         operand tokens = any_tokens(
             batch_of(batch, ONE_OF(1, 5, columns - 1, columns, columns + 1, 2 * columns + 3), k));
-        operand weights = weights_of_kind(
-            trial % WEIGHT_KINDS, batch_of(batch, ONE_OF(1, 17, 32, 100, 129, 224, 304), k));
+        const shape s = batch_of(batch, ONE_OF(1, 17, 32, 100, 129, 224, 304), k);
+        operand weights = kind < WEIGHT_KINDS ? weights_of_kind(kind, s) : random_fp8(s);
         check_with_any_output(forced.swapped ? weights : tokens, forced.swapped ? tokens : weights);
     }
     check_reached("dot_stream");
@@ -144,6 +145,31 @@ static void wgmma_goes_on_to_further_tiles(void) {
     force(PLANNED, 0, 0);
 }
 
+static void wgmma_bf16_at_every_edge(void) {
+    forget_kernels();
+    for (int trial = 0; trial < (on_hopper() ? 96 : 0); trial++) {
+        force(WGMMA_BF16, 0, 0);
+        forced.small_pieces = random_below(4) == 0;
+        const int64_t k = ONE_OF(8, 64, 72, 256, 328, 1184), batch = ONE_OF(1, 1, 1, 3);
+        const shape of_a = batch_of(batch, ONE_OF(1, 8, 63, 72, 128, 136, 200, 264, 520), k),
+                    of_b = batch_of(batch, ONE_OF(8, 64, 72, 129, 256, 264, 520), k);
+        check_with_any_output(
+            trial % 8 == 7 ? random_operand(SOFTDOT_E4M3, of_a, DENSE)
+                           : plain_operand(SOFTDOT_BF16, of_a, trial % 2 ? TRANSPOSED : DENSE),
+            plain_operand(SOFTDOT_BF16, of_b, trial / 2 % 2 ? TRANSPOSED : DENSE));
+    }
+    /* Each block takes several tiles, alone and in pairs. */
+    for (int i = 0; i < (on_hopper() ? 2 : 0); i++) {
+        force(WGMMA_BF16, 0, 0);
+        check_random(plain_operand(SOFTDOT_BF16, SHAPE(i ? 600 : 100, 200), DENSE),
+                     plain_operand(SOFTDOT_BF16, SHAPE(i ? 9000 : 40000, 200), DENSE), SOFTDOT_BF16,
+                     DENSE);
+    }
+    if (on_hopper())
+        check_reached("dot_wgmma_bf16");
+    force(PLANNED, 0, 0);
+}
+
 static void cublas_at_every_edge(void) {
     const bool library = library_level();
     for (int trial = 0; trial < (library ? 2 * OPERAND_TYPES * OPERAND_TYPES : 0); trial++) {
@@ -182,14 +208,14 @@ static void long_sums_on_each_route(void) {
                                       {SOFTDOT_BF16, SOFTDOT_INT8},
                                       {SOFTDOT_E4M3, SOFTDOT_INT8},
                                       {SOFTDOT_E3M2, SOFTDOT_E5M2}};
-    for (int variant = 0; variant < 3 * COUNT(pairs); variant++) {
-        const route r = (route)(STREAM + variant % 3);
+    for (int variant = 0; variant < 4 * COUNT(pairs); variant++) {
+        const route r = (route)(STREAM + variant % 4);
         force(r, r == STREAM ? 32 : 128, 1);
         forced.chains = 1;
         check_random(
-            plain_operand(pairs[variant / 3][0], SHAPE(r == LIBRARY ? 1024 : 128, 8192), DENSE),
-            plain_operand(pairs[variant / 3][1],
-                          SHAPE(r == LIBRARY ? 1535 + variant % 2 : 128, 8192), DENSE),
+            plain_operand(pairs[variant / 4][0], SHAPE(r == LIBRARY ? 1024 : 128, 8192), DENSE),
+            plain_operand(pairs[variant / 4][1],
+                          SHAPE(r == LIBRARY ? 1535 + variant / 4 % 2 : 128, 8192), DENSE),
             SOFTDOT_F32, DENSE);
     }
     force(PLANNED, 0, 0);
@@ -322,7 +348,14 @@ static void each_kernel_once(void) {
     check_random(any_tokens(SHAPE(37, 1120)), random_fp8(SHAPE(130, 1120)), SOFTDOT_BF16, DENSE);
     check_random(any_tokens(SHAPE(37, 1120)), random_stored(SOFTDOT_NVFP4, SHAPE(130, 1120), DENSE),
                  SOFTDOT_F32, DENSE);
+    force(STREAM, 8, 1);
+    check_random(any_tokens(SHAPE(5, 1120)), random_fp8(SHAPE(130, 1120)), SOFTDOT_BF16, DENSE);
+    force(WGMMA_BF16, 0, 0);
+    check_random(plain_operand(SOFTDOT_BF16, SHAPE(200, 392), TRANSPOSED),
+                 plain_operand(SOFTDOT_BF16, SHAPE(300, 392), DENSE), SOFTDOT_F32, DENSE);
     force(SMALL, 0, 0);
+    check_random(plain_operand(SOFTDOT_F16, SHAPE(70, 672), DENSE),
+                 plain_operand(SOFTDOT_E5M2, SHAPE(68, 672), DENSE), SOFTDOT_F32, DENSE);
     check_random(plain_operand(SOFTDOT_E4M3, SHAPE(70, 672), DENSE),
                  plain_operand(SOFTDOT_E2M1, SHAPE(68, 672), TRANSPOSED), SOFTDOT_F32, DENSE);
     force(LIBRARY, 0, 0);
@@ -337,7 +370,7 @@ static void each_kernel_once(void) {
 }
 
 static void every_route_rounds_a_bias_once(void) {
-    const route routes[] = {MMA, SMALL, STREAM, WGMMA, LIBRARY};
+    const route routes[] = {MMA, SMALL, STREAM, WGMMA, WGMMA_BF16, LIBRARY};
     for (int i = 0; i < 4 * COUNT(routes); i++) {
         force(routes[i / 4], 32, 1 + i % 2);
         forced.swapped = i / 2 % 2;
@@ -385,6 +418,7 @@ const test_case dot_kernel_cases[] = {
     CASE(stream_at_every_edge),
     CASE(wgmma_at_every_edge),
     CASE(wgmma_goes_on_to_further_tiles),
+    CASE(wgmma_bf16_at_every_edge),
     CASE(cublas_at_every_edge),
     CASE(long_sums_on_each_route),
     CASE(fast_precision),

@@ -18,7 +18,8 @@ static void run_common_cases(struct forcing way) {
         c->run();
     if (way.route > SMALL)
         fp8_cases->run(); /* the products */
-    for (const test_case *c = group_cases; c->name && way.route == WGMMA; c++)
+    for (const test_case *c = group_cases;
+         c->name && (way.route == WGMMA || way.route == WGMMA_BF16); c++)
         c->run();
     force(PLANNED, 0, 0);
 }
@@ -43,6 +44,10 @@ static void wgmma_swapped(void) {
     run_common_cases((struct forcing){WGMMA, 128, 2, .swapped = true, .weight_rows = 192});
 }
 
+static void wgmma_bf16(void) {
+    run_common_cases((struct forcing){.route = WGMMA_BF16});
+}
+
 static void wgmma_small(void) {
     run_common_cases((struct forcing){.route = SMALL});
 }
@@ -51,6 +56,6 @@ static void cublas(void) {
     run_common_cases((struct forcing){.route = LIBRARY});
 }
 
-const test_case dot_route_cases[] = {CASE(mma),    CASE(stream),        CASE(stream_swapped),
-                                     CASE(wgmma),  CASE(wgmma_swapped), CASE(wgmma_small),
-                                     CASE(cublas), END_OF_CASES};
+const test_case dot_route_cases[] = {CASE(mma),        CASE(stream),        CASE(stream_swapped),
+                                     CASE(wgmma),      CASE(wgmma_swapped), CASE(wgmma_small),
+                                     CASE(wgmma_bf16), CASE(cublas),        END_OF_CASES};

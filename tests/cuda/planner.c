@@ -96,7 +96,9 @@ static sd_problem random_other(void) {
         n,
         k,
         {1, batch, {batch}, {{4 * m * n, 0, 4 * m * k, m * k, 0, 4 * n * k, n * k}}},
-        .fast = random_below(2)};
+        .fast = random_below(2),
+        .reproducible = random_below(8) == 0,
+        .in_chain = random_below(4) == 0};
     describe("dot %d x %d, %" PRId64 " x %" PRId64 " x %" PRId64 " x %" PRId64, p->a.type,
              p->b.type, batch, m, n, k);
     return problem;
@@ -118,7 +120,8 @@ static sd_problem random_model_step(void) {
 
 static bool can_use(const sd_gpu *gpu, const sd_cuda_variant *v) {
     const bool hopper = v->scope == SD_SCOPE_CLUSTER || v->kernel == SD_CUDA_DOT_WGMMA_SMALL ||
-                        v->kernel == SD_CUDA_DOT_WGMMA || v->kernel == SD_CUDA_DOT_CUBLAS_FP8;
+                        v->kernel == SD_CUDA_DOT_WGMMA || v->kernel == SD_CUDA_DOT_WGMMA_BF16 ||
+                        v->kernel == SD_CUDA_DOT_CUBLAS_FP8;
     return (!hopper || gpu->arch >= 90) &&
            (strncmp(v->name, "dot_cublas", 10) != 0 || gpu->library);
 }
@@ -182,7 +185,7 @@ static void check_softmax_plan(const sd_gpu *gpu, const sd_problem *problem,
 }
 
 static void check_dot_plan(const sd_gpu *gpu, const sd_dot_problem *p, const sd_cuda_plan *plan) {
-    CHECK(plan->workspace_bytes < (gpu->pools ? 511 : 127) * SD_MIB,
+    CHECK(plan->workspace_bytes < (gpu->pools && !p->in_chain ? 511 : 124) * SD_MIB,
           "%" PRId64 " bytes of workspace", plan->workspace_bytes);
     CHECK(plan->order.splits <= gpu->max_cluster, "a cluster of %d", plan->order.splits);
     CHECK(plan->kernel != SD_CUDA_DOT_CUBLAS_FP8 || p->fast, "an exact product is in FP8");

@@ -14,7 +14,7 @@ void __real_sd_cuda_plan_dot(const sd_gpu *gpu, const sd_dot_problem *p, const s
 
 void __wrap_sd_cuda_plan_dot(const sd_gpu *gpu, const sd_dot_problem *p, const sd_k_order *order,
                              sd_cuda_plan *plan) {
-    if (forced.route == PLANNED || p->reproducible) {
+    if (forced.route == PLANNED || p->reproducible || p->blocks_along_n) {
         __real_sd_cuda_plan_dot(gpu, p, forced.order ? forced.order : order, plan);
         return;
     }
@@ -32,6 +32,8 @@ void __wrap_sd_cuda_plan_dot(const sd_gpu *gpu, const sd_dot_problem *p, const s
                                             forced.chains, false});
     if (forced.route == WGMMA && gpu->arch >= 90 && p->k > 0)
         *plan = sd_wgmma_geometry(gpu, &q, forced.columns, forced.weight_rows, splits);
+    if (forced.route == WGMMA_BF16 && gpu->arch >= 90)
+        *plan = sd_wgmma_bf16_geometry(gpu, &q);
     if (forced.route == LIBRARY && gpu->library)
         *plan = sd_cublas_geometry(gpu, &q,
                                    p->fast && gpu->library == SD_LIBRARY_FP8 && gpu->arch >= 90);

@@ -5,7 +5,7 @@
 
 #include "cuda/plan.h"
 
-typedef enum route { PLANNED, MMA, SMALL, STREAM, WGMMA, LIBRARY } route;
+typedef enum route { PLANNED, MMA, SMALL, STREAM, WGMMA, WGMMA_BF16, LIBRARY } route;
 
 /* A route that cannot serve a problem leaves it to mma.sync. */
 extern struct forcing {

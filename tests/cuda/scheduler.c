@@ -50,6 +50,34 @@ static void dense_products(void) {
     }
 }
 
+static void short_tiles(void) {
+    for (int trial = 0; trial < 300; trial++) {
+        const int width = 128 + 64 * (int)random_below(3), across = 1 + (int)random_below(6),
+                  shorter = 1 + (int)random_below(across);
+        const sd_dot_problem p = {.m = 1 + random_below(9),
+                                  .n = across * width - 64 * shorter - random_below(64)};
+        const sd_schedule s = sd_short_schedule_of(&p, 1 + (int)random_below(5), width, shorter, 3);
+        check_cover(&s, 1, NULL);
+    }
+}
+
+static void only_zeros_are_skipped(void) {
+    for (int trial = 0; trial < 2000; trial++) {
+        const int32_t from = (int32_t)random_below(200);
+        const sd_zeros zeros = {&from, (int)random_below(100), random_below(2)};
+        const sd_work whole = {.row = random_below(100),
+                               .first_step = (int)random_below(5),
+                               .steps = 1 + (int)random_below(20)};
+        sd_work w = whole;
+        sd_skip_zeros(&zeros, 8, &w);
+        int needed = 1;
+        for (int step = 0; step < whole.steps; step++)
+            if (zeros.first + (zeros.along_k ? 8 * (w.first_step + step) : w.row) < from)
+                needed = step + 1;
+        CHECK(w.steps == needed, "%d steps are taken, and %d needed", w.steps, needed);
+    }
+}
+
 /* Groups may be empty, and may leave the last rows to none. A piece has only some of the rows. */
 static void groups(void) {
     for (int trial = 0; trial < 2000; trial++) {
@@ -70,4 +98,5 @@ static void groups(void) {
     }
 }
 
-const test_case scheduler_cases[] = {CASE(dense_products), CASE(groups), END_OF_CASES};
+const test_case scheduler_cases[] = {CASE(dense_products), CASE(short_tiles),
+                                     CASE(only_zeros_are_skipped), CASE(groups), END_OF_CASES};

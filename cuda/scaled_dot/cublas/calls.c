@@ -152,7 +152,7 @@ static bool describe(call *c, const sd_gpu *gpu, const sd_blas_product *product)
                 gpu->multiprocessors) &&
            (!product->alpha || !SET(MatmulDesc, c->product, CUBLASLT_MATMUL_DESC_POINTER_MODE,
                                     int32_t, CUBLASLT_POINTER_MODE_DEVICE)) &&
-           (!p->out.bias.data || set_bias(c, p->out.bias.data)) &&
+           (!p->out.bias.data || sd_adds_to_c(p) || set_bias(c, p->out.bias.data)) &&
            (!a->row_scales || set_row_scales(c, a, b)) &&
            lay_out_operand(&c->b, product, b, p->n) && lay_out_operand(&c->a, product, a, p->m) &&
            lay_out(&c->c, p->out.c.type, p->n, p->m, pitch, p->batch.count,
@@ -289,8 +289,8 @@ const char *sd_blas_refusal(const sd_gpu *gpu, const sd_blas_product *product) {
 }
 
 bool sd_blas_multiply(const sd_gpu *gpu, const sd_blas_product *product, cudaStream_t stream) {
-    static const float one_and_zero[] = {1, 0};
-    const float *alpha = product->alpha ? product->alpha : one_and_zero;
+    const float on_host[] = {1, sd_adds_to_c(&product->p) ? 1.0F : 0.0F};
+    const float *alpha = product->alpha ? product->alpha : on_host;
     const enum cudaStreamCaptureMode mode = sd_relax_capture();
     call c;
     const bool queued =

@@ -15,7 +15,7 @@ typedef struct sd_blas_operand {
 } sd_blas_operand;
 
 /* C = A * B^T + bias. `p` has one batch loop, rows of C that are contiguous, and at most one row of
- * bias, of C's type. */
+ * bias, of C's type, unless the bias is C. */
 typedef struct sd_blas_product {
     sd_dot_problem p;
     softdot_dtype type; /* of both operands */

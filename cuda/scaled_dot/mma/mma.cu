@@ -146,7 +146,7 @@ SD_DEVICE void multiply_operands(const sd_mma_args &args, int64_t k, const stage
     recent.move_to(total);
     const auto sum = [&](int i, int j) { return total.sum[i][j]; };
     if (p.gating.on) {
-        gated_epilogue(p.out, offset, p.gating, w, factor)
+        gated_epilogue<2>(p.out, offset[SD_C_BIAS], p.gating, w, factor)
             .store_fragments<down, across>(a_row, b_row, sum);
         return;
     }

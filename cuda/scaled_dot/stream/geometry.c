@@ -15,10 +15,17 @@ static bool lies_across(const sd_matrix *m) {
     return m->unit_stride != 1;
 }
 
+bool sd_streams_densely(const sd_matrix *m) {
+    return !lies_across(m) && m->type != SOFTDOT_E2M1_GGUF && sd_dtype_bits(m->type) != 6;
+}
+
 bool sd_suits_stream(const sd_dot_problem *p) {
     const sd_matrix *m = &p->b;
-    if (!sd_is_quantized(m->type) || sd_has_float_scales(m) || p->groups.bounds ||
-        p->k % SOFTDOT_MX_BLOCK != 0 || p->k == 0 || p->k >= 8 * SD_MIB)
+    const bool decodes = m->type == SOFTDOT_FP8
+                             ? sd_block_columns(m) >= SD_STEP_DEPTH
+                             : sd_is_quantized(m->type) && !sd_has_float_scales(m);
+    if (!decodes || p->groups.bounds || p->k % SOFTDOT_MX_BLOCK != 0 || p->k == 0 ||
+        p->k >= 8 * SD_MIB)
         return false;
     const int64_t units = sd_units(m->type, p->k);
     if (lies_across(m))
@@ -43,6 +50,8 @@ static sd_line_layout lay_out_loosely(int64_t stride, int64_t bytes, bool aligne
 
 static sd_scale_access scale_access_of(const sd_dot_problem *p) {
     const sd_matrix *m = &p->b;
+    if (m->type == SOFTDOT_FP8)
+        return m->blocks.scale_type == SOFTDOT_F32 ? SD_SCALES_IN_FOURS : SD_SCALES_SINGLY;
     if (m->scale_stride != 1)
         return SD_SCALES_SINGLY;
     if (!m->swizzled && can_copy(p, SD_B_SCALES, m->scales, m->scale_row_stride,
@@ -62,7 +71,7 @@ sd_stream_layout sd_stream_layout_of(const sd_dot_problem *p, const sd_cuda_plan
     sd_stream_layout l = {.across = lies_across(m)};
     const int64_t stride = l.across ? m->unit_stride : m->row_stride;
     const bool aligned = !gguf && sd_rows_aligned(m->data, stride, &p->batch, SD_B, 16);
-    l.weights = l.across || gguf || bits == 6
+    l.weights = !sd_streams_densely(m)
                     ? lay_out_loosely(stride, l.across ? rows : units, aligned, !l.across)
                     : lay_out_densely(stride, units, bits == 4 ? 64 : 16);
     l.tokens = lay_out_densely(sd_is_plain_bf16(p, SD_A) ? p->a.row_stride

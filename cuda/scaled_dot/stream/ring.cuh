@@ -108,8 +108,8 @@ struct line_copier {
 };
 
 /* A block keeps all of its scales, as [rows][columns] bytes. Unless they lie in lines, the warps
- * that multiply gather them first. */
-template <int PerBlock>
+ * that multiply gather them first. With Floats, each step's four bytes are one f32. */
+template <int PerBlock, bool Floats>
 SD_DEVICE void gather_scales(const sd_stream_args &a, const stream_work &w, const sd_matrix &m) {
     char *to = stream_memory() + a.scales_at;
     const int first = 4 * PerBlock * w.first_step, count = PerBlock * w.blocks;
@@ -123,8 +123,12 @@ SD_DEVICE void gather_scales(const sd_stream_args &a, const stream_work &w, cons
     for (int column = 4 * static_cast<int>(warp);
          column < 4 * PerBlock * w.steps && row < w.columns; column += 4 * a.chains) {
         const uint8_t *four = from + sd_scale_column_offset(&m, first + column);
-        if (a.scale_access == SD_SCALES_IN_FOURS && column + 4 <= count) {
+        if (a.scale_access == SD_SCALES_IN_FOURS && (Floats || column + 4 <= count)) {
             copy_4_async(own + column, four);
+            continue;
+        }
+        if constexpr (Floats) {
+            *reinterpret_cast<float *>(own + column) = sd_fp8_scale_at(&m, four);
             continue;
         }
         uint32_t word = 0;
@@ -167,10 +171,16 @@ struct stream_ring {
             full(i / SD_WARP).init(static_cast<int>(blockDim.x) - a.multipliers);
             used(i / SD_WARP).init(a.multipliers);
         }
-        if (Type != SOFTDOT_E2M1_GGUF && !copies_scales)
-            gather_scales<scales_per_step / 4>(a, w, m);
         __syncwarp();
-        meet_block();
+        if (Type == SOFTDOT_E2M1_GGUF || copies_scales) {
+            wait_at(1, static_cast<int>(blockDim.x));
+        } else {
+            /* The warps that copy need not wait for the scales. */
+            arrive_at(1, static_cast<int>(blockDim.x));
+            gather_scales<scales_per_step / 4, Type == SOFTDOT_FP8>(a, w, m);
+            __syncwarp();
+            wait_at(2, a.multipliers);
+        }
         return reinterpret_cast<const uint8_t *>(stream_memory()) + a.scales_at +
                (copies_scales ? past_boundary<32>(scales) : 0);
     }
@@ -214,7 +224,7 @@ struct stream_ring {
                                scales_per_step / 4 * w.blocks - column, INT32_MAX,
                                cache_policy(false));
             if (step == 0) {
-                meet_block();
+                wait_at(1, static_cast<int>(blockDim.x));
                 wait_for_previous_kernel();
             }
             of_tokens.copy(stage() + a.tokens_at, 2 * SD_STEP_DEPTH * step,

@@ -16,7 +16,8 @@ namespace {
 /* A thread's block of four rows that are contiguous along K. */
 template <softdot_dtype Type>
 struct rows_along {
-    mx_block<Type> block[4];
+    mx_block<Type == SOFTDOT_FP8 ? SOFTDOT_E4M3 : Type> block[4];
+    float rest[4]; /* of FP8's scales */
 
     static SD_DEVICE int row(int lane, int r) { return lane / 4 + 8 * r; }
 
@@ -31,6 +32,9 @@ struct rows_along {
                 read_words(block[r].word, from);
                 if constexpr (Type == SOFTDOT_NVFP4)
                     block[r].set_scales(scales[0], scales[1], power);
+                else if constexpr (Type == SOFTDOT_FP8)
+                    rest[r] = block[r].set_float_scale(*reinterpret_cast<const float *>(scales),
+                                                       power != 0);
                 else
                     block[r].set_scale(*scales);
             }
@@ -101,11 +105,13 @@ template <int Columns>
 struct warp_sums {
     float sum[2][Columns / 8][4] = {}, total[2][Columns / 8][4] = {};
 
-    SD_DEVICE void flush() {
+    /* Each of the thread's four rows has a factor. */
+    SD_DEVICE void flush(const float (&factor)[4]) {
 #pragma unroll
         for (int i = 0; i < Columns; i++) {
             float &recent = sum[i / 4 % 2][i / 8][i % 4];
-            total[i / 4 % 2][i / 8][i % 4] += recent;
+            float &own = total[i / 4 % 2][i / 8][i % 4];
+            own = fmaf(recent, factor[i / 2 % 4], own);
             recent = 0;
         }
     }
@@ -240,14 +246,20 @@ __global__ void __launch_bounds__(SD_STREAM_WARPS *SD_WARP, 1)
     if (multiplies) {
         epilogue<4>(a.epilogue, w).prefetch(static_cast<int>(threadIdx.x));
         const int block = 4 * static_cast<int>(chain) + lane % 4;
-        const uint8_t *scales = ring.open(m) + row * a.scale_lines.pitch + block * scales_per_block;
+        const uint8_t *scales = ring.open(m) + row * a.scale_lines.pitch +
+                                (Type == SOFTDOT_FP8 ? block & ~3 : block * scales_per_block);
         const auto multiply = [&](int step, int weights, int tokens) {
             /* Blocks past the end of K must stay zeros under an infinite tensor scale. */
-            own.add_step(rows(a, weights, scales + 4 * scales_per_block * step,
-                              4 * step + block < w.blocks ? of_weights.power : 0),
-                         tokens, a.token_lines.pitch);
+            const rows blocks(a, weights, scales + 4 * scales_per_block * step,
+                              4 * step + block < w.blocks ? of_weights.power : 0);
+            own.add_step(blocks, tokens, a.token_lines.pitch);
+            if constexpr (Type == SOFTDOT_FP8)
+                own.flush(blocks.rest);
         };
-        ring.template drain<steps_per_flush>(row, lane / 4, block, multiply, [&] { own.flush(); });
+        ring.template drain<steps_per_flush>(row, lane / 4, block, multiply, [&] {
+            if constexpr (Type != SOFTDOT_FP8)
+                own.flush({1, 1, 1, 1});
+        });
     } else {
         ring.fill();
     }
@@ -280,6 +292,8 @@ const void *sd_stream_kernel(softdot_dtype weights, bool across, int columns) {
         return sd::pick_mx_type(weights, [=](auto type) {
             return sd::stream_kernel<decltype(type)::value, true>(columns);
         });
+    if (weights == SOFTDOT_FP8)
+        return sd::stream_kernel<SOFTDOT_FP8, false>(columns);
     return sd::pick_quantized_type(weights, [=](auto type) {
         return sd::stream_kernel<decltype(type)::value, false>(columns);
     });

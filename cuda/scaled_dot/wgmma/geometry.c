@@ -1,14 +1,20 @@
 /* The wgmma kernel's tiles and shared memory. */
 #include "cuda/scaled_dot/geometry.h"
 
-/* Whether the copy engine can bring an operand's rows. */
-static bool can_map(const sd_dot_problem *p, int view) {
+bool sd_can_map(const sd_dot_problem *p, int view, bool across) {
     const sd_matrix *m = sd_operand_of(p, view);
     const int64_t batch_stride = p->batch.stride[p->batch.rank - 1][view], far = INT64_C(1) << 40;
-    return m->unit_stride == sd_unit_bytes(m->type) &&
-           sd_rows_aligned(m->data, m->row_stride, &p->batch, view, 16) &&
-           ((view == SD_A ? p->m : p->n) == 1 || (m->row_stride > 0 && m->row_stride < far)) &&
-           batch_stride >= 0 && batch_stride < far;
+    const int64_t lines = across         ? p->k
+                          : view == SD_A ? p->m
+                                         : p->n,
+                  stride = across ? m->unit_stride : m->row_stride;
+    return (across ? m->row_stride : m->unit_stride) == sd_unit_bytes(m->type) &&
+           sd_rows_aligned(m->data, stride, &p->batch, view, 16) &&
+           (lines == 1 || (stride > 0 && stride < far)) && batch_stride >= 0 && batch_stride < far;
+}
+
+bool sd_can_map_halves(const sd_dot_problem *p) {
+    return !p->gating.on || (p->n <= SD_MIB && p->b.row_stride <= SD_MIB);
 }
 
 /* A tile's scales must lie within the reach of an int, and FP8's must last for whole steps. */
@@ -17,14 +23,13 @@ bool sd_suits_wgmma(const sd_dot_problem *p) {
     const bool decodes = m->type == SOFTDOT_FP8 ? sd_block_columns(m) >= SD_STEP_DEPTH
                                                 : sd_is_mx(m->type) || m->type == SOFTDOT_NVFP4;
     return decodes && p->k > 0 && p->k % SOFTDOT_MX_BLOCK == 0 && p->k < 8 * SD_MIB &&
-           !p->groups.along_k && can_map(p, SD_B) &&
+           !p->groups.along_k && sd_can_map(p, SD_B, false) &&
            sd_abs(m->scale_row_stride) < INT32_MAX / 2 / (SD_WGMMA_ROWS + p->gating.half) &&
-           (!p->gating.on || (p->n <= SD_MIB && m->row_stride <= SD_MIB)) &&
-           sd_abs(m->scale_stride) < SD_MIB;
+           sd_can_map_halves(p) && sd_abs(m->scale_stride) < SD_MIB;
 }
 
 bool sd_wgmma_reads_in_place(const sd_dot_problem *p) {
-    return sd_is_plain_bf16(p, SD_A) && can_map(p, SD_A);
+    return sd_is_plain_bf16(p, SD_A) && sd_can_map(p, SD_A, false);
 }
 
 bool sd_wgmma_can_store_directly(const sd_dot_problem *p) {

@@ -1,28 +1,7 @@
 #include "cuda/scaled_dot/wgmma/launch.h"
 
-#include "cuda/driver.h"
+#include "cuda/scaled_dot/maps.h"
 #include "cuda/scaled_dot/panel.h"
-
-/* Rows of bytes, in one matrix or in a batch of them. */
-typedef struct lines {
-    const void *data;
-    int64_t bytes, count, stride, batch_stride;
-    int64_t half; /* as in sd_gating */
-} lines;
-
-/* Lines that have halves arrive from both in turn. An axis that does not move still needs some
- * stride. */
-static bool map_lines(void *map, lines l, int64_t matrices, int box_bytes, int box_lines) {
-    const int64_t row_stride = l.count > 1 ? l.stride : sd_round_up(l.bytes, 16);
-    const uint64_t extent[] = {(uint64_t)l.bytes, (uint64_t)(l.half ? 2 : l.count),
-                               (uint64_t)(l.half ? l.half : 1),
-                               (uint64_t)(l.batch_stride ? matrices : 1)};
-    const uint64_t stride[] = {(uint64_t)(sd_max(l.half, 1) * row_stride), (uint64_t)row_stride,
-                               (uint64_t)(l.batch_stride ? l.batch_stride : row_stride)};
-    const uint32_t box[] = {(uint32_t)box_bytes, (uint32_t)(l.half ? 2 : box_lines),
-                            (uint32_t)(l.half ? box_lines / 2 : 1), 1};
-    return sd_cuda_map_bytes(map, l.data, extent, stride, box);
-}
 
 static sd_scale_words scale_words_of(const sd_dot_problem *p) {
     const sd_matrix *m = &p->b;
@@ -38,20 +17,12 @@ static sd_scale_words scale_words_of(const sd_dot_problem *p) {
     return (sd_scale_words){sd_scale_column_offset(m, 4), scales, access, 0};
 }
 
-/* With groups, a band of one row tile keeps the tiles that exist together at the start. */
 static sd_schedule schedule_of(const sd_dot_problem *p, const sd_cuda_plan *plan) {
-    const int64_t band = p->groups.bounds    ? 1
-                         : plan->short_tiles ? p->m
-                                             : SD_BAND_BYTES / (2 * p->k * plan->panel_columns);
-    sd_dot_problem widened = *p;
-    widened.n += INT64_C(64) * plan->short_tiles;
-    sd_schedule s =
-        sd_schedule_of(&widened, sd_tile_tokens(p, plan), plan->weight_rows, sd_max(band, 1),
-                       plan->order.splits, (int)sd_ceil_div(p->k, SD_STEP_DEPTH));
-    s.columns = p->n;
+    const int tokens = sd_tile_tokens(p, plan), steps = (int)sd_ceil_div(p->k, SD_STEP_DEPTH);
     if (plan->short_tiles)
-        s.first_short = (int)(sd_ceil_div(widened.n, plan->weight_rows) - plan->short_tiles);
-    return s;
+        return sd_short_schedule_of(p, tokens, plan->weight_rows, plan->short_tiles, steps);
+    return sd_schedule_of(p, tokens, plan->weight_rows, sd_band_of(p, plan), plan->order.splits,
+                          steps);
 }
 
 /* A group's tile may be much narrower than the widest, and then takes fewer boxes. */
@@ -74,6 +45,7 @@ static sd_wgmma_args arguments_of(const sd_dot_problem *p, const sd_cuda_plan *p
     const bool along_tokens = !plan->direct && !p->gating.on && p->m > 1 &&
                               p->out.c.row_stride == sd_unit_bytes(p->out.c.type);
     sd_wgmma_args args = {.schedule = schedule_of(p, plan),
+                          .zeros = p->zeros,
                           .stages = plan->stages,
                           .stage_bytes = stage_bytes,
                           .tokens_at = stage_bytes - 2 * half_bytes,
@@ -107,19 +79,14 @@ cudaError_t sd_launch_wgmma(sd_launch l, const sd_dot_problem *p, const sd_cuda_
     sd_wgmma_args args = arguments_of(p, plan);
     const sd_token_panel panel = sd_panel_of(p, plan, workspace);
     const bool packs = plan->workspace_bytes > 0;
-    const lines weights = {p->b.data,       sd_units(p->b.type, p->k), p->n,
-                           p->b.row_stride, args.batch_stride[SD_B],   p->gating.half};
-    const lines tokens =
-        packs ? (lines){panel.data,          2 * p->k,
-                        p->m * panel.planes, INT64_C(2) * SD_STEP_DEPTH * panel.steps,
-                        panel.batch_stride,  0}
-              : (lines){p->a.data, 2 * p->k, p->m, p->a.row_stride, args.batch_stride[SD_A], 0};
+    const sd_byte_lines weights = sd_lines_of(p, SD_B),
+                        tokens = packs ? sd_panel_lines(p, &panel) : sd_lines_of(p, SD_A);
     args.tokens_have_batch = tokens.batch_stride != 0;
-    if (!map_lines(args.weight_map, weights, p->batch.count,
-                   SD_WGMMA_ROW_BYTES(sd_dtype_bits(p->b.type)), plan->weight_rows) ||
-        !map_lines(args.token_map, tokens, p->batch.count, SD_STEP_DEPTH, args.box_columns) ||
-        !map_lines(args.last_token_map, tokens, p->batch.count, SD_STEP_DEPTH,
-                   args.last_box_columns))
+    if (!sd_map_lines(args.weight_map, weights, p->batch.count,
+                      SD_WGMMA_ROW_BYTES(sd_dtype_bits(p->b.type)), plan->weight_rows) ||
+        !sd_map_lines(args.token_map, tokens, p->batch.count, SD_STEP_DEPTH, args.box_columns) ||
+        !sd_map_lines(args.last_token_map, tokens, p->batch.count, SD_STEP_DEPTH,
+                      args.last_box_columns))
         return cudaErrorInvalidValue;
 
     const void *kernel = sd_wgmma_kernel(p->b.type);

@@ -3,46 +3,22 @@
 #ifndef SOFTDOT_CUDA_SCALED_DOT_WGMMA_RING_CUH
 #define SOFTDOT_CUDA_SCALED_DOT_WGMMA_RING_CUH
 
-#include "cuda/hopper.cuh"
-#include "cuda/scaled_dot/args.h"
+#include "cuda/scaled_dot/stages.cuh"
 
 namespace sd {
-
-SD_DEVICE char *swizzled_memory() {
-    extern __shared__ __align__(SD_SWIZZLE_BYTES) char swizzled_shared_memory[];
-    return swizzled_shared_memory;
-}
 
 /* The columns of a tile's products. The planes of a token are neighbours. */
 SD_DEVICE int width_of(const sd_wgmma_args &a, const sd_work &w) {
     return w.rows * static_cast<int>(a.planes.divisor);
 }
 
-/* Each warp has its own place in the ring, which goes on from one tile to the next. */
-struct step_ring {
+struct step_ring : ring_place {
     const sd_wgmma_args &a;
-    int slot = 0, parity = 0;
 
-    static SD_DEVICE phase_barrier &full(int of_slot) { return barriers()[of_slot]; }
-    static SD_DEVICE phase_barrier &used(int of_slot) {
-        return barriers()[SD_MOST_STAGES + of_slot];
-    }
-
-    /* A barrier of the block must follow. */
-    SD_DEVICE void open() const {
-        if (static_cast<int>(threadIdx.x) >= a.stages)
-            return;
-        full(static_cast<int>(threadIdx.x)).init(1);
-        used(static_cast<int>(threadIdx.x)).init(a.schedule.tile_columns / 16);
-        show_to_tensor_cores();
-    }
+    SD_DEVICE explicit step_ring(const sd_wgmma_args &args) : a(args) {}
 
     SD_DEVICE int stage() const { return slot * a.stage_bytes; }
-
-    SD_DEVICE void move_on() {
-        if (++slot == a.stages)
-            slot = 0, parity ^= 1;
-    }
+    SD_DEVICE void move_on() { ring_place::move_on(a.stages); }
 
     /* For a warp that has no rows in a tile. */
     SD_DEVICE void skip(int steps) {
@@ -93,12 +69,6 @@ struct step_ring {
                                         of_tokens, cache_policy(false));
         }
         __syncwarp();
-    }
-
-  private:
-    static SD_DEVICE phase_barrier *barriers() {
-        __shared__ phase_barrier all[2 * SD_MOST_STAGES];
-        return all;
     }
 };
 

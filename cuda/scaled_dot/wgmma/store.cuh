@@ -18,9 +18,9 @@ SD_DEVICE epilogue<Count> epilogue_of(const sd_wgmma_args &a, const sd_work &w) 
 }
 
 /* Its tokens are floats, which have no tensor scale. */
-SD_DEVICE gated_epilogue gated_epilogue_of(const sd_wgmma_args &a, const sd_work &w) {
-    const int64_t at[] = {0, w.matrix * a.batch_stride[SD_C_BIAS]};
-    return {a.epilogue.out, at, a.gating, w, 1};
+template <int Count>
+SD_DEVICE gated_epilogue<Count> gated_epilogue_of(const sd_wgmma_args &a, const sd_work &w) {
+    return {a.epilogue.out, w.matrix * a.batch_stride[SD_C_BIAS], a.gating, w};
 }
 
 /* The bias of a thread's rows is read when a tile starts, and waits after the stages. */
@@ -31,7 +31,7 @@ SD_DEVICE epilogue<2>::neighbours &kept_bias(const sd_wgmma_args &a) {
 
 SD_DEVICE void keep_bias(const sd_wgmma_args &a, const sd_work &w) {
     if (lane_in_four() == 0)
-        kept_bias(a) = a.gating.on ? gated_epilogue_of(a, w).bias(own_row() / 2)
+        kept_bias(a) = a.gating.on ? gated_epilogue_of<2>(a, w).bias(0, own_row())
                                    : epilogue<2>(a.epilogue, w).bias(0, own_row());
     __syncwarp();
 }
@@ -61,21 +61,12 @@ SD_DEVICE void each_token(int tokens, const tile_sums &sum, Store store) {
     }
 }
 
-template <softdot_dtype Type, int Planes>
-SD_DEVICE void store_tokens(epilogue<2> out, const tile_sums &sum, epilogue<2>::neighbours added) {
-    out.out.c.data += own_token<Planes>() * out.out.c.row_stride + own_row() * bytes_of<Type>;
+template <softdot_dtype Type, int Planes, class Epilogue>
+SD_DEVICE void store_tokens(Epilogue out, const tile_sums &sum, epilogue<2>::neighbours added) {
+    out.out.c.data += own_token<Planes>() * out.out.c.row_stride +
+                      own_row() / Epilogue::columns_per_element * bytes_of<Type>;
     each_token<Planes>(out.rows, sum, [&](bool wanted, int token, const float(&value)[2]) {
-        out.store_if<Type>(wanted, token, 0, value, added);
-    });
-}
-
-/* C has the type of the tokens. */
-template <softdot_dtype Type, int Planes>
-SD_DEVICE void store_tokens(gated_epilogue out, const tile_sums &sum,
-                            epilogue<2>::neighbours added) {
-    out.out.c.data += own_token<Planes>() * out.out.c.row_stride + own_row() / 2 * bytes_of<Type>;
-    each_token<Planes>(out.rows, sum, [&](bool wanted, int token, const float(&value)[2]) {
-        out.store_if<Type>(wanted, token, 0, value[0], value[1], added);
+        out.template store_if<Type>(wanted, token, 0, value, added);
     });
 }
 
@@ -85,10 +76,11 @@ SD_DEVICE void store_directly(const sd_wgmma_args &a, const sd_work &w, const ti
     if (own_row() >= w.columns)
         return;
     const auto added = kept_bias(a);
+    /* A gated C has the type of the tokens. */
     if (a.gating.on && a.planes.divisor == 1)
-        return store_tokens<SOFTDOT_BF16, 1>(gated_epilogue_of(a, w), sum, added);
+        return store_tokens<SOFTDOT_BF16, 1>(gated_epilogue_of<2>(a, w), sum, added);
     if (a.gating.on)
-        return store_tokens<SOFTDOT_F16, 2>(gated_epilogue_of(a, w), sum, added);
+        return store_tokens<SOFTDOT_F16, 2>(gated_epilogue_of<2>(a, w), sum, added);
     const epilogue<2> out = epilogue_of<2>(a, w);
     with_float_type(out.out.c.type, [&](auto type) {
         if (a.planes.divisor == 1)
@@ -159,9 +151,11 @@ struct sum_tile {
             wait_at(1, threads);
         with_float_type(a.epilogue.out.c.type, [&](auto type) {
             if (a.gating.on)
-                take_gated<decltype(type)::value>();
-            else
-                take<decltype(type)::value>();
+                return take<decltype(type)::value>(gated_epilogue_of<4>(a, w));
+            epilogue<4> out = epilogue_of<4>(a, w);
+            if (a.along_tokens)
+                out.transpose();
+            take<decltype(type)::value>(out);
         });
         if (splits > 1) {
             __syncwarp();
@@ -208,16 +202,17 @@ struct sum_tile {
     }
 
     /* A thread keeps its four columns of the product, from `first` on, and takes a few lines at a
-     * time. It calls start(first), and then finish(line, first, sums). */
-    template <class Start, class Finish>
-    SD_DEVICE void each_line(int rows, int columns, Start start, Finish finish) const {
+     * time. */
+    template <softdot_dtype Type, class Epilogue>
+    SD_DEVICE void take(const Epilogue &out) const {
+        const int rows = out.rows, columns = out.columns;
         constexpr int together = 4;
         uint32_t own = threadIdx.x, lines = static_cast<uint32_t>(threads);
         const int first = 4 * sd_take_digit(&own, &a.fours);
         sd_take_digit(&lines, &a.fours);
         if (first >= columns || own >= lines)
             return;
-        start(first);
+        auto added = out.bias(0, first);
         const int apart = splits * static_cast<int>(lines);
 #pragma unroll 1
         for (int line = w.rank * static_cast<int>(lines) + static_cast<int>(own); line < rows;
@@ -239,39 +234,12 @@ struct sum_tile {
                     add_plane(value[i], sum[i]);
             }
 #pragma unroll
-            for (int i = 0; i < together; i++)
-                finish(line + i * apart, first, value[i]);
-        }
-    }
-
-    template <softdot_dtype Type>
-    SD_DEVICE void take() const {
-        epilogue<4> out = epilogue_of<4>(a, w);
-        if (a.along_tokens)
-            out.transpose();
-        epilogue<4>::neighbours added;
-        each_line(
-            out.rows, out.columns, [&](int first) { added = out.bias(0, first); },
-            [&](int line, int first, const float(&value)[4]) {
+            for (int i = 0; i < together; i++) {
                 if (!out.bias_repeats())
-                    added = out.bias(line, first);
-                out.store<Type>(line, first, value, added);
-            });
-    }
-
-    template <softdot_dtype Type>
-    SD_DEVICE void take_gated() const {
-        const gated_epilogue out = gated_epilogue_of(a, w);
-        gated_epilogue::gate_and_up added[2];
-        each_line(
-            w.rows, w.columns,
-            [&](int first) { added[0] = out.bias(first / 2), added[1] = out.bias(first / 2 + 1); },
-            [&](int line, int first, const float(&value)[4]) {
-#pragma unroll
-                for (int j = 0; j < 2; j++)
-                    out.store_if<Type>(line < out.rows && first / 2 + j < out.columns, line,
-                                       first / 2 + j, value[2 * j], value[2 * j + 1], added[j]);
-            });
+                    added = out.bias(line + i * apart, first);
+                out.template store<Type>(line + i * apart, first, value[i], added);
+            }
+        }
     }
 };
 

@@ -25,7 +25,8 @@ namespace {
 template <softdot_dtype Type, int Width>
 SD_DEVICE void multiply(const sd_wgmma_args &a, const sd_work &w, step_ring &ring,
                         row_decoder<Type> &decoder, tile_sums &sum) {
-    constexpr int together = Width <= (bits_of<Type> == 4 ? 64 : 32) ? 2 : 1;
+    constexpr bool overlaps = bits_of<Type> == 4 && Width <= 64;
+    constexpr int together = bits_of < Type >> 4 && Width <= 32 ? 2 : 1;
     constexpr bool reads_early = bits_of<Type> == 4 || Width <= 64;
     const auto clear = [&](int first, int end) {
 #pragma unroll
@@ -73,7 +74,8 @@ SD_DEVICE void multiply(const sd_wgmma_args &a, const sd_work &w, step_ring &rin
             commit_products();
             if (reads_early && block + together < 4)
                 read(block + together);
-            wait_for_products<0>();
+            if (!overlaps || block == 3)
+                wait_for_products<0>();
             if (!reads_early && block + together < 4)
                 read(block + together);
             if (block == 0 && turns)
@@ -102,16 +104,17 @@ SD_DEVICE void each_tile(const sd_wgmma_args &a, Take take) {
         wait_for_previous_kernel();
 #pragma unroll 1
     for (uint32_t item = blockIdx.x; item < a.items; item += gridDim.x) {
-        const sd_work w = sd_work_of(&a.schedule, item);
+        sd_work w = sd_work_of(&a.schedule, item);
         if (w.rows == 0)
             return;
+        sd_skip_zeros(&a.zeros, SD_STEP_DEPTH, &w);
         take(w);
     }
 }
 
 template <softdot_dtype Type>
 SD_DEVICE void copy_tiles(const sd_wgmma_args &a) {
-    step_ring ring = {a};
+    step_ring ring(a);
     bool first = true;
     each_tile(a, [&](const sd_work &w) SD_INLINED {
     /* The warps that multiply load their scales only when they get to the tile. */
@@ -126,7 +129,7 @@ SD_DEVICE void copy_tiles(const sd_wgmma_args &a) {
 
 template <softdot_dtype Type>
 SD_DEVICE void multiply_tiles(const sd_wgmma_args &a) {
-    step_ring ring = {a};
+    step_ring ring(a);
     bool first = true;
     each_tile(a, [&](const sd_work &w) SD_INLINED {
         char *table = swizzled_memory() + a.stages * a.stage_bytes + SD_KEPT_BIAS_BYTES;
@@ -161,7 +164,7 @@ __global__ void __launch_bounds__(SD_WGMMA_THREADS(SD_WGMMA_ROWS), 1)
               copier = a.schedule.tile_columns / 16;
     if (warp == copier && is_elected())
         prefetch_map(a.weight_map), prefetch_map(a.token_map), prefetch_map(a.last_token_map);
-    step_ring{a}.open();
+    step_ring::open(a.stages, 1, copier);
     __syncthreads();
     if (warp >= copier) {
         lower_registers_to<32>();
