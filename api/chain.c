@@ -31,16 +31,24 @@ void sd_chain_free_buffers(sd_chain *chain, int64_t mark) {
     chain->taken = mark;
 }
 
-static bool is_on_host(const sd_chain *chain) {
+bool sd_chain_is_on_host(const sd_chain *chain) {
     return !chain->execution->device->backend->locate;
 }
 
 const void *sd_chain_peek(const sd_chain *chain, const void *buffer) {
-    return is_on_host(chain) && !chain->planning ? buffer : NULL;
+    return sd_chain_is_on_host(chain) && !chain->planning ? buffer : NULL;
 }
 
 bool sd_chain_will_peek(const sd_chain *chain) {
-    return is_on_host(chain) && chain->planning;
+    return sd_chain_is_on_host(chain) && chain->planning;
+}
+
+softdot_status sd_chain_ask(sd_chain *chain, const sd_problem *problem, bool *accepted) {
+    const sd_execution *e = chain->execution;
+    sd_plan plan = {.kernel = NULL};
+    SD_TRY(e->device->backend->plan(e->device, problem, e->exec.stream, &plan));
+    *accepted = plan.kernel != NULL;
+    return SOFTDOT_OK;
 }
 
 softdot_status sd_chain_run(sd_chain *chain, const sd_problem *problem) {

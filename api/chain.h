@@ -15,6 +15,7 @@ softdot_status sd_dispatch_chain(const sd_call *call, sd_chain_steps *steps, con
 
 /* It tells the sizes that suit one buffer, and all of them. */
 const sd_device *sd_chain_device(const sd_chain *chain);
+bool sd_chain_is_on_host(const sd_chain *chain);
 
 /* Scratch that only steps may touch. It lasts until the buffers since an earlier mark are freed;
  * the first mark is 0. */
@@ -26,6 +27,9 @@ void sd_chain_free_buffers(sd_chain *chain, int64_t mark);
  * Steps that depend on it must have been planned, while sd_chain_will_peek. */
 const void *sd_chain_peek(const sd_chain *chain, const void *buffer);
 bool sd_chain_will_peek(const sd_chain *chain);
+
+/* For a problem that a backend may decline. */
+softdot_status sd_chain_ask(sd_chain *chain, const sd_problem *problem, bool *accepted);
 
 /* The two kinds of step. */
 softdot_status sd_chain_run(sd_chain *chain, const sd_problem *problem);

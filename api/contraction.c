@@ -1,5 +1,5 @@
-/* The product kernels sum along an operand's blocks, not across them. So the operand is decoded one
- * panel at a time, and each panel is multiplied as floats.
+/* Most product kernels sum along an operand's blocks, not across them. So the operand is decoded
+ * one panel at a time, and each panel is multiplied as floats.
  *
  *                                K
  *                 D          +-------+---+
@@ -207,8 +207,11 @@ static softdot_status multiply(sd_chain *chain, const walk *w, sd_view to, sd_vi
     } else if (w->extent[w->depth] == 0) {
         b.dtype = SOFTDOT_BF16, b.data = NULL;
     }
+    sd_dot_mode mode = {w->c.fast, .groups.bounds = bounds, .zeros = w->c.zeros};
+    if (mode.zeros.from)
+        mode.zeros.first += (int)w->start[mode.zeros.along_k ? w->depth : w->rows];
     return sd_multiply(chain, sd_floats_operand(floats_now(w)), sd_floats_operand(sd_transposed(b)),
-                       to, &bias, (sd_dot_mode){w->c.fast, .groups.bounds = bounds});
+                       to, &bias, mode);
 }
 
 /* Moves to the next tile on the summed axes, or on the others. After the last comes the first, and
@@ -245,7 +248,7 @@ softdot_status sd_contract(sd_chain *chain, const sd_contraction *contraction) {
     const int64_t steps = count_steps(&w);
     do {
         const sd_view sum = sum_now(&w);
-        sd_view before = {.data = NULL};
+        sd_view before = w.c.adds ? sum : (sd_view){.data = NULL};
         for (int64_t step = 0; step < steps; step++, advance(&w, true)) {
             sd_view to = sum;
             if (step < steps - 1)
@@ -259,7 +262,13 @@ softdot_status sd_contract(sd_chain *chain, const sd_contraction *contraction) {
 
 softdot_status sd_contract_groups(sd_chain *chain, sd_view sum, sd_view floats,
                                   const sd_own_operand *operand, const int32_t *bounds) {
-    sd_contraction c = {sd_with_rank(&sum, 3), sd_with_rank(&floats, 3), *operand, false, bounds};
+    bool done = false;
+    if (sd_is_quantized(operand->elements.dtype))
+        SD_TRY(sd_try_untransposed(chain, floats, *operand, sum, bounds, &done));
+    if (done)
+        return SOFTDOT_OK;
+    sd_contraction c = {sd_with_rank(&sum, 3), sd_with_rank(&floats, 3), *operand,
+                        .bounds = bounds};
     c.sum.shape[0] = c.floats.shape[0] = operand->elements.shape[0];
     const int64_t mark = sd_chain_mark(chain);
     SD_TRY(sum.count && c.sum.shape[0] ? sd_contract(chain, &c) : SOFTDOT_OK);

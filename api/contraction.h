@@ -14,6 +14,8 @@ typedef struct sd_contraction {
     sd_own_operand operand;
     bool fast;
     const int32_t *bounds; /* if set, the first of three axes is that of sd_groups */
+    bool adds;             /* to what `sum` holds */
+    sd_zeros zeros;        /* in the rows of `floats`, or along D */
 } sd_contraction;
 
 /* Adds its steps to a chain. `sum` must not be empty. */

@@ -111,17 +111,22 @@ static softdot_status sum_slots(sd_chain *chain, const piece *p, int matrix, sd_
                         : SOFTDOT_OK;
 }
 
+/* bf16 has the range that a gradient needs, and f16 has not. */
+static softdot_dtype gradient_type(const sd_experts *e) {
+    return e->x.dtype == SOFTDOT_BF16 ? SOFTDOT_BF16 : SOFTDOT_F32;
+}
+
 static softdot_status finish_backward(sd_chain *chain, const piece *p) {
     const sd_experts *e = p->e;
     const sd_view *out = e->gradient;
-    /* bf16 has the range that a gradient needs, and f16 has not. */
-    const softdot_dtype narrow = e->x.dtype == SOFTDOT_BF16 ? SOFTDOT_BF16 : SOFTDOT_F32;
+    const softdot_dtype narrow = gradient_type(e);
+    const sd_view dgate_up = buffer_of(chain, p, narrow, 2 * e->inner);
+    const int64_t mark = sd_chain_mark(chain);
     sd_view x, gate_up, dy;
     SD_TRY(gather(chain, p, &e->x, &x));
     SD_TRY(find_gate_up(chain, p, x, &gate_up));
     SD_TRY(gather(chain, p, &e->y, &dy));
     const sd_view dactivation = buffer_of(chain, p, SOFTDOT_F32, e->inner),
-                  dgate_up = buffer_of(chain, p, narrow, 2 * e->inner),
                   weighted = buffer_of(chain, p, narrow, out[SD_DOWN].count ? e->inner : 0),
                   weight = buffer_of(chain, p, SOFTDOT_F32, 1);
     SD_TRY(sd_contract_groups(chain, dactivation, dy, &e->down, p->routing.bounds));
@@ -143,6 +148,7 @@ static softdot_status finish_backward(sd_chain *chain, const piece *p) {
     SD_TRY(sum_slots(chain, p, SD_GATE_UP, dgate_up, x, ones));
     if (!out[SD_LAYER_X].count)
         return SOFTDOT_OK;
+    sd_chain_free_buffers(chain, mark);
     const sd_view dx = buffer_of(chain, p, SOFTDOT_F32, e->hidden);
     SD_TRY(sd_contract_groups(chain, dx, dgate_up, &e->gate_up, p->routing.bounds));
     return combine(chain, p, &dx, NULL, &out[SD_LAYER_X]);
@@ -150,5 +156,9 @@ static softdot_status finish_backward(sd_chain *chain, const piece *p) {
 
 softdot_status sd_experts_backward(sd_chain *chain, const void *argument) {
     const sd_experts *e = argument;
-    return each_piece(chain, e, 4 * (3 * e->hidden + 6 * e->inner), finish_backward);
+    const int64_t narrow = sd_unit_bytes(gradient_type(e)) * e->inner,
+                  gathered = (sd_unit_bytes(e->x.dtype) + sd_unit_bytes(e->y.dtype)) * e->hidden;
+    return each_piece(chain, e,
+                      gathered + 12 * e->inner + (e->gradient[SD_DOWN].count ? 3 : 2) * narrow,
+                      finish_backward);
 }

@@ -8,19 +8,23 @@
  *               +-------+-------+---+
  *
  * Going backward, a chunk sums its part of dweight over the tiles, while dhidden sums over the
- * chunks. If dhidden's sums do not fit, each of the two gets a sweep of its own. */
+ * chunks. If dhidden's sums do not fit, each of the two gets a sweep of its own.
+ *
+ * A host stops after the last row that is not ignored. A GPU's host does not know that row, so the
+ * ignored ones become zeros, and the products are told where on the device to find it. */
 #include "api/contraction.h"
 #include "api/linear_loss.h"
 
 #define HALVINGS 4 /* that a last tile can undergo */
+#define LEAST_TILE INT64_C(64)
 
 typedef struct walk {
     const sd_linear_loss *l;
     sd_loss_rows all;
     sd_routing routing;
     int64_t tile, chunk;
-    int64_t band; /* the most rows whose sums fit */
-    int64_t end;  /* of the slots that are computed; the rest are ignored */
+    bool one_sweep; /* makes all gradients */
+    int64_t end;    /* of the slots that are computed; the rest are ignored */
     /* The block at hand. */
     int64_t first, rows, first_class, classes;
     sd_loss_rows own;
@@ -28,16 +32,53 @@ typedef struct walk {
     sd_own_operand weight;
 } walk;
 
-/* A chunk's size must not depend on the tokens, or a reproducible row would. Its sums take
- * at most an eighth of the workspace, and those of dhidden a quarter. */
-static void choose_sizes(walk *w, const sd_device *device) {
+/* ---- Sizes ---- */
+
+/* The most rows in a tile whose buffers fit the workspace. Of 512 MiB, a product takes 124. */
+static int64_t rows_that_fit(const walk *w, const sd_device *device, bool several_tiles) {
+    const sd_linear_loss *l = w->l;
+    const int64_t stats = SOFTDOT_LOSS_STATS(w->all.loss.targets) * (int64_t)sizeof(double);
+    const int64_t hidden_sums = l->dhidden.count ? 4 * l->depth : 0;
+    const bool overlays =
+        sd_is_present(&w->all.view[SD_LOGIT_BIAS]) || sd_is_present(&w->all.view[SD_LOGIT_MASK]);
+    const bool decodes =
+        l->dhidden.count && (l->weight.scales.data || sd_is_quantized(l->weight.elements.dtype));
+    const int64_t fixed = l->tokens * (stats + 24 + (w->one_sweep ? hidden_sums : 0)) +
+                          (decodes ? device->buffer_bytes : 0) +
+                          (l->dweight.count && several_tiles ? 4 * w->chunk * l->depth : 0);
+    const int64_t of_row = w->chunk * (4 + 2 * l->backward + 5 * overlays) +
+                           l->depth * sd_unit_bytes(l->hidden.dtype) + 4 * stats + 128 +
+                           (w->one_sweep ? 0 : hidden_sums);
+    return (device->chain_bytes / 128 * 97 - fixed) / of_row;
+}
+
+/* A chunk's sums take at most an eighth of the workspace. A host keeps a block in its caches, while
+ * a GPU wants few and large ones. */
+static void choose_sizes(walk *w, const sd_chain *chain) {
+    const sd_linear_loss *l = w->l;
+    const sd_device *device = sd_chain_device(chain);
     w->chunk = SD_BAND_ROWS;
     while (16 * w->chunk * w->chunk <= device->buffer_bytes &&
-           8 * w->chunk * w->l->depth <= device->chain_bytes / 8)
+           8 * w->chunk * l->depth <= device->chain_bytes / 8)
         w->chunk *= 2;
-    w->tile = w->chunk / 2;
-    const int64_t tile_bytes = 4 * w->tile * (w->l->dhidden.count ? w->l->depth : 1);
-    w->band = w->tile * sd_max(device->chain_bytes / 4 / tile_bytes, 1);
+    w->one_sweep = !l->dhidden.count || ((l->dweight.count || l->dbias.count) &&
+                                         4 * l->tokens * l->depth <= device->chain_bytes / 32 * 15);
+    const int64_t block = sd_chain_is_on_host(chain) ? w->chunk * w->chunk / 2
+                                                     : device->buffer_bytes / 2,
+                  most = sd_max(block / w->chunk, LEAST_TILE);
+    w->tile = most;
+    if (sd_min(l->tokens, most) > rows_that_fit(w, device, l->tokens > most))
+        w->tile = sd_max(rows_that_fit(w, device, true) / LEAST_TILE, 1) * LEAST_TILE;
+    /* Few rows take wider chunks, unless their bits must not depend on their number. */
+    const bool widens = !w->all.loss.reproducible && !(l->backward && l->weight.scales.data);
+    while (widens && l->tokens <= w->tile && w->chunk < l->classes &&
+           2 * w->chunk * sd_max(l->tokens, LEAST_TILE) <= block) {
+        walk wider = *w;
+        wider.chunk *= 2;
+        if (rows_that_fit(&wider, device, false) < l->tokens)
+            break;
+        w->chunk = wider.chunk;
+    }
 }
 
 /* ---- One block ---- */
@@ -58,6 +99,10 @@ static softdot_status open_tile(sd_chain *chain, walk *w) {
     /* An ignored row's gradient is 0, which must not meet a NaN here. */
     w->hidden = sd_chain_matrix(chain, w->l->hidden.dtype, w->rows, w->l->depth);
     return sd_gather(chain, &w->routing, w->first, w->hidden, &w->l->hidden, true);
+}
+
+static sd_zeros ignored_rows(const walk *w, bool along_k) {
+    return (sd_zeros){w->routing.targets ? w->routing.bounds + 1 : NULL, (int)w->first, along_k};
 }
 
 static softdot_status place_overlay(sd_chain *chain, walk *w, int role) {
@@ -89,9 +134,10 @@ static softdot_status compute_logits(sd_chain *chain, walk *w) {
     SD_TRY(place_overlay(chain, w, SD_LOGIT_MASK));
     w->own.view[SD_LOGITS] = sd_chain_matrix(chain, SOFTDOT_F32, w->rows, w->classes);
     const sd_view bias = sd_slice_of(l->bias, 0, w->first_class, w->classes);
-    return sd_multiply(chain, sd_floats_operand(w->hidden), w->weight, w->own.view[SD_LOGITS],
-                       l->bias.count ? &bias : NULL,
-                       (sd_dot_mode){.reproducible = w->all.loss.reproducible});
+    return sd_multiply(
+        chain, sd_floats_operand(w->hidden), w->weight, w->own.view[SD_LOGITS],
+        l->bias.count ? &bias : NULL,
+        (sd_dot_mode){.reproducible = w->all.loss.reproducible, .zeros = ignored_rows(w, false)});
 }
 
 /* ---- Forward ---- */
@@ -136,51 +182,63 @@ static softdot_status measure_tiles(sd_chain *chain, walk *w) {
 typedef struct sums {
     int64_t first, end; /* slots */
     sd_view hidden, scale, weight, bias;
+    bool writes_weight; /* one tile has all rows, so dweight needs no sums */
 } sums;
 
-/* sum += floats times the operand, or if it `starts` sum = that. */
-static softdot_status accumulate(sd_chain *chain, sd_view sum, sd_view floats,
-                                 sd_own_operand operand, bool starts) {
-    if (sum.count == 0)
-        return SOFTDOT_OK;
+static softdot_status accumulate(sd_chain *chain, sd_contraction term) {
     const int64_t mark = sd_chain_mark(chain);
-    const sd_view term =
-        starts ? sum : sd_chain_matrix(chain, SOFTDOT_F32, sum.shape[0], sum.shape[1]);
-    SD_TRY(sd_contract(chain, &(sd_contraction){term, floats, .operand = operand}));
-    SD_TRY(starts ? SOFTDOT_OK : sd_add_rows(chain, sum, &sum, &term));
+    SD_TRY(term.sum.count ? sd_contract(chain, &term) : SOFTDOT_OK);
     sd_chain_free_buffers(chain, mark);
     return SOFTDOT_OK;
 }
 
-/* Products of bf16 are several times faster than those of f32. */
-static softdot_status narrow(sd_chain *chain, const walk *w, sd_view *dlogits) {
-    const softdot_dtype weight = w->weight.elements.dtype;
-    if (w->hidden.dtype != SOFTDOT_BF16 || weight == SOFTDOT_F32 || weight == SOFTDOT_F16)
-        return SOFTDOT_OK;
-    const sd_own_operand wide = sd_floats_operand(*dlogits);
-    *dlogits = sd_chain_matrix(chain, SOFTDOT_BF16, w->rows, w->classes);
-    return sd_convert(chain, wide, *dlogits);
-}
-
-static softdot_status differentiate_block(sd_chain *chain, walk *w, const sums *s) {
+static softdot_status open_tile_backward(sd_chain *chain, walk *w, const sums *s) {
     SD_TRY(open_tile(chain, w));
-    SD_TRY(compute_logits(chain, w));
-    sd_view *view = w->own.view, dlogits = view[SD_DLOGITS] = view[SD_LOGITS], ones;
+    sd_view *view = w->own.view;
     SD_TRY(gather(chain, w, numbers_of(w, w->all.view[SD_ROW_STATS]), &view[SD_GIVEN_STATS]));
     w->own.loss.slices = 1;
+    view[SD_LOGITS] = w->hidden;
     view[SD_ROW_STATS] = sd_stats_scratch(chain, &w->own);
     view[SD_ROW_GRADIENT] = sd_gradient_scratch(chain, &w->own);
     view[SD_ROW_DSCALE] = sd_slice_of(s->scale, 0, w->first - s->first, w->rows);
-    SD_TRY(sd_rows_gradient(chain, &w->own));
+    return SOFTDOT_OK;
+}
 
-    SD_TRY(sd_chain_ones(chain, w->rows, 1, &ones));
-    SD_TRY(accumulate(chain, sd_slice_of(s->bias, 0, 0, w->classes), sd_transposed(dlogits),
-                      sd_floats_operand(ones), w->first == 0));
-    SD_TRY(narrow(chain, w, &dlogits));
-    SD_TRY(accumulate(chain, sd_slice_of(s->hidden, 0, w->first - s->first, w->rows), dlogits,
-                      w->weight, w->first_class == 0));
-    return accumulate(chain, sd_slice_of(s->weight, 0, 0, w->classes), sd_transposed(dlogits),
-                      sd_floats_operand(w->hidden), w->first == 0);
+/* Products of bf16 are several times faster than those of f32. A GPU rounds the gradient as it
+ * writes it, unless the bias needs it whole. */
+static softdot_status find_dlogits(sd_chain *chain, walk *w, const sums *s, sd_view *dlogits) {
+    const softdot_dtype weight = w->weight.elements.dtype;
+    const bool narrows =
+        w->hidden.dtype == SOFTDOT_BF16 && weight != SOFTDOT_F32 && weight != SOFTDOT_F16;
+    const bool directly = narrows && !s->bias.count && !sd_chain_is_on_host(chain);
+    const sd_view wide = w->own.view[SD_LOGITS];
+    *dlogits = narrows ? sd_chain_matrix(chain, SOFTDOT_BF16, w->rows, w->classes) : wide;
+    w->own.view[SD_DLOGITS] = directly ? *dlogits : wide;
+    SD_TRY(sd_rows_gradient(chain, &w->own));
+    if (s->bias.count) {
+        sd_view ones;
+        SD_TRY(sd_chain_ones(chain, w->rows, 1, &ones));
+        SD_TRY(accumulate(chain, (sd_contraction){sd_slice_of(s->bias, 0, 0, w->classes),
+                                                  sd_transposed(wide), sd_floats_operand(ones),
+                                                  .adds = w->first > 0}));
+    }
+    return narrows && !directly ? sd_convert(chain, sd_floats_operand(wide), *dlogits) : SOFTDOT_OK;
+}
+
+static softdot_status differentiate_block(sd_chain *chain, walk *w, const sums *s) {
+    sd_view dlogits;
+    SD_TRY(compute_logits(chain, w));
+    SD_TRY(find_dlogits(chain, w, s, &dlogits));
+    SD_TRY(
+        accumulate(chain, (sd_contraction){sd_slice_of(s->hidden, 0, w->first - s->first, w->rows),
+                                           dlogits, w->weight, .adds = w->first_class > 0,
+                                           .zeros = ignored_rows(w, false)}));
+    const sd_view of_classes = s->writes_weight
+                                   ? sd_slice_of(w->l->dweight, 0, w->first_class, w->classes)
+                                   : sd_slice_of(s->weight, 0, 0, w->classes);
+    return accumulate(chain, (sd_contraction){of_classes, sd_transposed(dlogits),
+                                              sd_floats_operand(w->hidden), .adds = w->first > 0,
+                                              .zeros = ignored_rows(w, true)});
 }
 
 static sd_view sums_for(sd_chain *chain, bool wanted, const sd_view *gradient, int64_t rows,
@@ -192,7 +250,7 @@ static sd_view sums_for(sd_chain *chain, bool wanted, const sd_view *gradient, i
 /* Rounds a chunk's sums into its part of a gradient [classes, ...]. */
 static softdot_status write_chunk(sd_chain *chain, const walk *w, const sd_view *sum,
                                   sd_view gradient) {
-    if (!sd_is_present(sum))
+    if (gradient.count == 0)
         return SOFTDOT_OK;
     if (gradient.rank == 1)
         gradient.shape[gradient.rank++] = 1;
@@ -208,16 +266,22 @@ static softdot_status sweep(sd_chain *chain, walk *w, int64_t first, int64_t end
     const int64_t start = sd_chain_mark(chain), classes = sd_min(w->chunk, l->classes);
     sums s = {first, end, .hidden = sums_for(chain, for_rows, &l->dhidden, end - first, l->depth)};
     s.scale = sums_for(chain, for_rows, dscale, end - first, 1);
-    s.weight = sums_for(chain, for_classes, &l->dweight, classes, l->depth);
+    s.writes_weight = for_classes && l->tokens <= w->tile && end > 0;
+    s.weight = sums_for(chain, for_classes && l->tokens > w->tile, &l->dweight, classes, l->depth);
     s.bias = sums_for(chain, for_classes, &l->dbias, classes, 1);
+    const bool stays_open = end > first && end - first <= w->tile;
+    w->first = first;
+    SD_TRY(stays_open ? open_tile_backward(chain, w, &s) : SOFTDOT_OK);
     const int64_t mark = sd_chain_mark(chain);
     for (w->first_class = 0; w->first_class < l->classes; w->first_class += w->chunk) {
         for (w->first = first; w->first < end; w->first += w->tile) {
+            SD_TRY(stays_open ? SOFTDOT_OK : open_tile_backward(chain, w, &s));
             SD_TRY(differentiate_block(chain, w, &s));
             sd_chain_free_buffers(chain, mark);
         }
-        SD_TRY(write_chunk(chain, w, &s.weight, l->dweight));
-        SD_TRY(write_chunk(chain, w, &s.bias, l->dbias));
+        SD_TRY(for_classes && !s.writes_weight ? write_chunk(chain, w, &s.weight, l->dweight)
+                                               : SOFTDOT_OK);
+        SD_TRY(for_classes ? write_chunk(chain, w, &s.bias, l->dbias) : SOFTDOT_OK);
     }
     SD_TRY(s.hidden.count ? sd_scatter(chain, &w->routing, first, s.hidden, &l->dhidden)
                           : SOFTDOT_OK);
@@ -234,16 +298,16 @@ static softdot_status clear_rows(sd_chain *chain, const walk *w, int64_t first, 
 
 static softdot_status differentiate(sd_chain *chain, walk *w) {
     const sd_linear_loss *l = w->l;
-    const int64_t band = w->band, end = l->classes > 0 ? w->end : 0;
+    const int64_t end = l->classes > 0 ? w->end : 0;
     SD_TRY(clear_rows(chain, w, end, &l->dhidden));
     SD_TRY(clear_rows(chain, w, end, &w->all.view[SD_ROW_DSCALE]));
-    if (l->tokens <= band)
+    if (w->one_sweep)
         return sweep(chain, w, 0, end, true, true);
     if (l->dweight.count || l->dbias.count)
         SD_TRY(sweep(chain, w, 0, end, false, true));
     const bool for_rows = l->dhidden.count || w->all.view[SD_ROW_DSCALE].count;
-    for (int64_t first = 0; first < end && for_rows; first += band)
-        SD_TRY(sweep(chain, w, first, sd_min(first + band, end), true, false));
+    for (int64_t first = 0; first < end && for_rows; first += w->tile)
+        SD_TRY(sweep(chain, w, first, sd_min(first + w->tile, end), true, false));
     return SOFTDOT_OK;
 }
 
@@ -276,7 +340,7 @@ softdot_status sd_linear_loss_steps(sd_chain *chain, const void *argument) {
     sd_loss_rows *all = &w.all;
     const bool given = sd_is_present(&all->view[SD_GIVEN_STATS]),
                only_stats = sd_is_present(&all->view[SD_ROW_STATS]);
-    choose_sizes(&w, sd_chain_device(chain));
+    choose_sizes(&w, chain);
     if (!only_stats)
         all->view[SD_ROW_STATS] = sd_stats_scratch(chain, all);
     /* Without slices this leaves empty statistics, which the ignored rows keep. */

@@ -111,14 +111,15 @@ static bool is_empty(const sd_view *view) {
     return empty;
 }
 
-softdot_status sd_multiply(sd_chain *chain, sd_own_operand a, sd_own_operand b, sd_view c,
-                           const sd_view *bias, sd_dot_mode mode) {
+/* Returns false if there is nothing to compute. */
+static bool make_product(sd_own_operand a, sd_own_operand b, sd_view c, const sd_view *bias,
+                         sd_dot_mode mode, sd_problem *problem) {
     if (mode.groups.bounds && c.rank == 2) {
         c = sd_with_rank(&c, 3);
         c.shape[0] = b.elements.shape[0];
     }
     if (is_empty(&c))
-        return SOFTDOT_OK;
+        return false;
     const sd_view views[SD_DOT_VIEWS] = {c,
                                          bias ? *bias : (sd_view){.name = NULL},
                                          a.elements,
@@ -128,9 +129,27 @@ softdot_status sd_multiply(sd_chain *chain, sd_own_operand a, sd_own_operand b, 
                                          b.scales,
                                          b.tensor_scale};
     const sd_checked_operand left = sd_parts_of(&a), right = sd_parts_of(&b);
+    sd_make_dot(views, &left, &right, mode, problem);
+    problem->dot.in_chain = true;
+    return true;
+}
+
+softdot_status sd_multiply(sd_chain *chain, sd_own_operand a, sd_own_operand b, sd_view c,
+                           const sd_view *bias, sd_dot_mode mode) {
     sd_problem problem;
-    sd_make_dot(views, &left, &right, mode, &problem);
-    return sd_chain_run(chain, &problem);
+    return make_product(a, b, c, bias, mode, &problem) ? sd_chain_run(chain, &problem) : SOFTDOT_OK;
+}
+
+softdot_status sd_try_untransposed(sd_chain *chain, sd_view a, sd_own_operand b, sd_view c,
+                                   const int32_t *bounds, bool *done) {
+    sd_problem problem;
+    *done = !make_product(sd_floats_operand(a), b, c, NULL, (sd_dot_mode){.groups.bounds = bounds},
+                          &problem);
+    if (*done)
+        return SOFTDOT_OK;
+    problem.dot.blocks_along_n = true;
+    SD_TRY(sd_chain_ask(chain, &problem, done));
+    return *done ? sd_chain_run(chain, &problem) : SOFTDOT_OK;
 }
 
 softdot_status sd_sum_groups(sd_chain *chain, sd_view left, sd_view right, sd_view sums, bool adds,

@@ -79,6 +79,32 @@ static void fill_offsets(grouped *g, bool bad) {
                  (uint64_t)(random_below(2) ? -1 : g->rows + 1));
 }
 
+/* Takes the sizes, both operands and dc. */
+static void check_groups(grouped *g, bool bad) {
+    const shape shapes[] = {[C] = SHAPE(g->rows, g->n),
+                            SHAPE(g->rows, g->k),
+                            SHAPE(g->groups, g->n, g->k),
+                            SHAPE(g->groups, g->n)};
+    g->array[OFFSETS] = make_array(any_integer(), SHAPE(g->groups), any_layout(), INPUT);
+    fill_offsets(g, bad);
+    if (random_below(3))
+        g->array[BIAS] = normal_array(any_float(), random_below(3) ? shapes[DBIAS] : SHAPE(g->n),
+                                      any_layout(), 1);
+    for (int i = C; i < ARRAYS; i++)
+        g->array[i] = make_array(any_float(), shapes[i], any_layout(), OUTPUT);
+    for (int i = 0; i < ARRAYS; i++)
+        g->view[i] = optional_view(&g->array[i]);
+    g->left = upload_operand(&g->a), g->right = upload_operand(&g->b);
+    g->options.offsets = g->view[OFFSETS], g->options.bias = g->view[BIAS];
+    describe("%" PRId64 " rows of %s x %s %s", g->rows, dtype_name(g->left.elements.dtype),
+             dtype_name(g->right.elements.dtype), shape_text(shapes[DB]));
+    call_in_workspace(forward, g);
+    call_in_workspace(backward, g);
+    compare(g, bad);
+    free_operand(&g->a), free_operand(&g->b);
+    free_arrays(g->array, ARRAYS);
+}
+
 static void any_groups(void) {
     for (int round = 0; round < 120; round = next_round(round)) {
         const bool stored = round % 3 == 0;
@@ -86,36 +112,50 @@ static void any_groups(void) {
                      random_below(round % 16 == 1 ? 20 : 150),
                      stored ? 32 * (1 + random_below(8)) : random_below(round % 2 ? 40 : 280),
                      .options = SOFTDOT_SCALED_DOT_OPTIONS_INIT};
-        const bool bad = g.groups > 0 && round % 10 == 5;
-        const shape shapes[] = {[DC] = SHAPE(g.rows, g.n),
-                                SHAPE(g.rows, g.n),
-                                SHAPE(g.rows, g.k),
-                                SHAPE(g.groups, g.n, g.k),
-                                SHAPE(g.groups, g.n)};
-        g.a = any_operand(shapes[DA], false), g.b = any_operand(shapes[DB], stored);
-        g.array[OFFSETS] = make_array(any_integer(), SHAPE(g.groups), any_layout(), INPUT);
-        fill_offsets(&g, bad);
-        if (random_below(3))
-            g.array[BIAS] = normal_array(any_float(), random_below(3) ? shapes[DBIAS] : SHAPE(g.n),
-                                         any_layout(), 1);
-        g.array[DC] = normal_array(any_float(), shapes[DC], any_layout(), 1);
-        for (int i = C; i < ARRAYS; i++)
-            g.array[i] = make_array(any_float(), shapes[i], any_layout(), OUTPUT);
-        for (int i = 0; i < ARRAYS; i++)
-            g.view[i] = optional_view(&g.array[i]);
-        g.left = upload_operand(&g.a), g.right = upload_operand(&g.b);
-        g.options.offsets = g.view[OFFSETS], g.options.bias = g.view[BIAS];
+        g.a = any_operand(SHAPE(g.rows, g.k), false);
+        g.b = any_operand(SHAPE(g.groups, g.n, g.k), stored);
+        g.array[DC] = normal_array(any_float(), SHAPE(g.rows, g.n), any_layout(), 1);
         g.options.reproducible = round % 4 == 2;
-        describe("%" PRId64 " rows of %s x %s %s", g.rows, dtype_name(g.left.elements.dtype),
-                 dtype_name(g.right.elements.dtype), shape_text(shapes[DB]));
         shrink_chains(round % 2 ? 1 << 14 : 0, 0);
-        call_in_workspace(forward, &g);
-        call_in_workspace(backward, &g);
-        compare(&g, bad);
-        free_operand(&g.a), free_operand(&g.b);
-        free_arrays(g.array, ARRAYS);
+        check_groups(&g, g.groups > 0 && round % 10 == 5);
     }
     shrink_chains(0, 0);
+}
+
+static operand plain_bf16(shape s, layout l) {
+    operand o = make_operand(SOFTDOT_BF16, s, l, false, INPUT);
+    fill_operand(&o);
+    return o;
+}
+
+/* As a model in training has them, which on Hopper has a kernel of its own. A NaN must stay in its
+ * group, and in its column of the weights. */
+static void aligned_bf16(void) {
+    enum { KINDS = MX_TYPES + 3 };
+    for (int round = 0; round < (golden ? 3 * KINDS : 2); round++) {
+        const int kind = golden ? round % KINDS : (int)random_below(KINDS);
+        grouped g = {100 + random_below(golden ? 400 : 9), 2 + random_below(3),
+                     8 * (1 + random_below(golden ? 44 : 9)),
+                     32 * (1 + random_below(golden ? 11 : 2)),
+                     .options = SOFTDOT_SCALED_DOT_OPTIONS_INIT};
+        const shape s = SHAPE(g.groups, g.n, g.k);
+        g.a = plain_bf16(SHAPE(g.rows, g.k), DENSE);
+        g.b = kind < MX_TYPES    ? random_operand(operand_types[kind], s, DENSE)
+              : kind == MX_TYPES ? random_stored(SOFTDOT_NVFP4, s, DENSE)
+                                 : plain_bf16(s, kind % 2 ? DENSE : TRANSPOSED);
+        if (kind < MX_TYPES && round / KINDS == 1)
+            swizzle_scales(&g.b, DENSE), fill_operand(&g.b);
+        if (g.b.elements.view.dtype == SOFTDOT_E4M3)
+            set_code(&g.b.elements, g.b.elements.count - 3, 0x7F);
+        g.array[DC] = normal_array(SOFTDOT_BF16, SHAPE(g.rows, g.n), DENSE, 1);
+        for (int64_t row = 50; row < g.rows; row += 50) {
+            set_value(&g.a.elements, row * g.k + row / 50, NAN);
+            set_value(&g.array[DC], row * g.n + 7, NAN);
+        }
+        check_groups(&g, false);
+    }
+    CHECK(strcmp(target_level, "sm90") != 0 || was_reached("dot_wgmma_bf16"),
+          "no case reached the kernel");
 }
 
 /* ---- Reproducible rows ---- */
@@ -172,6 +212,8 @@ static void a_row_ignores_its_batch(void) {
                 random_operand(SOFTDOT_E2M1, SHAPE(270, 288), DENSE), false);
     check_parts(random_operand(SOFTDOT_BF16, SHAPE(100, 1100), DENSE),
                 random_operand(SOFTDOT_E4M3, SHAPE(270, 1100), DENSE), false);
+    check_parts(plain_bf16(SHAPE(300, 100), TRANSPOSED), plain_bf16(SHAPE(72, 100), PADDED), false);
+    check_parts(plain_bf16(SHAPE(600, 264), DENSE), plain_bf16(SHAPE(40, 264), DENSE), golden);
     for (int round = 0; round < 12; round++) {
         const int64_t k = 32 * (1 + random_below(12));
         check_parts(any_operand(SHAPE(100, k), false),
@@ -179,4 +221,5 @@ static void a_row_ignores_its_batch(void) {
     }
 }
 
-const test_case group_cases[] = {CASE(any_groups), CASE(a_row_ignores_its_batch), END_OF_CASES};
+const test_case group_cases[] = {CASE(any_groups), CASE(aligned_bf16),
+                                 CASE(a_row_ignores_its_batch), END_OF_CASES};

@@ -37,12 +37,13 @@ static softdot_status backward(const void *argument, const softdot_exec *exec) {
 }
 
 /* The hidden states make logits of a few units. Those of an ignored row may be NaN. */
-static void fill_hidden(linear *l, const double *weights) {
+static void fill_hidden(linear *l, const double *weights, bool trains) {
     double squares = 1e-9;
     for (int64_t i = 0; i < l->weight.elements.count; i++)
         squares += weights[i] * weights[i] / (double)l->c.classes;
-    l->array[HIDDEN] = normal_array(any_float(), with_last(l->c.rows, l->depth), any_layout(),
-                                    fmin(2 / sqrt(squares), 100));
+    l->array[HIDDEN] =
+        normal_array(trains ? SOFTDOT_BF16 : any_float(), with_last(l->c.rows, l->depth),
+                     any_layout(), fmin(2 / sqrt(squares), 100));
     for (int64_t row = 0; row < l->c.row_count && l->depth; row++)
         if (is_ignored(&l->c, row))
             set_value(&l->array[HIDDEN], row * l->depth, NAN);
@@ -105,13 +106,15 @@ static void compare(linear *l, const double *weights) {
     free(dx), free(hidden), free(slack), free(x);
 }
 
-static void check_linear(int64_t rows, int64_t classes, int64_t depth, bool stored) {
+/* Takes over the weight. A model that `trains` has hidden states of bf16. */
+static void check_linear(int64_t rows, operand weight, bool trains) {
+    const int64_t classes = weight.elements.view.shape[0], depth = weight.elements.view.shape[1];
     static const double ignored[] = {0, 0.3, 0.9, 1};
     linear l = {make_loss_case(rows, classes, SOFTDOT_F32, ignored[random_below(4)]),
                 .depth = depth};
-    l.weight = any_operand(SHAPE(classes, depth), stored);
+    l.weight = weight;
     double *weights = operand_values(&l.weight);
-    fill_hidden(&l, weights);
+    fill_hidden(&l, weights, trains);
     if (random_below(2))
         l.array[LINEAR_BIAS] = normal_array(any_float(), SHAPE(classes), any_layout(), 1);
     const shape shapes[] = {with_last(l.c.rows, depth), SHAPE(classes, depth), SHAPE(classes)};
@@ -144,10 +147,25 @@ static void any_options_in_any_blocks(void) {
     for (int round = 0; round < 80; round = next_round(round)) {
         const bool stored = round % 4 == 0;
         shrink_chains(round % 5 ? 1 << 12 : 0, round % 2 ? 1 << 12 : 0);
-        check_linear(random_below(round % 3 ? 200 : 5), random_below(round % 7 ? 330 : 3),
-                     stored ? 32 : random_below(40), stored);
+        const shape s = SHAPE(random_below(round % 7 ? 330 : 3), stored ? 32 : random_below(40));
+        check_linear(random_below(round % 3 ? 200 : 5), any_operand(s, stored), false);
     }
     shrink_chains(0, 0);
 }
 
-const test_case linear_loss_cases[] = {CASE(any_options_in_any_blocks), END_OF_CASES};
+/* A GPU's fast kernels skip the tiles of ignored rows, in one tile of the loss or in several. */
+static void bf16_with_ignored_rows(void) {
+    for (int round = 0; round < (golden ? 24 : 2); round++) {
+        shrink_chains(round % 3 ? 1 << (15 + round % 3) : 0, 0);
+        operand weight =
+            make_operand(round % 4 == 3 ? SOFTDOT_E2M1 : SOFTDOT_BF16,
+                         SHAPE(300 + random_below(golden ? 500 : 9), golden ? 192 : 32), DENSE,
+                         round % 4 == 3, INPUT);
+        fill_operand(&weight);
+        check_linear(200 + random_below(golden ? 500 : 9), weight, true);
+    }
+    shrink_chains(0, 0);
+}
+
+const test_case linear_loss_cases[] = {CASE(any_options_in_any_blocks),
+                                       CASE(bf16_with_ignored_rows), END_OF_CASES};
