@@ -105,7 +105,8 @@ if(softdot_has_CUDA)
          dot_routes.mma dot_routes.stream dot_routes.stream_swapped dot_routes.cublas)
     softdot_add_groups(cuda TARGET cuda GROUPS ${operations} errors model_errors contexts streams
                        gpu_allocations gpu_surroundings exact_sums
-                       dot_routes.wgmma dot_routes.wgmma_swapped dot_routes.wgmma_small LABELS gpu)
+                       dot_routes.wgmma dot_routes.wgmma_swapped dot_routes.wgmma_small
+                       dot_routes.wgmma_bf16 LABELS gpu)
     softdot_add_groups(cuda TARGET cuda GROUPS softmax_large softmax_long_sums LABELS gpu large)
     softdot_add_groups(sm80 TARGET cuda GROUPS ${operations} streams exact_sums LABELS gpu
                        ENVIRONMENT SOFTDOT_MAX_ARCH=sm80)
@@ -113,7 +114,7 @@ if(softdot_has_CUDA)
                        LABELS gpu ENVIRONMENT SOFTDOT_CUBLAS=0)
     softdot_add_groups(ptx TARGET cuda GROUPS ${operations} LABELS gpu
                        ENVIRONMENT CUDA_FORCE_PTX_JIT=1)
-    # This group fails if cuBLASLt is allowed but never runs, as happens under that variable.
+    # Under that variable cublasLtCreate fails, and this group insists on cuBLASLt if it is allowed.
     set_property(TEST ptx.dot_kernels APPEND PROPERTY ENVIRONMENT SOFTDOT_CUBLAS=0)
     softdot_add_groups(jit TARGET cuda GROUPS ptx_only LABELS gpu ENVIRONMENT CUDA_FORCE_JIT=1)
     list(TRANSFORM operations PREPEND ptx. OUTPUT_VARIABLE compiling)
@@ -137,6 +138,7 @@ if(softdot_has_CUDA)
         softdot_add_sanitized(sample pinned_results)
         softdot_add_sanitized(top_k vocabularies)
         softdot_add_sanitized(experts any_layer)
+        softdot_add_sanitized(groups aligned_bf16)
     endif()
 endif()
 
@@ -163,6 +165,16 @@ foreach(kind binary source)
     add_test(NAME release.${kind} COMMAND softdot-old-${kind})
 endforeach()
 target_include_directories(softdot-old-binary BEFORE PRIVATE release/frozen)
+
+include(docs/fragments.cmake)
+foreach(page api checkpoints loss recipes)
+    softdot_extract_fragments(${PROJECT_SOURCE_DIR}/docs/${page}.md ${CMAKE_CURRENT_BINARY_DIR}/${page}.inc)
+endforeach()
+add_executable(softdot-pages docs/pages.c)
+target_include_directories(softdot-pages PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
+target_compile_options(softdot-pages PRIVATE -Wno-shadow)
+target_link_libraries(softdot-pages PRIVATE softdot::softdot m)
+add_test(NAME docs.pages COMMAND softdot-pages)
 
 add_executable(softdot-header-c99 api/header.c)
 set_target_properties(softdot-header-c99 PROPERTIES C_STANDARD 99 C_EXTENSIONS OFF)

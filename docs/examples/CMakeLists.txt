@@ -1,5 +1,5 @@
 # lm_head fails by itself if its probabilities stray from float64 or from the CPU's.
-foreach(example lm_head softmax)
+foreach(example lm_head next_token)
     add_executable(${example} ${example}.c)
     target_link_libraries(${example} PRIVATE softdot::softdot m)
     if(SOFTDOT_BUILD_TESTS)
@@ -8,7 +8,7 @@ foreach(example lm_head softmax)
 endforeach()
 
 if(SOFTDOT_BUILD_TESTS)
-    set_tests_properties(example.softmax PROPERTIES PASS_REGULAR_EXPRESSION "0.090 0.245 0.665")
+    set_tests_properties(example.next_token PROPERTIES PASS_REGULAR_EXPRESSION "token 3")
 endif()
 
 find_package(MPI QUIET COMPONENTS C)

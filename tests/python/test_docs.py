@@ -2,7 +2,6 @@
 
 import os
 import re
-import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -119,30 +118,7 @@ def test_the_page_on_checkpoints(tmp_path):
 
 
 def test_the_readme_shows_the_c_program_that_ctest_runs():
-    assert blocks_of("../README", "c") == [(DOCS / "examples/softmax.c").read_text("utf-8")]
-
-
-GIVEN_IN_C = """
-#include <math.h>
-#include <softdot.h>
-#include <stdio.h>
-#include <stdlib.h>
-softdot_context *ctx;
-softdot_tensor c, da, dc, y, weights, dweights, scores, dscores, dsinks, logits, targets, loss;
-int64_t m, n, k, rows, cols, padded_cols, batch, heads, queries, keys, head_size;
-void *data, *activations, *bias_data, *is_token, *sink_data, *lse_data;
-"""
-
-
-@pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
-@pytest.mark.parametrize("page", ["api", "checkpoints", "loss", "recipes"])
-def test_a_pages_c_suits_the_header(page):
-    """Each fragment lies in the scope of those before it."""
-    blocks = blocks_of(page, "c")
-    source = GIVEN_IN_C + "void page(void) {" + "{".join(blocks) + "}" * len(blocks)
-    command = ["cc", "-fsyntax-only", "-Werror", f"-I{DOCS.parent}/api/include", "-xc", "-"]
-    done = subprocess.run(command, input=source, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
+    assert blocks_of("../README", "c") == [(DOCS / "examples/next_token.c").read_text("utf-8")]
 
 
 def example(name, *arguments, typed=""):
