@@ -8,7 +8,7 @@ if(softdot_has_OPENMP)
     target_link_libraries(softdot_timing PUBLIC OpenMP::OpenMP_C)
 endif()
 
-add_executable(softdot-bench main.c mx.c report.c softmax.c storage.c suites.c)
+add_executable(softdot-bench loss.c main.c mx.c report.c softmax.c storage.c suites.c)
 target_link_libraries(softdot-bench PRIVATE softdot_timing softdot::softdot)
 
 if(softdot_has_CUDA)

@@ -8,7 +8,7 @@
 
 #define COUNT(array) ((int)(sizeof(array) / sizeof(array)[0]))
 
-typedef enum operation { SOFTMAX, BACKWARD, SCALED_DOT, QUANTIZE, DEQUANTIZE } operation;
+typedef enum operation { SOFTMAX, BACKWARD, SCALED_DOT, QUANTIZE, DEQUANTIZE, LOSS } operation;
 
 /* What a call has beyond a plain one. The plain one is then its ceiling, except for a GPU's
  * softmax. A scaled dot can have only a bias. */
@@ -79,16 +79,17 @@ void add_workload(workloads *list, workload w);
 bool add_suite(workloads *list, const char *name, bool gpu, uint64_t seed);
 void print_suites(FILE *to);
 
-/* ---- softmax.c, mx.c, storage.c: each checks its result, then times it ---- */
+/* ---- softmax.c, loss.c, mx.c, storage.c: each checks its result, then times it ---- */
 
 result measure_softmax(const machine *m, const workload *w);
+result measure_loss(const machine *m, const workload *w);
 result measure_convert(const machine *m, const workload *w);
 result measure_scaled_dot(const machine *m, const workload *w);
 result measure_storage(const machine *m, const workload *w);
 
 /* ---- report.c ---- */
 
-extern const char *const operation_names[DEQUANTIZE + 1];
+extern const char *const operation_names[LOSS + 1];
 
 void describe_workload(const workload *w, char *text, size_t size);
 void print_table_header(FILE *to, const machine *m);

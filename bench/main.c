@@ -23,7 +23,7 @@ static const char usage[] =
     "\n"
     "One problem:\n"
     "  --shape SHAPE     such as 4096x1024; MxNxK for dot\n"
-    "  --op OP           softmax (default), backward, dot, quantize or dequantize\n"
+    "  --op OP           softmax (default), backward, dot, quantize, dequantize or loss\n"
     "  --dtype TYPE      of the input, or of A: f32, f16, bf16, f64, e4m3, e5m2, e3m2, e2m3,\n"
     "                    e2m1 or int8\n"
     "  --b-dtype TYPE    of B (default: as A)\n"
@@ -139,7 +139,10 @@ static workload complete(workload w) {
     w.axis += w.axis < 0 ? w.rank : 0;
     w.in = w.in ? w.in : dot || w.op == DEQUANTIZE ? SOFTDOT_E4M3 : SOFTDOT_F32;
     w.b = w.b ? w.b : w.in;
-    w.out = w.out ? w.out : softmax ? w.in : w.op == QUANTIZE ? SOFTDOT_E4M3 : SOFTDOT_F32;
+    w.out = w.out                     ? w.out
+            : softmax || w.op == LOSS ? w.in
+            : w.op == QUANTIZE        ? SOFTDOT_E4M3
+                                      : SOFTDOT_F32;
     return w;
 }
 
@@ -171,6 +174,7 @@ static result measure(const machine *m, const workload *w, int done, int count) 
         fprintf(stderr, "[%d/%d] %s\r", done + 1, count, text);
     const result r = sd_is_other_storage(w->b) || w->b_swizzled ? measure_storage(m, w)
                      : w->op == SCALED_DOT                      ? measure_scaled_dot(m, w)
+                     : w->op == LOSS                            ? measure_loss(m, w)
                      : w->op >= QUANTIZE                        ? measure_convert(m, w)
                                                                 : measure_softmax(m, w);
     if (terminal)

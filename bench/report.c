@@ -8,7 +8,8 @@
 
 #define JSON_FORMAT 1
 
-const char *const operation_names[] = {"softmax", "backward", "dot", "quantize", "dequantize"};
+const char *const operation_names[] = {"softmax",  "backward",   "dot",
+                                       "quantize", "dequantize", "loss"};
 
 static const char *const option_names[] = {"",          "causal",      "mask", "bias",
                                            "window",    "softcap",     "sink", "line_scale",

@@ -291,6 +291,17 @@ static void bias(const builder *b) {
     }
 }
 
+/* Each followed by two neighbours drawn from the seed. */
+static void loss(const builder *b) {
+    const int64_t shapes[][2] = {{8192, 32768}, {8192, 50257}, {8192, 128256}, {4096, 262144}};
+    uint64_t state = b->seed;
+    for (int i = 0; i < 3 * COUNT(shapes); i++) {
+        workload *w = add(b, LOSS, BF16, shapes[i / 3][0] / (b->gpu ? 1 : 32), shapes[i / 3][1]);
+        for (int d = 0; d < 2 && i % 3; d++)
+            w->shape[d] = near(&state, w->shape[d]);
+    }
+}
+
 static void reproducible(const builder *b) {
     const int first = b->list->count;
     if (b->gpu) {
@@ -334,6 +345,7 @@ static const struct {
     {"fused", "masks and a bias; on a CPU against plain softmax", fused},
     {"logits", "each logit option, with neighbours drawn from --seed", logits},
     {"bias", "scaled dot with a bias against none, with such neighbours", bias},
+    {"loss", "cross-entropy and its gradient in one call, with such neighbours", loss},
     {"reproducible", "that mode; on a CPU against the default one", reproducible},
     {"tiny", "the smallest softmax calls against a loop over expf, for a CPU", tiny},
     {"growth", "problems and ones ten times their size, for a CPU", growth},

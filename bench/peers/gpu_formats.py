@@ -9,7 +9,7 @@ from torch import Tensor
 
 import softdot
 
-from .data import DTYPES
+from .data import DTYPES, Operand, decoded
 from .step import BF16, SAMPLED, Problem, Step
 from .suites import GPU
 
@@ -49,15 +49,34 @@ def variety(kind: str, plain: str, m: int, n: int, k: int) -> Step:
     )
 
 
+def large(left: str, right: str, m: int, n: int, k: int) -> Step:
+    """Beside cuBLAS in bf16, with an f32 result."""
+    n, k = n // 16 * 16, k // 128 * 128
+
+    def operand(name: str, rows: int) -> Operand:
+        return (
+            torch.randn(rows, k, dtype=DTYPES[name]) if name in DTYPES else weights(name, rows, k)
+        )
+
+    a, b, out = operand(left, m), operand(right, n), torch.empty(m, n)
+    x, y = decoded(a, BF16), decoded(b, BF16)
+    return Step(
+        lambda: softdot.scaled_dot(a, b, out=out),
+        (x[:SAMPLED].float() @ y.float().T).double(),
+        {"cuBLAS": lambda: lambda: torch.mm(x, y.T, out_dtype=out.dtype)},
+        {},
+    )
+
+
 def cliff(dtype: str, name: str, m: int, n: int, k: int) -> Step:
     """The ceiling decodes the weights to the narrowest type that holds both operands exactly."""
     a, b = torch.randn(m, k // 32 * 32, dtype=DTYPES[dtype]), weights(name, n, k // 32 * 32)
     narrow = {"bf16": "fp8" not in name or name == "mxfp8", "f16": "nvfp4" in name}.get(dtype)
-    decoded = torch.empty(b.shape, dtype=a.dtype if narrow else torch.float32)
+    values = torch.empty(b.shape, dtype=a.dtype if narrow else torch.float32)
     out = torch.empty(m, n, dtype=a.dtype)
 
     def in_two_steps() -> Tensor:
-        return (a.to(decoded.dtype) @ b.dequantize(out=decoded).T).to(a.dtype)
+        return (a.to(values.dtype) @ b.dequantize(out=values).T).to(a.dtype)
 
     return Step(
         lambda: softdot.scaled_dot(a, b, out=out),
@@ -88,4 +107,9 @@ SUITES: dict[str, list[Problem]] = {
     kind: [(variety, (kind, plain), layer.shape) for layer in GPU["layers"]]
     for kind, plain in (("nvfp4", "mxfp4"), ("fp8", "mxfp8"), ("reproducible", "mxfp4"))
 }
+SUITES["large"] = [
+    *((large, ("f16", b), (4096, 4096, 4096)) for b in ("f16", "nvfp4", "mxfp4")),
+    (large, ("f32", "mxfp4"), (4096, 4096, 4096)),
+    *((large, ("mxfp8", "mxfp8"), shape) for shape in ((8192, 8192, 8192), (6000, 7168, 5120))),
+]
 SUITES["cliffs"] = cliffs()

@@ -262,6 +262,7 @@ SUITES: dict[str, list[Problem]] = gpu_formats.SUITES | {
     "loss": [(loss, (kind,), s) for s in LOGITS for kind in ("forward", "entropy", "both")],
     "linear_loss": [(linear_loss, (kind, 0), s) for s in HEADS for kind in ("forward", "both")],
     "ignored_rows": [(linear_loss, ("both", 0.75), HEADS[0])],
+    "many_tokens": [(linear_loss, ("both", 0), (81920, *HEADS[0][1:]))],
     "sample": [
         *(
             (sample, (torch.float32, "normal", *f), (rows, 151936))

@@ -93,6 +93,7 @@ GPU = {
         dot("e4m3", "e4m3", 512, 1024, 512),
         dot("e4m3", "e4m3", 512, 1024, 512, transposed=True),
         *(dot(a, "e5m2", 512, 1024, 512) for a in ("e5m2", "bf16", "f16")),
+        *(dot(a, "e5m2", 512, 1024, 512, transposed=True) for a in ("bf16", "f16")),
         dot("e4m3", "e4m3", 2048, 2048, 2048),
         *(dot(format, format, 8192, 8192, 8192) for format in ("e4m3", "e2m1")),
         *(Problem("dot", f, (8192,) * 3, b_dtype=f, fast=True) for f in ("e4m3", "e2m1")),

@@ -19,7 +19,7 @@ def gpu_samples(runs: list[Run]) -> list[float]:
     events = []
     for run in runs:
         start, stop = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        torch.cuda._sleep(1_000_000)  # so that the host, however slow, queues the run in time
+        torch.cuda._sleep(4_000_000)  # so that the host, however slow, queues the run in time
         flush.zero_()
         start.record()
         run()

@@ -132,7 +132,7 @@ def captured(step: Call) -> Call:
     with torch.cuda.graph(graph):
         logits = step()
 
-    def replay() -> Tensor:
+    def replay(owner: Call = step) -> Tensor:  # the graph uses tensors that `step` keeps alive
         graph.replay()
         return logits
 
@@ -176,7 +176,7 @@ def main() -> None:
     parser.add_argument("--shape", type=json.loads, default={}, help="GptOssConfig fields, as JSON")
     parser.add_argument("--format", help="also quantises the attention and the vocabulary")
     parser.add_argument("--prompt", type=int, default=2048, help="tokens")
-    parser.add_argument("--context", type=int, default=256, help="tokens before the decoded ones")
+    parser.add_argument("--context", type=int, default=32, help="tokens before the decoded ones")
     parser.add_argument("--decoded", type=int, default=32, help="tokens")
     parser.add_argument("--trained", type=int, default=1024, help="tokens")
     parser.add_argument("--repeats", type=int, default=3, help="of each prompt")

@@ -3,7 +3,8 @@
 foreach(problem "--shape;40x300;--axis;0;--log" "--op;backward;--dtype;bf16;--shape;3x5x70"
                 "--op;dot;--b-dtype;e2m1;--b-transposed;--fast;--shape;70x40x96"
                 "--op;dot;--dtype;f16;--b-dtype;e3m2;--shape;2x4000x4000"
-                "--op;quantize;--out-dtype;e2m3;--shape;9x70" "--op;dequantize;--shape;9x70")
+                "--op;quantize;--out-dtype;e2m3;--shape;9x70" "--op;dequantize;--shape;9x70"
+                "--op;loss;--dtype;bf16;--shape;9x700")
     execute_process(COMMAND ${BENCH} --json --repeats 1 ${problem}
                     OUTPUT_VARIABLE json COMMAND_ERROR_IS_FATAL ANY)
     string(JSON format GET "${json}" format)
@@ -13,7 +14,7 @@ foreach(problem "--shape;40x300;--axis;0;--log" "--op;backward;--dtype;bf16;--sh
     set(keys suite op shape dtype out_dtype bytes flops kernel workspace_bytes ceiling)
     if(problem MATCHES "--op;dot")
         list(APPEND keys batch b_dtype b_transposed fast)
-    elseif(NOT problem MATCHES "quantize")
+    elseif(NOT problem MATCHES "quantize|loss")
         list(APPEND keys axis log shift)
     endif()
     foreach(key ${keys})
