@@ -103,6 +103,22 @@ static sd_cuda_plan plan_rows(const sd_gpu *gpu, const sd_problem *problem) {
     return plan;
 }
 
+/* A gradient that is only a softmax times a factor can keep long rows packed in registers, as a
+ * softmax without options does. */
+static bool plan_with_factor(const sd_gpu *gpu, const sd_problem *problem, sd_cuda_plan *plan) {
+    const sd_softmax_problem *p = &problem->softmax;
+    const sd_softmax_options *o = sd_options_of(problem);
+    if (p->finish != SD_FINISH_LOGSUMEXP_GRADIENT || !sd_softmax_adjacent(p, p->step) ||
+        sd_narrows(p) || (o->present & ~(1U << SD_STATISTICS)) != 1U << SD_UPSTREAM ||
+        o->cap != 0 || o->causal || o->zero_empty || o->reproducible || o->stage != SD_WHOLE_LINES)
+        return false;
+    sd_problem plain = {SD_SOFTMAX, .softmax = *p};
+    plain.softmax.finish = SD_FINISH_SOFTMAX;
+    *plan = plan_rows(gpu, &plain);
+    plan->kernel = SD_CUDA_SOFTMAX_RAGGED;
+    return plan->registers == 32 && plan->scope != SD_SCOPE_WARP && plan->scope != SD_SCOPE_SPLIT;
+}
+
 /* With fewer rows, only a split reaches every multiprocessor. */
 static bool suits_sweep(const sd_gpu *gpu, const sd_softmax_problem *p,
                         const sd_softmax_options *o) {
@@ -122,7 +138,10 @@ static sd_cuda_plan plan_sweep(const sd_gpu *gpu, const sd_softmax_problem *p,
     const int64_t turns =
         sd_ceil_div(p->length * sd_softmax_bytes(p, SD_OUT), INT64_C(16) * SD_SWEEP_PACKS);
     const int64_t busy = sd_ceil_div(INT64_C(2) * 1024 * gpu->multiprocessors, p->lines.count);
-    const int64_t lanes = sd_min(sd_max(busy, twice ? turns / 3 : known ? turns / 2 : 1), turns);
+    const int64_t lanes = sd_min(sd_max(busy, twice   ? turns * 2 / 7
+                                              : known ? turns / 2
+                                                      : 1),
+                                 turns);
     const int threads =
         (int)sd_min(sd_power_of_two_from(sd_min(sd_max(lanes, SD_WARP), 1024)), SD_SWEEP_THREADS);
     const int64_t segments = sd_ceil_div(lanes, threads);
@@ -234,6 +253,8 @@ void sd_cuda_plan_softmax(const sd_gpu *gpu, const sd_problem *problem, sd_cuda_
         *plan = plan_f64(p);
     } else if (suits_flat(p, o)) {
         *plan = plan_flat(p, o);
+    } else if (plan_with_factor(gpu, problem, plan)) {
+        return;
     } else if (o && suits_sweep(gpu, p, o)) {
         *plan = plan_sweep(gpu, p, o);
     } else if (o ? sd_rows_share_packs(p) && p->length >= 8 && p->length < SD_LONGEST_SEGMENT

@@ -60,6 +60,21 @@ static void check_sweeps(int rounds) {
     }
 }
 
+/* The gradient of logsumexp alone, in one block and in a cluster. */
+static void check_factors(int rounds) {
+    for (int i = 0; i < 2 * rounds; i++) {
+        softmax_case c = {i % 2 ? SHAPE(45, 50000 + random_below(9))
+                                : SHAPE(300, 8100 + random_below(9)),
+                          1,
+                          .x_layout = i / 2 % 2 ? SHIFTED : DENSE,
+                          .scale = 0.3,
+                          .logsumexp = true,
+                          .backward = true};
+        set_type_pair(&c, (i / 2 + (int)random_below(2)) % F32_TYPE_PAIRS);
+        check_softmax(c);
+    }
+}
+
 /* The reproducible mode or a causal mask, with no other option. */
 static void check_bare(regime r, bool causal) {
     softmax_case c = {SHAPE(r.outer, r.length, r.inner), 1, .x_layout = r.x_layout, .scale = 0.3};
@@ -83,6 +98,7 @@ static void each_kernel_once(void) {
     for (int r = 0; r < SMALL_REGIMES; r++)
         check_bare(regimes[r], r % 2);
     check_sweeps(1);
+    check_factors(1);
     check_options_reached();
 }
 
@@ -92,6 +108,9 @@ static void each_kernel_in_each_mode(void) {
     for (int variant = 0; variant < 4 * COUNT(regimes); variant++)
         check_bare(regimes[variant / 4], variant % 2);
     check_sweeps(4);
+    forget_kernels();
+    check_factors(F32_TYPE_PAIRS);
+    CHECK(was_reached("softmax_ragged_block_r32"), "no gradient kept its row packed");
 }
 
 /* A cluster's fixed-point sum is full at 2^18 equal values. */

@@ -94,14 +94,12 @@ static double *fill_logits(const loss_case *c, array *logits) {
     return x;
 }
 
-static void check_random(int64_t rows, int64_t classes) {
-    const softdot_dtype type = random_below(8) ? any_float() : SOFTDOT_F64;
-    loss_case c = make_loss_case(rows, classes, type, random_below(8) ? 0.2 : 1);
+static void check_case(loss_case c, softdot_dtype type, bool dense) {
     const way w = (way)random_below(c.losses ? WAYS : ONE_PASS);
     const bool in_place = w == IN_PLACE || w == ONE_PASS_IN_PLACE;
-    array logits = make_array(type, c.logits, any_layout(), INPUT);
-    array apart =
-        make_array(c.f64 || random_below(2) ? type : SOFTDOT_F32, c.logits, any_layout(), OUTPUT);
+    array logits = make_array(type, c.logits, dense ? DENSE : any_layout(), INPUT);
+    array apart = make_array(c.f64 || random_below(2) ? type : SOFTDOT_F32, c.logits,
+                             dense ? DENSE : any_layout(), OUTPUT);
     array *dlogits = in_place ? &logits : &apart;
     double *x = fill_logits(&c, &logits);
     call a = {&c, upload(&logits), upload(dlogits), .options = c.options};
@@ -125,6 +123,11 @@ static void check_random(int64_t rows, int64_t classes) {
     free_arrays(c.array, LOSS_ARRAYS);
 }
 
+static void check_random(int64_t rows, int64_t classes) {
+    const softdot_dtype type = random_below(8) ? any_float() : SOFTDOT_F64;
+    check_case(make_loss_case(rows, classes, type, random_below(8) ? 0.2 : 1), type, false);
+}
+
 static void any_options_on_short_rows(void) {
     for (int round = 0; round < 600; round = next_round(round))
         check_random(random_below(round % 20 ? 40 : 600), random_below(round % 3 ? 40 : 300));
@@ -137,6 +140,21 @@ static void any_options_on_long_rows(void) {
     /* These are more than a cluster of GPU blocks can hold. */
     for (int round = 0; golden && round < 30; round++)
         check_random(1, (1 << 19) + 1 + random_below(9000));
+}
+
+/* A GPU keeps these in registers, if there are enough to fill it. */
+static void many_long_rows_without_options(void) {
+    for (int round = 0; golden && round < 12;) {
+        const softdot_dtype type = any_float();
+        loss_case c = make_loss_case(round % 2 ? 48 : 280,
+                                     (round % 2 ? 50000 : 8100) + random_below(9), type, 0.2);
+        const softdot_loss_options *o = &c.options;
+        if (o->bias || o->mask || o->line_scale || o->softcap != 0 || o->label_smoothing != 0 ||
+            o->z_loss != 0 || o->entropy || o->dscale || o->reproducible)
+            free_arrays(c.array, LOSS_ARRAYS);
+        else
+            check_case(c, type, true), round++;
+    }
 }
 
 /* ---- Known answers ---- */
@@ -223,6 +241,9 @@ static void reproducible_has_the_bits_of_log_softmax(void) {
     }
 }
 
-const test_case loss_cases[] = {CASE(any_options_on_short_rows), CASE(any_options_on_long_rows),
+const test_case loss_cases[] = {CASE(any_options_on_short_rows),
+                                CASE(any_options_on_long_rows),
+                                CASE(many_long_rows_without_options),
                                 CASE(faults_of_other_libraries),
-                                CASE(reproducible_has_the_bits_of_log_softmax), END_OF_CASES};
+                                CASE(reproducible_has_the_bits_of_log_softmax),
+                                END_OF_CASES};

@@ -1,4 +1,4 @@
-/* The row kernel for any contiguous rows without options, in any scope. */
+/* The row kernel for any contiguous rows whose elements have no options, in any scope. */
 #include "cuda/softmax/rows/rows.cuh"
 
 namespace sd {
@@ -29,6 +29,27 @@ __global__ void __launch_bounds__(SD_THREAD_LIMIT(Op::backward, Registers))
         partials[own.segment] = whole;
 }
 
+/* The gradient of logsumexp, and so of a plain loss, is a softmax times a factor for each row. */
+template <class Op>
+__global__ void __launch_bounds__(SD_THREAD_LIMIT(false, 32))
+    softmax_ragged_with_factor(const __grid_constant__ sd_softmax_args a,
+                               const __grid_constant__ sd_softmax_options o) {
+    __builtin_assume(a.teams.scope != SD_SCOPE_WARP);
+    const team<false, 1> own(a.teams, a.teams.scope, blockIdx.x);
+    const line_pointers<Op::views> row(a, own.line);
+    packed_share<Op, 32, true> share({a, own, true, row.at[SD_OUT], a.p.length, a.plan.skew},
+                                     row.at, a.zero);
+    const sd_line line = {&a.p, &o, own.line};
+    const auto factor = static_cast<float>(sd_line_value(&line, SD_UPSTREAM) * a.p.scale);
+    const partial whole = measure(own, a.factors, SD_FINISH_SOFTMAX, share);
+    line_factors last = forward_finish<false>::of_line(a.factors, whole);
+    last.last *= factor;
+    share.store(
+        [&](float x, float) { return forward_finish<false>::result(a.factors, x, 0, last); });
+    if (threadIdx.x == 0 && own.segment == 0 && sd_has(&o, SD_STATISTICS))
+        sd_statistics_of(&line)->totals = {whole.x, whole.y};
+}
+
 /* Short rows cannot spread the cost of all that generality. */
 template <class Op, int Registers>
 __global__ void __launch_bounds__(SD_THREAD_LIMIT(Op::backward, Registers))
@@ -53,6 +74,9 @@ const void *ragged_kernel(sd_cuda_scope scope) {
 const void *sd_ragged_kernel(const sd_softmax_problem *p, const sd_cuda_plan *plan) {
     return sd::with_operation(*p, [=](auto op) {
         using Op = decltype(op);
+        if constexpr (!Op::backward)
+            if (p->finish == SD_FINISH_LOGSUMEXP_GRADIENT)
+                return sd::address_of(sd::softmax_ragged_with_factor<Op>);
         return plan->registers == 8    ? sd::ragged_kernel<Op, 8>(plan->scope)
                : plan->registers == 16 ? sd::ragged_kernel<Op, 16>(plan->scope)
                                        : sd::ragged_kernel<Op, 32>(plan->scope);
