@@ -119,16 +119,24 @@ SD_DEVICE void gather_scales(const sd_stream_args &a, const stream_work &w, cons
         sd_take_digit(&warp, &a.row_warps) * SD_WARP + static_cast<int>(threadIdx.x) % SD_WARP;
     const uint8_t *from = m.scales + sd_scale_row_offset(&m, w.column + row);
     char *own = to + row * a.scale_lines.pitch;
-#pragma unroll 2
-    for (int column = 4 * static_cast<int>(warp);
-         column < 4 * PerBlock * w.steps && row < w.columns; column += 4 * a.chains) {
+    const int end = row < w.columns ? 4 * PerBlock * w.steps : 0, apart = 4 * a.chains;
+    int column = 4 * static_cast<int>(warp);
+    /* The block waits for these copies, so their loop is as short as can be. */
+    if (!Floats && a.scale_access == SD_SCALES_IN_FOURS) {
         const uint8_t *four = from + sd_scale_column_offset(&m, first + column);
-        if (a.scale_access == SD_SCALES_IN_FOURS && (Floats || column + 4 <= count)) {
+        const int64_t next = sd_scale_column_offset(&m, apart);
+#pragma unroll 1
+        for (; column + 4 <= min(count, end); column += apart, four += next)
             copy_4_async(own + column, four);
-            continue;
-        }
+    }
+#pragma unroll 1
+    for (; column < end; column += apart) {
+        const uint8_t *four = from + sd_scale_column_offset(&m, first + column);
         if constexpr (Floats) {
-            *reinterpret_cast<float *>(own + column) = sd_fp8_scale_at(&m, four);
+            if (a.scale_access == SD_SCALES_IN_FOURS)
+                copy_4_async(own + column, four);
+            else
+                *reinterpret_cast<float *>(own + column) = sd_fp8_scale_at(&m, four);
             continue;
         }
         uint32_t word = 0;

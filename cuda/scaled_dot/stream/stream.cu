@@ -244,10 +244,10 @@ __global__ void __launch_bounds__(SD_STREAM_WARPS *SD_WARP, 1)
     const int row = sd_take_digit(&chain, &a.row_warps) * SD_WARP + rows::row(lane, 0);
     warp_sums<Columns> own;
     if (multiplies) {
-        epilogue<4>(a.epilogue, w).prefetch(static_cast<int>(threadIdx.x));
         const int block = 4 * static_cast<int>(chain) + lane % 4;
         const uint8_t *scales = ring.open(m) + row * a.scale_lines.pitch +
                                 (Type == SOFTDOT_FP8 ? block & ~3 : block * scales_per_block);
+        epilogue<4>(a.epilogue, w).prefetch(static_cast<int>(threadIdx.x));
         const auto multiply = [&](int step, int weights, int tokens) {
             /* Blocks past the end of K must stay zeros under an infinite tensor scale. */
             const rows blocks(a, weights, scales + 4 * scales_per_block * step,
