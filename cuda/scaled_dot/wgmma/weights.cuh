@@ -179,13 +179,16 @@ template <softdot_dtype Type>
 struct pair_table {
     uint32_t own; /* this lane's address in the first entry */
 
+    static SD_DEVICE uint32_t computed(code low, code high) {
+        return Type == SOFTDOT_NVFP4 ? place_fields<SOFTDOT_E2M1>(low, high)
+                                     : decode_codes<SOFTDOT_E2M1>(low, high);
+    }
+
     /* All threads that multiply call this. */
     static SD_DEVICE void fill(char *table, int threads) {
 #pragma unroll 4
         for (uint32_t i = threadIdx.x; i < SD_PAIR_TABLE_BYTES / 16; i += threads) {
-            const code low = {i / 8 << 4, 0}, high = {i / 8, 0};
-            const uint32_t pair = Type == SOFTDOT_NVFP4 ? place_fields<SOFTDOT_E2M1>(low, high)
-                                                        : decode_codes<SOFTDOT_E2M1>(low, high);
+            const uint32_t pair = computed({i / 8 << 4, 0}, {i / 8, 0});
             reinterpret_cast<uint4 *>(table)[i] = {pair, pair, pair, pair};
         }
         wait_at(1, threads);
@@ -286,7 +289,10 @@ struct row_decoder {
     /* This lane's pair of chunk c, before any scale. */
     SD_DEVICE uint32_t fields_of(const row_block<Type> &raw, int r, int c) {
         if constexpr (element == SOFTDOT_E2M1)
-            return table[raw.word[c]];
+            /* Shared memory is the limit, so one pair in four is computed instead. */
+            return c < 3 ? table[raw.word[c]]
+                         : table.computed({raw.word[c] << 4, lane_in_four()},
+                                          {raw.word[c], lane_in_four()});
         else
             return raw.with_codes(c, [&](code low, code high) {
                 if constexpr (element == SOFTDOT_E4M3)
