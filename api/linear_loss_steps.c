@@ -353,7 +353,7 @@ softdot_status sd_linear_loss_steps(sd_chain *chain, const void *argument) {
     if (!given)
         SD_TRY(over_live_rows(chain, &w, measure_tiles));
     if (!l->backward)
-        return only_stats ? SOFTDOT_OK : sd_write_results(chain, all);
+        return only_stats ? SOFTDOT_OK : sd_write_results(chain, all, 0);
     SD_TRY(sd_count_rows(chain, all));
     return over_live_rows(chain, &w, differentiate);
 }

@@ -8,15 +8,12 @@ static softdot_status steps(sd_chain *chain, const void *argument) {
     if (sd_is_present(&r.view[SD_ROW_STATS]))
         return sd_measure_rows(chain, &r);
     r.view[SD_ROW_STATS] = sd_stats_scratch(chain, &r);
-    if (sd_is_present(&r.view[SD_DLOGITS])) {
-        r.view[SD_ROW_GRADIENT] = sd_gradient_scratch(chain, &r);
-        SD_TRY(sd_count_rows(chain, &r));
-        SD_TRY(sd_rows_gradient(chain, &r));
-    } else {
-        SD_TRY(sd_is_present(&r.view[SD_GIVEN_STATS]) ? sd_loss_steps(chain, &r, SD_LOSS_MERGE)
-                                                      : sd_measure_rows(chain, &r));
-    }
-    return sd_is_present(&r.view[SD_DRESULTS]) ? SOFTDOT_OK : sd_write_results(chain, &r);
+    if (!sd_is_present(&r.view[SD_DLOGITS]))
+        return sd_rows_results(chain, &r);
+    r.view[SD_ROW_GRADIENT] = sd_gradient_scratch(chain, &r);
+    SD_TRY(sd_count_rows(chain, &r));
+    SD_TRY(sd_rows_gradient(chain, &r));
+    return sd_is_present(&r.view[SD_DRESULTS]) ? SOFTDOT_OK : sd_write_results(chain, &r, 0);
 }
 
 static softdot_status run(const char *function, const softdot_context *ctx,

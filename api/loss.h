@@ -38,7 +38,11 @@ softdot_status sd_count_rows(sd_chain *chain, sd_loss_rows *r);
 /* Writes SD_DLOGITS, and leaves the whole rows' statistics. It needs both kinds of scratch. */
 softdot_status sd_rows_gradient(sd_chain *chain, const sd_loss_rows *r);
 
-/* From the whole rows' statistics, writes the results, or their total if the loss has one. */
-softdot_status sd_write_results(sd_chain *chain, sd_loss_rows *r);
+/* From the whole rows' statistics, writes the results, or their total if the loss has one. Each row
+ * takes `first_steps` before that. */
+softdot_status sd_write_results(sd_chain *chain, sd_loss_rows *r, unsigned first_steps);
+
+/* The same from the logits, or from the given statistics. */
+softdot_status sd_rows_results(sd_chain *chain, sd_loss_rows *r);
 
 #endif

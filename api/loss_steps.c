@@ -98,7 +98,7 @@ static softdot_status measure(sd_chain *chain, const sd_loss_rows *r) {
 }
 
 softdot_status sd_measure_rows(sd_chain *chain, const sd_loss_rows *r) {
-    SD_TRY(sd_loss_steps(chain, r, SD_LOSS_PICK));
+    SD_TRY(sd_loss_steps(chain, r, SD_LOSS_CLEAR | SD_LOSS_PICK));
     return measure(chain, r);
 }
 
@@ -108,11 +108,20 @@ static softdot_status add_up(sd_chain *chain, sd_loss_rows *r) {
     return sd_loss_steps(chain, r, SD_LOSS_TOTAL);
 }
 
-softdot_status sd_write_results(sd_chain *chain, sd_loss_rows *r) {
+softdot_status sd_write_results(sd_chain *chain, sd_loss_rows *r, unsigned first_steps) {
     if (r->loss.total)
         r->view[SD_RESULTS] = sd_row_scratch(chain, &r->view[SD_LOGITS], sizeof(double));
-    SD_TRY(sd_loss_steps(chain, r, SD_LOSS_RESULT));
+    SD_TRY(sd_loss_steps(chain, r, first_steps | SD_LOSS_RESULT));
     return r->loss.total ? add_up(chain, r) : SOFTDOT_OK;
+}
+
+/* Nothing overwrites the logits here, so picking can wait, and share a launch with the results. */
+softdot_status sd_rows_results(sd_chain *chain, sd_loss_rows *r) {
+    if (sd_is_present(&r->view[SD_GIVEN_STATS]))
+        return sd_write_results(chain, r, SD_LOSS_MERGE);
+    SD_TRY(measure(chain, r));
+    return sd_write_results(chain, r,
+                            (r->view[SD_LOGITS].count ? 0 : SD_LOSS_CLEAR) | SD_LOSS_PICK);
 }
 
 /* ---- Backward ---- */
@@ -154,9 +163,9 @@ softdot_status sd_rows_gradient(sd_chain *chain, const sd_loss_rows *r) {
         SD_TRY(sd_measure_rows(chain, r));
     sd_loss_rows alone = *r;
     alone.loss.continues = false;
-    SD_TRY(
-        sd_loss_steps(chain, &alone,
-                      (measures ? 0 : SD_LOSS_PICK) | (given ? SD_LOSS_MERGE : 0) | SD_LOSS_WEIGH));
+    SD_TRY(sd_loss_steps(chain, &alone,
+                         (measures ? 0 : SD_LOSS_CLEAR | SD_LOSS_PICK) |
+                             (given ? SD_LOSS_MERGE : 0) | SD_LOSS_WEIGH));
     SD_TRY(differentiate(chain, r, given || measures));
     return sd_loss_steps(chain, r, SD_LOSS_PATCH);
 }

@@ -47,15 +47,16 @@ enum {
     SD_LOSS_VIEWS
 };
 
-/* One problem takes any of the first five, in this order, or one of the last two. */
+/* One problem takes any of the first six, in this order, or one of the last two. */
 typedef enum sd_loss_step {
-    SD_LOSS_PICK = 1,   /* reads the targets' logits, and starts this slice's statistics */
-    SD_LOSS_MERGE = 2,  /* replaces the statistics by the merger of the given ones */
-    SD_LOSS_WEIGH = 4,  /* turns upstream gradients into the kernel's terms */
-    SD_LOSS_RESULT = 8, /* writes the results and the entropy */
-    SD_LOSS_PATCH = 16, /* rewrites the gradient at the targets, and in ignored rows */
-    SD_LOSS_TALLY = 32, /* counts and adds up runs of rows */
-    SD_LOSS_TOTAL = 64  /* adds up the runs */
+    SD_LOSS_CLEAR = 1,   /* sets what a kernel measures to the statistics of an empty row */
+    SD_LOSS_PICK = 2,    /* reads the targets' logits, and fills in the other statistics */
+    SD_LOSS_MERGE = 4,   /* replaces the statistics by the merger of the given ones */
+    SD_LOSS_WEIGH = 8,   /* turns upstream gradients into the kernel's terms */
+    SD_LOSS_RESULT = 16, /* writes the results and the entropy */
+    SD_LOSS_PATCH = 32,  /* rewrites the gradient at the targets, and in ignored rows */
+    SD_LOSS_TALLY = 64,  /* counts and adds up runs of rows */
+    SD_LOSS_TOTAL = 128  /* adds up the runs */
 } sd_loss_step;
 
 typedef struct sd_tally {

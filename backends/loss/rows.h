@@ -75,9 +75,7 @@ SD_INLINE void sd_loss_pick(const sd_loss_row *r) {
     const int64_t length = r->line.p->length, first = r->loss->first_class;
     const sd_f64_part row = sd_f64_part_of(r->line, 0, 1, length);
     sd_row_stats *stats = sd_stats_of(r);
-    const sd_row_stats start = {
-        {{-INFINITY, 0}, {NAN, NAN}}, (double)length, row.logits.scaling.late};
-    *stats = start;
+    stats->classes = (double)length, stats->late = row.logits.scaling.late;
     for (int64_t i = 0; i < r->loss->targets; i++) {
         const int64_t target = sd_target(r, i);
         sd_pick pick = {-1, 0, -INFINITY, 0};
@@ -302,6 +300,9 @@ SD_INLINE void sd_run_loss_item(sd_line l, const sd_loss *loss) {
         return;
     }
     const sd_loss_row r = sd_loss_row_of(l, loss);
+    const sd_statistics empty = {{-INFINITY, 0}, {NAN, NAN}};
+    if (loss->steps & SD_LOSS_CLEAR)
+        sd_stats_of(&r)->line = empty;
     if (loss->steps & SD_LOSS_PICK)
         sd_loss_pick(&r);
     if (loss->steps & SD_LOSS_MERGE)
