@@ -4,7 +4,10 @@
 
 #include "cuda/scaled_dot/cublas/faults.h"
 
-#define TOKEN_BYTES (24 * SD_MIB) /* so that the panel stays in L2 */
+/* A panel of tokens stays in L2. The wgmma kernels go through theirs in bands that do, and want few
+ * pieces, since each ends on a wave that is partly idle. */
+#define TOKEN_BYTES (24 * SD_MIB)
+#define BANDED_TOKEN_BYTES (128 * SD_MIB)
 #define STAGED_COLUMNS 16384
 #define MOST_IN_GRID 65535 /* along its second and third axes */
 
@@ -94,7 +97,10 @@ void sd_cut_into_pieces(const sd_gpu *gpu, const sd_dot_problem *p, int64_t tile
     const int tokens = sd_tile_tokens(p, plan), groups = sd_groups_of_rows(p);
     const int64_t tile_bytes =
         needs_panel ? 2 * sd_round_up(p->k, SD_STEP_DEPTH) * plan->panel_columns : 0;
-    const int64_t most_tiles = sd_min(sd_max(TOKEN_BYTES / sd_max(tile_bytes, 1), 4), 4096);
+    const int64_t room = plan->kernel == SD_CUDA_DOT_STREAM
+                             ? TOKEN_BYTES
+                             : sd_min(BANDED_TOKEN_BYTES, sd_panel_budget(gpu, p));
+    const int64_t most_tiles = sd_min(sd_max(room / sd_max(tile_bytes, 1), 4), 4096);
     plan->piece.m = sd_even_part(p->m, most_tiles * tokens, grain_of(&p->a, p->m, tokens));
     plan->piece.n = sd_even_part(p->n, 4 * SD_MIB, grain_of(&p->b, p->n, 4 * SD_MIB));
     const int64_t panel_bytes = sd_ceil_div(plan->piece.m, tokens) * tile_bytes;
