@@ -3,6 +3,8 @@
  * memory holds the ranks of the classes found, and then their weights. */
 #include "backends/select/row.h"
 #include "cuda/block_reduce.cuh"
+#include "cuda/pack.cuh"
+#include "cuda/types.cuh"
 
 namespace sd {
 namespace {
@@ -31,6 +33,27 @@ struct leaders {
         }
     }
 
+    /* A router's row has no bias and no mask. */
+    template <softdot_dtype Type>
+    SD_DEVICE void read(const sd_select_row &row) {
+        constexpr unsigned together = 8; /* loads on their way */
+        const auto length = static_cast<unsigned>(row.line.p->length);
+#pragma unroll 1
+        for (unsigned first = threadIdx.x; first < length; first += together * blockDim.x) {
+            pack<Type, 1> x[together];
+#pragma unroll
+            for (unsigned n = 0; n < together; n++)
+                x[n].load(row.x +
+                          min(first + n * blockDim.x, length - 1) * row.line.p->step[SD_IN]);
+#pragma unroll
+            for (unsigned n = 0; n < together; n++) {
+                const unsigned i = first + n * blockDim.x;
+                if (const word own = sd_rank_of(x[n][0], i); i < length && own > rank[count - 1])
+                    offer(own);
+            }
+        }
+    }
+
     SD_DEVICE void drop_first() {
 #pragma unroll
         for (int i = 0; i < count; i++)
@@ -45,11 +68,7 @@ __global__ void __launch_bounds__(1024)
     const sd_select_row row = sd_select_row_of({&a.p, &o, blockIdx.x}, &a.select);
     const auto k = static_cast<unsigned>(a.select.settings.top_k);
     leaders own;
-#pragma unroll 4
-    for (unsigned i = threadIdx.x; i < a.p.length; i += blockDim.x)
-        if (const word rank = sd_rank_of(sd_select_value(&row, i), i);
-            rank > own.rank[own.count - 1])
-            own.offer(rank);
+    with_float_type(a.p.in_type, [&](auto type) { own.read<decltype(type)::value>(row); });
 #pragma unroll 1
     for (unsigned i = 0; i < k; i++) {
         const word rank = largest_in_block(own.rank[0]);
