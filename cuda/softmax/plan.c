@@ -137,7 +137,7 @@ static sd_cuda_plan plan_sweep(const sd_gpu *gpu, const sd_softmax_problem *p,
     const bool known = o->stage == SD_READS_STATS, twice = sd_is_gradient(p) && !known;
     const int64_t turns =
         sd_ceil_div(p->length * sd_softmax_bytes(p, SD_OUT), INT64_C(16) * SD_SWEEP_PACKS);
-    const int64_t busy = sd_ceil_div(INT64_C(2) * 1024 * gpu->multiprocessors, p->lines.count);
+    const int64_t busy = sd_ceil_div(INT64_C(3) * 1024 * gpu->multiprocessors, p->lines.count);
     const int64_t lanes = sd_min(sd_max(busy, twice   ? turns * 2 / 7
                                               : known ? turns / 2
                                                       : 1),
