@@ -56,6 +56,8 @@ softdot_status sd_chain_run(sd_chain *chain, const sd_problem *problem) {
     const sd_backend *backend = e->device->backend;
     sd_plan plan = {.kernel = NULL};
     SD_TRY(backend->plan(e->device, problem, e->exec.stream, &plan));
+    if (problem->operation == SD_SCALED_DOT && !plan.kernel)
+        return sd_fail(SOFTDOT_ERROR_DEVICE, "the device declined a product that it had accepted");
     if (chain->planning)
         chain->step_bytes = sd_max(chain->step_bytes, (int64_t)plan.workspace_bytes);
     else if ((int64_t)plan.workspace_bytes > chain->step_bytes)

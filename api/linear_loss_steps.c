@@ -10,19 +10,25 @@
  * Going backward, a chunk sums its part of dweight over the tiles, while dhidden sums over the
  * chunks. If dhidden's sums do not fit, each of the two gets a sweep of its own.
  *
+ * Where the backend can, a plain loss is fused: the product itself measures its logits or writes
+ * their gradient, and only the targets' logits reach memory.
+ *
  * A host stops after the last row that is not ignored. A GPU's host does not know that row, so the
  * ignored ones become zeros, and the products are told where on the device to find it. */
 #include "api/contraction.h"
 #include "api/linear_loss.h"
+#include "backends/softmax/exp_log.h"
 
 #define HALVINGS 4 /* that a last tile can undergo */
 #define LEAST_TILE INT64_C(64)
+#define FUSED_CHUNKS 32 /* whose parts take one byte for each class of a single chunk */
 
 typedef struct walk {
     const sd_linear_loss *l;
     sd_loss_rows all;
     sd_routing routing;
     int64_t tile, chunk;
+    bool fused;
     bool one_sweep; /* makes all gradients */
     int64_t end;    /* of the slots that are computed; the rest are ignored */
     /* The block at hand. */
@@ -46,7 +52,7 @@ static int64_t rows_that_fit(const walk *w, const sd_device *device, bool severa
     const int64_t fixed = l->tokens * (stats + 24 + (w->one_sweep ? hidden_sums : 0)) +
                           (decodes ? device->buffer_bytes : 0) +
                           (l->dweight.count && several_tiles ? 4 * w->chunk * l->depth : 0);
-    const int64_t of_row = w->chunk * (4 + 2 * l->backward + 5 * overlays) +
+    const int64_t of_row = w->chunk * (w->fused ? 2 : 4 + 2 * l->backward + 5 * overlays) +
                            l->depth * sd_unit_bytes(l->hidden.dtype) + 4 * stats + 128 +
                            (w->one_sweep ? 0 : hidden_sums);
     return (device->chain_bytes / 128 * 97 - fixed) / of_row;
@@ -64,7 +70,7 @@ static void choose_sizes(walk *w, const sd_chain *chain) {
     w->one_sweep = !l->dhidden.count || ((l->dweight.count || l->dbias.count) &&
                                          4 * l->tokens * l->depth <= device->chain_bytes / 32 * 15);
     const int64_t block = sd_chain_is_on_host(chain) ? w->chunk * w->chunk / 2
-                                                     : device->buffer_bytes / 2,
+                                                     : device->buffer_bytes / (w->fused ? 1 : 2),
                   most = sd_max(block / w->chunk, LEAST_TILE);
     w->tile = most;
     if (sd_min(l->tokens, most) > rows_that_fit(w, device, l->tokens > most))
@@ -124,12 +130,15 @@ static softdot_status place_overlay(sd_chain *chain, walk *w, int role) {
     return SOFTDOT_OK;
 }
 
-static softdot_status compute_logits(sd_chain *chain, walk *w) {
-    const sd_linear_loss *l = w->l;
-    w->classes = sd_min(w->chunk, l->classes - w->first_class);
+static void open_block(walk *w, int64_t most_classes) {
+    w->classes = sd_min(most_classes, w->l->classes - w->first_class);
     w->own.loss.first_class = w->all.loss.first_class + w->first_class;
     w->own.loss.continues = w->first_class > 0;
-    w->weight = sd_operand_rows(l->weight, w->first_class, w->classes);
+    w->weight = sd_operand_rows(w->l->weight, w->first_class, w->classes);
+}
+
+static softdot_status compute_logits(sd_chain *chain, walk *w) {
+    const sd_linear_loss *l = w->l;
     SD_TRY(place_overlay(chain, w, SD_LOGIT_BIAS));
     SD_TRY(place_overlay(chain, w, SD_LOGIT_MASK));
     w->own.view[SD_LOGITS] = sd_chain_matrix(chain, SOFTDOT_F32, w->rows, w->classes);
@@ -138,6 +147,81 @@ static softdot_status compute_logits(sd_chain *chain, walk *w) {
         chain, sd_floats_operand(w->hidden), w->weight, w->own.view[SD_LOGITS],
         l->bias.count ? &bias : NULL,
         (sd_dot_mode){.reproducible = w->all.loss.reproducible, .zeros = ignored_rows(w, false)});
+}
+
+/* ---- A fused block ---- */
+
+static softdot_status can_fuse(sd_chain *chain, const walk *w, bool *can) {
+    const sd_linear_loss *l = w->l;
+    const sd_loss_rows *r = &w->all;
+    *can = l->hidden.dtype == SOFTDOT_BF16 && !l->bias.count && !l->dbias.count &&
+           r->softcap == 0 && !r->entropy && r->loss.smoothing == 0 && !r->loss.reproducible &&
+           r->loss.targets == 1 && !sd_is_present(&r->view[SD_ROW_DSCALE]);
+    for (int role = SD_LOGIT_BIAS; role <= SD_LOGIT_SCALE; role++)
+        *can &= !sd_is_present(&r->view[role]);
+    const int64_t mark = sd_chain_mark(chain);
+    const sd_view hidden = sd_chain_matrix(chain, SOFTDOT_BF16, 1, *can ? l->depth : 0);
+    sd_chain_free_buffers(chain, mark);
+    /* A last block of one class has another layout than the whole weight. */
+    const int64_t firsts[] = {0, (l->classes - 1) / SD_BAND_ROWS * SD_BAND_ROWS};
+    for (int i = 0; i < 2 && *can; i++) {
+        sd_view c = hidden;
+        c.shape[1] = l->classes - firsts[i];
+        SD_TRY(sd_can_multiply(chain, sd_floats_operand(hidden),
+                               sd_operand_rows(l->weight, firsts[i], c.shape[1]), c,
+                               (sd_dot_mode){.loss = &(sd_fused_loss){.backward = false}}, can));
+    }
+    return SOFTDOT_OK;
+}
+
+/* To the steps for each row, a target's logit stands in for all the others. */
+static void take_parts(sd_chain *chain, walk *w, int64_t parts) {
+    sd_view *view = w->own.view;
+    view[SD_LOGITS] = (sd_view){"logits",
+                                sd_chain_buffer(chain, 4 * w->rows),
+                                SOFTDOT_F32,
+                                2,
+                                w->rows * w->classes,
+                                {w->rows, w->classes},
+                                .stride = {4, 0}};
+    const int64_t bytes = sizeof(sd_part);
+    view[SD_ROW_PARTS] = (sd_view){"parts",
+                                   sd_chain_buffer(chain, bytes * w->rows * parts),
+                                   SOFTDOT_F64,
+                                   2,
+                                   w->rows * parts,
+                                   {w->rows, parts},
+                                   .stride = {bytes, bytes * w->rows}};
+}
+
+static softdot_status multiply_fused(sd_chain *chain, const walk *w, const sd_view *dlogits) {
+    const sd_view *view = w->own.view;
+    const sd_fused_loss loss = {dlogits != NULL,
+                                (float)(w->all.scale * SD_LOG2E),
+                                sd_grid_of(&view[SD_TARGETS]),
+                                w->own.loss.first_class,
+                                (float *)view[SD_LOGITS].data,
+                                (sd_part *)view[SD_ROW_PARTS].data};
+    return sd_multiply(chain, sd_floats_operand(w->hidden), w->weight,
+                       dlogits ? *dlogits : view[SD_LOGITS], NULL,
+                       (sd_dot_mode){.zeros = ignored_rows(w, false), .loss = &loss});
+}
+
+static softdot_status measure_fused(sd_chain *chain, walk *w) {
+    take_parts(chain, w, sd_ceil_div(w->classes, SD_PART_CLASSES));
+    SD_TRY(multiply_fused(chain, w, NULL));
+    return sd_loss_steps(chain, &w->own, SD_LOSS_START | SD_LOSS_PICK);
+}
+
+/* A pick replaces the whole row's statistics, so they are merged and weighed again after it. */
+static softdot_status find_dlogits_fused(sd_chain *chain, walk *w, sd_view *dlogits) {
+    take_parts(chain, w, 1);
+    *dlogits = w->own.view[SD_DLOGITS] = sd_chain_matrix(chain, SOFTDOT_BF16, w->rows, w->classes);
+    w->own.loss.continues = false;
+    SD_TRY(sd_loss_steps(chain, &w->own, SD_LOSS_MERGE | SD_LOSS_WEIGH));
+    SD_TRY(multiply_fused(chain, w, dlogits));
+    return sd_loss_steps(chain, &w->own,
+                         SD_LOSS_PICK | SD_LOSS_MERGE | SD_LOSS_WEIGH | SD_LOSS_PATCH);
 }
 
 /* ---- Forward ---- */
@@ -149,16 +233,21 @@ static sd_view numbers_of(const walk *w, sd_view stats) {
     return stats;
 }
 
+static softdot_status measure_block(sd_chain *chain, walk *w) {
+    SD_TRY(compute_logits(chain, w));
+    return sd_measure_rows(chain, &w->own);
+}
+
 static softdot_status measure_tile(sd_chain *chain, walk *w) {
     SD_TRY(open_tile(chain, w));
     sd_view *view = w->own.view;
     view[SD_LOGITS] = w->hidden;
     const sd_view whole = sd_stats_scratch(chain, &w->own), part = sd_stats_scratch(chain, &w->own);
-    const int64_t mark = sd_chain_mark(chain);
-    for (w->first_class = 0; w->first_class < w->l->classes; w->first_class += w->chunk) {
-        SD_TRY(compute_logits(chain, w));
+    const int64_t mark = sd_chain_mark(chain), chunk = w->chunk * (w->fused ? FUSED_CHUNKS : 1);
+    for (w->first_class = 0; w->first_class < w->l->classes; w->first_class += chunk) {
+        open_block(w, chunk);
         view[SD_ROW_STATS] = part;
-        SD_TRY(sd_measure_rows(chain, &w->own));
+        SD_TRY((w->fused ? measure_fused : measure_block)(chain, w));
         view[SD_ROW_STATS] = whole, view[SD_GIVEN_STATS] = part, w->own.loss.slices = 1;
         SD_TRY(sd_loss_steps(chain, &w->own, SD_LOSS_MERGE));
         sd_chain_free_buffers(chain, mark);
@@ -211,6 +300,7 @@ static softdot_status find_dlogits(sd_chain *chain, walk *w, const sums *s, sd_v
     const bool narrows =
         w->hidden.dtype == SOFTDOT_BF16 && weight != SOFTDOT_F32 && weight != SOFTDOT_F16;
     const bool directly = narrows && !s->bias.count && !sd_chain_is_on_host(chain);
+    SD_TRY(compute_logits(chain, w));
     const sd_view wide = w->own.view[SD_LOGITS];
     *dlogits = narrows ? sd_chain_matrix(chain, SOFTDOT_BF16, w->rows, w->classes) : wide;
     w->own.view[SD_DLOGITS] = directly ? *dlogits : wide;
@@ -227,8 +317,8 @@ static softdot_status find_dlogits(sd_chain *chain, walk *w, const sums *s, sd_v
 
 static softdot_status differentiate_block(sd_chain *chain, walk *w, const sums *s) {
     sd_view dlogits;
-    SD_TRY(compute_logits(chain, w));
-    SD_TRY(find_dlogits(chain, w, s, &dlogits));
+    open_block(w, w->chunk);
+    SD_TRY(w->fused ? find_dlogits_fused(chain, w, &dlogits) : find_dlogits(chain, w, s, &dlogits));
     SD_TRY(
         accumulate(chain, (sd_contraction){sd_slice_of(s->hidden, 0, w->first - s->first, w->rows),
                                            dlogits, w->weight, .adds = w->first_class > 0,
@@ -340,6 +430,7 @@ softdot_status sd_linear_loss_steps(sd_chain *chain, const void *argument) {
     sd_loss_rows *all = &w.all;
     const bool given = sd_is_present(&all->view[SD_GIVEN_STATS]),
                only_stats = sd_is_present(&all->view[SD_ROW_STATS]);
+    SD_TRY(can_fuse(chain, &w, &w.fused));
     choose_sizes(&w, chain);
     if (!only_stats)
         all->view[SD_ROW_STATS] = sd_stats_scratch(chain, all);

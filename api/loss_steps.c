@@ -98,7 +98,7 @@ static softdot_status measure(sd_chain *chain, const sd_loss_rows *r) {
 }
 
 softdot_status sd_measure_rows(sd_chain *chain, const sd_loss_rows *r) {
-    SD_TRY(sd_loss_steps(chain, r, SD_LOSS_CLEAR | SD_LOSS_PICK));
+    SD_TRY(sd_loss_steps(chain, r, SD_LOSS_START | SD_LOSS_PICK));
     return measure(chain, r);
 }
 
@@ -121,7 +121,7 @@ softdot_status sd_rows_results(sd_chain *chain, sd_loss_rows *r) {
         return sd_write_results(chain, r, SD_LOSS_MERGE);
     SD_TRY(measure(chain, r));
     return sd_write_results(chain, r,
-                            (r->view[SD_LOGITS].count ? 0 : SD_LOSS_CLEAR) | SD_LOSS_PICK);
+                            (r->view[SD_LOGITS].count ? 0 : SD_LOSS_START) | SD_LOSS_PICK);
 }
 
 /* ---- Backward ---- */
@@ -164,7 +164,7 @@ softdot_status sd_rows_gradient(sd_chain *chain, const sd_loss_rows *r) {
     sd_loss_rows alone = *r;
     alone.loss.continues = false;
     SD_TRY(sd_loss_steps(chain, &alone,
-                         (measures ? 0 : SD_LOSS_CLEAR | SD_LOSS_PICK) |
+                         (measures ? 0 : SD_LOSS_START | SD_LOSS_PICK) |
                              (given ? SD_LOSS_MERGE : 0) | SD_LOSS_WEIGH));
     SD_TRY(differentiate(chain, r, given || measures));
     return sd_loss_steps(chain, r, SD_LOSS_PATCH);

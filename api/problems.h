@@ -15,6 +15,7 @@ typedef struct sd_dot_mode {
     sd_groups groups;
     sd_gating gating;
     sd_zeros zeros;
+    const sd_fused_loss *loss;
 } sd_dot_mode;
 
 static inline sd_dot_mode sd_mode_of(const softdot_scaled_dot_options *o) {

@@ -39,11 +39,11 @@ softdot_status sd_check_dot_shapes(const sd_view *a, const sd_view *b, const sd_
 
 void sd_make_dot(const sd_view *views, const sd_checked_operand *a, const sd_checked_operand *b,
                  sd_dot_mode mode, sd_problem *problem) {
-    *problem =
-        (sd_problem){SD_SCALED_DOT, .dot = {sd_matrix_of(a), sd_matrix_of(b),
-                                            .fast = mode.fast && !mode.reproducible,
-                                            .reproducible = mode.reproducible, .zeros = mode.zeros,
-                                            .groups = mode.groups, .gating = mode.gating}};
+    *problem = (sd_problem){SD_SCALED_DOT, .dot = {sd_matrix_of(a), sd_matrix_of(b),
+                                                   .fast = mode.fast && !mode.reproducible,
+                                                   .reproducible = mode.reproducible,
+                                                   .loss = mode.loss, .zeros = mode.zeros,
+                                                   .groups = mode.groups, .gating = mode.gating}};
     sd_dot_problem *p = &problem->dot;
     const sd_view *c = &views[SD_C];
     p->m = extent_at(c, 2);

@@ -41,7 +41,7 @@ softdot_status sd_add_option_inputs(sd_softmax_call *c);
 /* Fills in all of `o` but its views, or returns false if no option has any effect. */
 bool sd_settle_options(const sd_softmax_call *c, sd_softmax_options *o);
 
-#define SD_MORE_VIEWS 10
+#define SD_MORE_VIEWS 11
 _Static_assert(SD_LOSS_VIEWS <= SD_MORE_VIEWS && SD_SELECT_VIEWS <= SD_MORE_VIEWS, "they must fit");
 
 /* Completes the problem. `o` is NULL for a plain softmax. With it, up to SD_MORE_VIEWS `more` views

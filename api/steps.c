@@ -140,6 +140,13 @@ softdot_status sd_multiply(sd_chain *chain, sd_own_operand a, sd_own_operand b, 
     return make_product(a, b, c, bias, mode, &problem) ? sd_chain_run(chain, &problem) : SOFTDOT_OK;
 }
 
+softdot_status sd_can_multiply(sd_chain *chain, sd_own_operand a, sd_own_operand b, sd_view c,
+                               sd_dot_mode mode, bool *can) {
+    sd_problem problem;
+    *can = make_product(a, b, c, NULL, mode, &problem);
+    return *can ? sd_chain_ask(chain, &problem, can) : SOFTDOT_OK;
+}
+
 softdot_status sd_try_untransposed(sd_chain *chain, sd_view a, sd_own_operand b, sd_view c,
                                    const int32_t *bounds, bool *done) {
     sd_problem problem;

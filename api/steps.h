@@ -56,6 +56,11 @@ softdot_status sd_convert(sd_chain *chain, sd_own_operand from, sd_view to);
 softdot_status sd_multiply(sd_chain *chain, sd_own_operand a, sd_own_operand b, sd_view c,
                            const sd_view *bias, sd_dot_mode mode);
 
+/* Whether the backend takes that product, which it need not in every mode. An empty one gives
+ * false. */
+softdot_status sd_can_multiply(sd_chain *chain, sd_own_operand a, sd_own_operand b, sd_view c,
+                               sd_dot_mode mode, bool *can);
+
 /* c = a times b[G, K, N] itself, in the rows of each group, if the backend has a kernel that sums
  * across a quantised b's blocks. */
 softdot_status sd_try_untransposed(sd_chain *chain, sd_view a, sd_own_operand b, sd_view c,

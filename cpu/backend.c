@@ -112,7 +112,7 @@ static softdot_status cpu_plan(sd_device *device, const sd_problem *problem, voi
     case SD_QUANTIZE:
     case SD_DEQUANTIZE: sd_cpu_plan_convert(cpu, problem, own); break;
     case SD_SCALED_DOT:
-        if (!problem->dot.blocks_along_n)
+        if (!sd_may_decline(&problem->dot))
             sd_cpu_plan_dot(cpu, &problem->dot, own);
         break;
     case SD_GLUE: sd_cpu_plan_glue(cpu, &problem->glue, own); break;

@@ -139,6 +139,7 @@ if(softdot_has_CUDA)
         softdot_add_sanitized(top_k vocabularies)
         softdot_add_sanitized(experts any_layer)
         softdot_add_sanitized(groups aligned_bf16)
+        softdot_add_sanitized(linear_loss bf16_without_options)
     endif()
 endif()
 

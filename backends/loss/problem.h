@@ -3,6 +3,7 @@
 #ifndef SOFTDOT_BACKENDS_LOSS_PROBLEM_H
 #define SOFTDOT_BACKENDS_LOSS_PROBLEM_H
 
+#include "backends/scaled_dot/problem.h"
 #include "backends/softmax/problem.h"
 
 /* Callers hold these as SOFTDOT_LOSS_STATS numbers. A value for each target follows. */
@@ -44,15 +45,17 @@ enum {
     SD_GIVEN_STATS, /* an sd_row_stats for each slice */
     SD_ROW_STATS,
     SD_ROW_GRADIENT,
+    SD_ROW_PARTS, /* those of an sd_fused_loss */
     SD_LOSS_VIEWS
 };
 
 /* One problem takes any of the first six, in this order, or one of the last two. */
 typedef enum sd_loss_step {
-    SD_LOSS_CLEAR = 1,   /* sets what a kernel measures to the statistics of an empty row */
-    SD_LOSS_PICK = 2,    /* reads the targets' logits, and fills in the other statistics */
+    SD_LOSS_START =
+        1,            /* sets what a kernel measures, from any parts, or else as for an empty row */
+    SD_LOSS_PICK = 2, /* reads the targets' logits, and fills in the other statistics */
     SD_LOSS_MERGE = 4,   /* replaces the statistics by the merger of the given ones */
-    SD_LOSS_WEIGH = 8,   /* turns upstream gradients into the kernel's terms */
+    SD_LOSS_WEIGH = 8,   /* turns upstream gradients into the kernel's terms, and any part */
     SD_LOSS_RESULT = 16, /* writes the results and the entropy */
     SD_LOSS_PATCH = 32,  /* rewrites the gradient at the targets, and in ignored rows */
     SD_LOSS_TALLY = 64,  /* counts and adds up runs of rows */

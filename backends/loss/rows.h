@@ -114,6 +114,20 @@ SD_INLINE void sd_add_slice(sd_row_stats *whole, const sd_row_stats *slice, int6
     whole->classes += slice->classes;
 }
 
+SD_INLINE void sd_loss_start(const sd_loss_row *r) {
+    const int64_t parts = r->at[SD_ROW_PARTS] ? sd_ceil_div(r->line.p->length, SD_PART_CLASSES) : 0;
+    float max = -INFINITY;
+    for (int64_t i = 0; i < parts; i++)
+        max = fmaxf(max, ((const sd_part *)sd_loss_at(r, SD_ROW_PARTS, i))->max);
+    sd_statistics own = {{max, 0}, {NAN, NAN}};
+    for (int64_t i = 0; i < parts; i++) {
+        const sd_part part = *(const sd_part *)sd_loss_at(r, SD_ROW_PARTS, i);
+        const float gap = (part.max - fmaxf(max, -FLT_MAX)) * (float)r->line.p->scale;
+        own.totals.sum += (double)part.weight * expf(gap);
+    }
+    sd_stats_of(r)->line = own;
+}
+
 SD_INLINE void sd_loss_merge(const sd_loss_row *r) {
     const sd_row_stats none = {{{0, 0}, {0, 0}}, 0, 0};
     if (!r->loss->continues)
@@ -220,6 +234,13 @@ SD_INLINE void sd_loss_weigh(const sd_loss_row *r) {
         g->terms.constant = NAN;
     g->stored = sd_to_stored(r->line.p, s->late, s->line.totals);
     g->dscale = 0;
+    if (!r->at[SD_ROW_PARTS])
+        return;
+    const sd_totals whole = s->line.totals;
+    const sd_part part = {
+        (float)whole.max,
+        (float)(sd_smooth_gradient(&g->terms, s->late, whole, 0) * r->line.p->scale)};
+    *(sd_part *)r->at[SD_ROW_PARTS] = part;
 }
 
 /* Shell's sort, which brings a class that is picked twice together. */
@@ -300,9 +321,8 @@ SD_INLINE void sd_run_loss_item(sd_line l, const sd_loss *loss) {
         return;
     }
     const sd_loss_row r = sd_loss_row_of(l, loss);
-    const sd_statistics empty = {{-INFINITY, 0}, {NAN, NAN}};
-    if (loss->steps & SD_LOSS_CLEAR)
-        sd_stats_of(&r)->line = empty;
+    if (loss->steps & SD_LOSS_START)
+        sd_loss_start(&r);
     if (loss->steps & SD_LOSS_PICK)
         sd_loss_pick(&r);
     if (loss->steps & SD_LOSS_MERGE)

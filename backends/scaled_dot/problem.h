@@ -57,16 +57,35 @@ typedef struct sd_zeros {
     bool along_k;
 } sd_zeros;
 
+#define SD_PART_CLASSES 256
+
+/* Of some logits x of a row: their maximum, and the sum of exp(scale * (x - max)). Going backward,
+ * `weight` is what multiplies each such exp instead. */
+typedef struct sd_part {
+    float max, weight;
+} sd_part;
+
+/* The product is a block of a loss's logits, with no batch and no bias, and never reaches memory.
+ * Going forward it leaves a part for each SD_PART_CLASSES of a row, and C is not written. Going
+ * backward each row has one part, and C gets the weighted exps. */
+typedef struct sd_fused_loss {
+    bool backward;
+    float gain2; /* scale * log2(e) */
+    sd_grid targets;
+    int64_t first_class;
+    float *picks;   /* gets a row's logit at its target, if this block has that */
+    sd_part *parts; /* [parts][M] */
+} sd_fused_loss;
+
 typedef struct sd_dot_problem {
     sd_matrix a, b;
     sd_output out;
     int64_t m, n, k; /* k may be 0, and the operands' pointers are then NULL */
     sd_loops batch;
     bool fast, reproducible;
-    bool in_chain; /* other steps need most of the workspace */
-    /* B is quantised, and its rows are those of K, so that its blocks run along N. A backend may
-     * decline this by leaving its plan without a kernel. */
-    bool blocks_along_n;
+    bool in_chain;             /* other steps need most of the workspace */
+    bool blocks_along_n;       /* B is quantised, and its rows are those of K */
+    const sd_fused_loss *loss; /* or NULL */
     sd_zeros zeros;
     sd_groups groups;
     sd_gating gating;
@@ -75,6 +94,11 @@ typedef struct sd_dot_problem {
 /* A batch of one operand against a shared other one is one larger product, in which the shared one
  * is read once. `side` is SD_A or SD_B, whichever has the batch. */
 void sd_fold_batch(sd_dot_problem *p, int side);
+
+/* A backend declines such a problem by leaving its plan without a kernel. */
+SD_INLINE bool sd_may_decline(const sd_dot_problem *p) {
+    return p->blocks_along_n || p->loss;
+}
 
 /* Whether C is its own bias, as only a chain may ask. */
 SD_INLINE bool sd_adds_to_c(const sd_dot_problem *p) {

@@ -85,8 +85,9 @@ typedef struct sd_wgmma_bf16_args {
     uint32_t items; /* of the schedule */
     bool paired;    /* two blocks share a tile of the schedule, and its B */
     bool across[2], has_batch[2];
-    bool decodes;     /* B, whose blocks run along N */
-    bool adds_to_f32; /* C has that type, and is its own bias */
+    bool decodes;       /* B, whose blocks run along N */
+    bool adds_to_f32;   /* C has that type, and is its own bias */
+    sd_fused_loss loss; /* without `parts` if there is none */
     int k;
     sd_zeros zeros;
     sd_matrix b;

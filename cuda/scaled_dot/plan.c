@@ -196,7 +196,7 @@ static sd_k_order reproducible_order(const sd_gpu *gpu, const sd_dot_problem *p)
 
 void sd_cuda_plan_dot(const sd_gpu *gpu, const sd_dot_problem *p, const sd_k_order *required,
                       sd_cuda_plan *plan) {
-    if (p->blocks_along_n) {
+    if (sd_may_decline(p)) {
         *plan = gpu->arch >= 90 ? sd_wgmma_bf16_geometry(gpu, p) : (sd_cuda_plan){.blocks = 0};
         return;
     }

@@ -168,6 +168,11 @@ SD_INLINE sd_work sd_work_of(const sd_schedule *s, uint32_t block) {
     return w;
 }
 
+/* Whether A's are, from this one on. */
+SD_INLINE bool sd_rows_are_zeros(const sd_zeros *zeros, int64_t row) {
+    return zeros->from && !zeros->along_k && row >= *zeros->from - zeros->first;
+}
+
 /* Leaves out the steps that only multiply zeros, but for one. Each is `depth` deep. */
 SD_INLINE void sd_skip_zeros(const sd_zeros *zeros, int depth, sd_work *w) {
     if (__builtin_expect(!zeros->from, 1))
@@ -175,7 +180,7 @@ SD_INLINE void sd_skip_zeros(const sd_zeros *zeros, int depth, sd_work *w) {
     const int live = *zeros->from - zeros->first;
     if (zeros->along_k)
         w->steps = (int)sd_max(sd_min(w->steps, (live + depth - 1) / depth - w->first_step), 1);
-    else if (w->row >= live)
+    else if (sd_rows_are_zeros(zeros, w->row))
         w->steps = 1;
 }
 

@@ -3,11 +3,6 @@
 #include "tests/cuda/workload.h"
 #include "tests/mx/product.h"
 
-static int64_t one_of(const int64_t *values, int count) {
-    return values[random_below(count)];
-}
-#define ONE_OF(...) one_of((const int64_t[]){__VA_ARGS__}, COUNT(((const int64_t[]){__VA_ARGS__})))
-
 /* Either operand may have a batch. */
 static shape batch_of(int64_t batch, int64_t rows, int64_t k) {
     return batch > 1 && random_below(4) ? SHAPE(batch, rows, k) : SHAPE(rows, k);

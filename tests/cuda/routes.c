@@ -14,7 +14,7 @@ void __real_sd_cuda_plan_dot(const sd_gpu *gpu, const sd_dot_problem *p, const s
 
 void __wrap_sd_cuda_plan_dot(const sd_gpu *gpu, const sd_dot_problem *p, const sd_k_order *order,
                              sd_cuda_plan *plan) {
-    if (forced.route == PLANNED || p->reproducible || p->blocks_along_n) {
+    if (forced.route == PLANNED || p->reproducible || sd_may_decline(p)) {
         __real_sd_cuda_plan_dot(gpu, p, forced.order ? forced.order : order, plan);
         return;
     }

@@ -50,6 +50,11 @@ static inline int64_t random_below(int64_t limit) {
     return (int64_t)(random_bits() % (uint64_t)limit);
 }
 
+static inline int64_t one_of(const int64_t *values, int count) {
+    return values[random_below(count)];
+}
+#define ONE_OF(...) one_of((const int64_t[]){__VA_ARGS__}, COUNT(((const int64_t[]){__VA_ARGS__})))
+
 /* Notes the kernel of a dry run, for check_reached. */
 void note_kernel(const char *name);
 bool was_reached(const char *name);

@@ -75,6 +75,18 @@ loss_case make_loss_case(int64_t rows, int64_t classes, softdot_dtype logits, do
     return c;
 }
 
+loss_case make_plain_loss_case(int64_t rows, int64_t classes, softdot_dtype logits,
+                               double ignored) {
+    for (;;) {
+        loss_case c = make_loss_case(rows, classes, logits, ignored);
+        const softdot_loss_options *o = &c.options;
+        if (!o->bias && !o->mask && !o->line_scale && o->softcap == 0 && o->label_smoothing == 0 &&
+            !o->entropy && !o->dscale && !o->reproducible)
+            return c;
+        free_arrays(c.array, LOSS_ARRAYS);
+    }
+}
+
 bool is_ignored(const loss_case *c, int64_t row) {
     bool all = !c->view[ENTROPY];
     for (int64_t j = 0; j < c->targets; j++)

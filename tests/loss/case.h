@@ -17,6 +17,8 @@ typedef struct loss_case {
 
 /* `ignored` is the share of such rows. */
 loss_case make_loss_case(int64_t rows, int64_t classes, softdot_dtype logits, double ignored);
+/* One whose only options are a scale, a reduction, a z-loss and several targets. */
+loss_case make_plain_loss_case(int64_t rows, int64_t classes, softdot_dtype logits, double ignored);
 
 bool is_ignored(const loss_case *c, int64_t row);
 

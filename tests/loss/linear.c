@@ -106,19 +106,21 @@ static void compare(linear *l, const double *weights) {
     free(dx), free(hidden), free(slack), free(x);
 }
 
-/* Takes over the weight. A model that `trains` has hidden states of bf16. */
-static void check_linear(int64_t rows, operand weight, bool trains) {
+/* Takes over the weight. A model that `trains` has hidden states of bf16. A `plain` loss has only
+ * the options that a GPU can fuse into the product. */
+static void check_linear(int64_t rows, operand weight, bool trains, bool plain) {
     const int64_t classes = weight.elements.view.shape[0], depth = weight.elements.view.shape[1];
     static const double ignored[] = {0, 0.3, 0.9, 1};
-    linear l = {make_loss_case(rows, classes, SOFTDOT_F32, ignored[random_below(4)]),
+    linear l = {(plain ? make_plain_loss_case : make_loss_case)(rows, classes, SOFTDOT_F32,
+                                                                ignored[random_below(4)]),
                 .depth = depth};
     l.weight = weight;
     double *weights = operand_values(&l.weight);
     fill_hidden(&l, weights, trains);
-    if (random_below(2))
+    if (!plain && random_below(2))
         l.array[LINEAR_BIAS] = normal_array(any_float(), SHAPE(classes), any_layout(), 1);
     const shape shapes[] = {with_last(l.c.rows, depth), SHAPE(classes, depth), SHAPE(classes)};
-    for (int64_t g = 0, wanted = 1 + random_below(7); g < 3; g++)
+    for (int64_t g = 0, wanted = 1 + random_below(plain ? 3 : 7); g < 3; g++)
         if (wanted >> g & 1)
             l.array[DHIDDEN + g] = make_array(any_float(), shapes[g], any_layout(), OUTPUT);
     if (random_below(2))
@@ -148,7 +150,7 @@ static void any_options_in_any_blocks(void) {
         const bool stored = round % 4 == 0;
         shrink_chains(round % 5 ? 1 << 12 : 0, round % 2 ? 1 << 12 : 0);
         const shape s = SHAPE(random_below(round % 7 ? 330 : 3), stored ? 32 : random_below(40));
-        check_linear(random_below(round % 3 ? 200 : 5), any_operand(s, stored), false);
+        check_linear(random_below(round % 3 ? 200 : 5), any_operand(s, stored), false, false);
     }
     shrink_chains(0, 0);
 }
@@ -162,10 +164,28 @@ static void bf16_with_ignored_rows(void) {
                          SHAPE(300 + random_below(golden ? 500 : 9), golden ? 192 : 32), DENSE,
                          round % 4 == 3, INPUT);
         fill_operand(&weight);
-        check_linear(200 + random_below(golden ? 500 : 9), weight, true);
+        check_linear(200 + random_below(golden ? 500 : 9), weight, true, false);
+    }
+    shrink_chains(0, 0);
+}
+
+/* With a last chunk of one class, and with several chunks going forward. */
+static void bf16_without_options(void) {
+    for (int round = 0; round < (golden ? 60 : 2); round++) {
+        const bool many = round % 10 == 5;
+        shrink_chains(round % 4 ? 1 << (14 + round % 4) : 0, round % 7 == 6 ? 1 << 16 : 0);
+        const int64_t classes = many     ? 4096 + random_below(600)
+                                : golden ? ONE_OF(1, 8, 129, 192, 200, 256, 513, 776)
+                                         : 130;
+        operand weight =
+            make_operand(SOFTDOT_BF16, SHAPE(classes, golden && !many ? ONE_OF(8, 64, 136) : 16),
+                         round % 3 == 2 ? TRANSPOSED : DENSE, false, INPUT);
+        fill_operand(&weight);
+        check_linear(golden && !many ? ONE_OF(1, 17, 64, 130, 300, 530) : 70, weight, true, true);
     }
     shrink_chains(0, 0);
 }
 
 const test_case linear_loss_cases[] = {CASE(any_options_in_any_blocks),
-                                       CASE(bf16_with_ignored_rows), END_OF_CASES};
+                                       CASE(bf16_with_ignored_rows), CASE(bf16_without_options),
+                                       END_OF_CASES};

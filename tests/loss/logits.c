@@ -144,16 +144,11 @@ static void any_options_on_long_rows(void) {
 
 /* A GPU keeps these in registers, if there are enough to fill it. */
 static void many_long_rows_without_options(void) {
-    for (int round = 0; golden && round < 12;) {
+    for (int round = 0; golden && round < 12; round++) {
         const softdot_dtype type = any_float();
-        loss_case c = make_loss_case(round % 2 ? 48 : 280,
-                                     (round % 2 ? 50000 : 8100) + random_below(9), type, 0.2);
-        const softdot_loss_options *o = &c.options;
-        if (o->bias || o->mask || o->line_scale || o->softcap != 0 || o->label_smoothing != 0 ||
-            o->z_loss != 0 || o->entropy || o->dscale || o->reproducible)
-            free_arrays(c.array, LOSS_ARRAYS);
-        else
-            check_case(c, type, true), round++;
+        check_case(make_plain_loss_case(round % 2 ? 48 : 280,
+                                        (round % 2 ? 50000 : 8100) + random_below(9), type, 0.2),
+                   type, true);
     }
 }
 

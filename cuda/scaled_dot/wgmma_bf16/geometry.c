@@ -35,7 +35,8 @@ static int tile_width(const sd_gpu *gpu, const sd_dot_problem *p, int rows) {
                   waves[] = {
                       sd_ceil_div(down * sd_ceil_div(p->n, SD_BF16_COLUMNS), gpu->multiprocessors),
                       sd_ceil_div(down * sd_ceil_div(p->n, narrow), gpu->multiprocessors)};
-    return !sd_groups_of_rows(p) && 4 * waves[1] < 5 * waves[0] ? narrow : SD_BF16_COLUMNS;
+    return !sd_groups_of_rows(p) && !p->loss && 4 * waves[1] < 5 * waves[0] ? narrow
+                                                                            : SD_BF16_COLUMNS;
 }
 
 sd_cuda_plan sd_wgmma_bf16_geometry(const sd_gpu *gpu, const sd_dot_problem *p) {
@@ -52,7 +53,8 @@ sd_cuda_plan sd_wgmma_bf16_geometry(const sd_gpu *gpu, const sd_dot_problem *p) 
         can_map_bf16(p, SD_A, false) || (can_map_bf16(p, SD_A, true) && !sd_groups_of_rows(p));
     plan.weight_rows = tile_width(gpu, p, plan.panel_columns);
     sd_cut_into_pieces(gpu, p, plan.weight_rows, !in_place, &plan);
-    const bool cuts_groups = p->groups.along_k && plan.piece.batch < p->batch.count;
-    plan.blocks = cuts_groups || plan.blocks > INT32_MAX / 2 ? 0 : plan.blocks << paired;
+    const bool is_cut_wrongly = p->loss ? sd_piece_count(p, &plan) > 1
+                                        : p->groups.along_k && plan.piece.batch < p->batch.count;
+    plan.blocks = is_cut_wrongly || plan.blocks > INT32_MAX / 2 ? 0 : plan.blocks << paired;
     return plan;
 }

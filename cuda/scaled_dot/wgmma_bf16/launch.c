@@ -19,6 +19,8 @@ cudaError_t sd_launch_wgmma_bf16(sd_launch l, const sd_dot_problem *p, const sd_
                                .b = p->b,
                                .gating = p->gating,
                                .epilogue = sd_epilogue_of(p, 4, false)};
+    if (p->loss)
+        args.loss = *p->loss;
     args.items =
         (uint32_t)sd_schedule_blocks(&args.schedule, sd_groups_of_rows(p) ? 1 : p->batch.count);
     memcpy(args.batch_stride, p->batch.stride[0], sizeof args.batch_stride);

@@ -1,5 +1,6 @@
 /* Products of bf16 on Hopper, for what cuBLASLt cannot do: sizes that only the device knows, an
- * order of K that ignores M, and a quantised B whose blocks run along N.
+ * order of K that ignores M, a quantised B whose blocks run along N, and logits that a loss takes
+ * from the registers.
  *
  * A block takes tiles of 128 x 256, or 128 x 192, in turn. Two warpgroups multiply 64 rows each,
  * from shared memory. A third copies both operands there, or decodes B. Where they can, two blocks
@@ -8,7 +9,7 @@
 
 #if SD_HOPPER
 #include "cuda/scaled_dot/wgmma_bf16/decoder.cuh"
-#include "cuda/scaled_dot/wgmma_bf16/store.cuh"
+#include "cuda/scaled_dot/wgmma_bf16/loss.cuh"
 #endif
 
 #include "cuda/scaled_dot/args.h"
@@ -71,15 +72,17 @@ SD_DEVICE void multiply_tiles(const sd_wgmma_bf16_args &a, int warp) {
     box_ring ring(a);
     const int warpgroup = warp / 4;
     each_tile(a, [&](const bf16_tile &t) SD_INLINED {
-        if (warpgroup * SD_BF16_BOX >= t.rows && !groups_share_k(a)) {
+        const bool adds_zeros = a.adds_to_f32 && sd_rows_are_zeros(&a.zeros, t.row);
+        if ((warpgroup * SD_BF16_BOX >= t.rows && !groups_share_k(a)) || adds_zeros) {
 #pragma unroll 1
             for (int step = 0; step < t.steps; step++, ring.move_on())
                 ring.full(ring.slot).wait(ring.parity), ring.release(ring.slot);
             return;
         }
-        if (t.steps == 0 && a.adds_to_f32)
-            return;
         prefetch_bias(a, t);
+        loss_rows loss;
+        if (a.loss.parts)
+            loss.fetch(a.loss, t);
         tile_sums sum = {};
         pin<SD_BF16_COLUMNS / 2>(sum);
         if (t.columns > SD_BF16_COLUMNS - SD_BF16_BOX)
@@ -87,6 +90,12 @@ SD_DEVICE void multiply_tiles(const sd_wgmma_bf16_args &a, int warp) {
         else
             multiply_any<SD_BF16_COLUMNS - SD_BF16_BOX>(ring, t, warpgroup, sum);
         pin<SD_BF16_COLUMNS / 2>(sum);
+        if (a.loss.parts) {
+            loss.pick(a.loss, t, sum);
+            if (!a.loss.backward)
+                return loss.measure(a, t, sum);
+            loss.differentiate(a.loss, sum);
+        }
         if (16 * warp < t.rows)
             warp_rows{16 * warp}.store(a, t, factors_of_b(a, t).rest, sum);
     });
