@@ -28,8 +28,8 @@ static void items_task(const void *argument, int thread, int64_t begin, int64_t 
     /* With its own copy, the compiler knows that no store changes the problem. */
     const sd_glue_problem p = *(const sd_glue_problem *)argument;
     for (int64_t item = sd_max(begin, sd_first_glue_item(&p)); item < end; item++) {
-        const double sum = sd_run_glue((sd_glue_part){&p, item, 0, 1});
-        if (sd_glue_has_sum(&p))
+        const double sum = sd_run_glue(p.step, (sd_glue_part){&p, item, 0, 1});
+        if (sd_glue_has_sum(p.step))
             sd_end_glue(&p, item, sum);
     }
 }

@@ -66,14 +66,16 @@ __global__ void __launch_bounds__(SD_GLUE_THREADS)
         sd_glue_fill({&p, row, threadIdx.x, blockDim.x}, bad);
 }
 
+/* Each step has its own code, and so takes only the registers that it needs. */
+template <sd_glue_step Step>
 __global__ void __launch_bounds__(SD_GLUE_THREADS, 2)
     glue(const __grid_constant__ sd_glue_problem p) {
     let_next_kernel_start();
     wait_for_previous_kernel();
 #pragma unroll 1
     for (int64_t item = sd_first_glue_item(&p) + blockIdx.x; item < p.items; item += gridDim.x) {
-        const double share = sd_run_glue({&p, item, threadIdx.x, blockDim.x});
-        if (!sd_glue_has_sum(&p))
+        const double share = sd_run_glue(Step, {&p, item, threadIdx.x, blockDim.x});
+        if (!sd_glue_has_sum(Step))
             continue;
         const double sum = sum_in_block(share);
         if (threadIdx.x == 0)
@@ -85,7 +87,16 @@ __global__ void __launch_bounds__(SD_GLUE_THREADS, 2)
 } // namespace sd
 
 const void *sd_glue_kernel(sd_glue_step step) {
-    return sd::address_of(step == SD_GLUE_SORT     ? sd::sort_pairs
-                          : step == SD_GLUE_BOUNDS ? sd::find_bounds
-                                                   : sd::glue);
+    using sd::address_of, sd::glue;
+    switch (step) {
+    case SD_GLUE_SORT: return address_of(sd::sort_pairs);
+    case SD_GLUE_BOUNDS: return address_of(sd::find_bounds);
+    case SD_GLUE_ADD: return address_of(glue<SD_GLUE_ADD>);
+    case SD_GLUE_FILL: return address_of(glue<SD_GLUE_FILL>);
+    case SD_GLUE_GATHER:
+    case SD_GLUE_SCATTER: return address_of(glue<SD_GLUE_GATHER>);
+    case SD_GLUE_ACTIVATE_GRADIENT: return address_of(glue<SD_GLUE_ACTIVATE_GRADIENT>);
+    case SD_GLUE_COMBINE: break;
+    }
+    return address_of(glue<SD_GLUE_COMBINE>);
 }

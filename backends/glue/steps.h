@@ -167,17 +167,19 @@ SD_INLINE void sd_glue_combine(sd_glue_part own) {
                   weights = sd_token_row(p, SD_OF_WEIGHTS, own.item);
     const int32_t *slots = r->slot_of + own.item * r->pairs, live_slots = r->bounds[r->groups];
     for (int64_t start = own.first; start < p->columns; start += RUN * own.apart) {
+        const int apart = (int)own.apart, left = (int)sd_min(p->columns - start, INT32_MAX);
         float sum[RUN] = {0};
         for (int64_t first = 0; first < r->pairs; first += PAIRS) {
             int32_t slot[PAIRS];
             float weight[PAIRS], term[PAIRS][RUN];
             for (int j = 0; j < PAIRS; j++)
                 slot[j] = first + j < r->pairs ? slots[first + j] : live_slots;
-            for (int j = 0; j < PAIRS; j++)
+            for (int j = 0; j < PAIRS; j++) {
+                const bool live = slot[j] < live_slots;
+                const float *from = sd_floats_in(p->from, live ? slot[j] : 0) + start;
                 for (int i = 0; i < RUN; i++)
-                    term[j][i] = slot[j] < live_slots && start + i * own.apart < p->columns
-                                     ? sd_floats_in(p->from, slot[j])[start + i * own.apart]
-                                     : 0;
+                    term[j][i] = live && i * apart < left ? from[i * apart] : 0;
+            }
             for (int j = 0; j < PAIRS; j++)
                 weight[j] =
                     weights.data && slot[j] < live_slots ? sd_get_at(weights, first + j) : 1;
@@ -260,8 +262,8 @@ SD_INLINE double sd_glue_activate_gradient(sd_glue_part own) {
 /* ---- Any step ---- */
 
 /* If sd_glue_has_sum, what all parts of an item return is added up and goes to sd_end_glue. */
-SD_INLINE double sd_run_glue(sd_glue_part own) {
-    switch (own.p->step) {
+SD_INLINE double sd_run_glue(sd_glue_step step, sd_glue_part own) {
+    switch (step) {
     case SD_GLUE_BOUNDS:
     case SD_GLUE_SORT: break;
     case SD_GLUE_ADD: sd_glue_add(own); break;
@@ -274,8 +276,8 @@ SD_INLINE double sd_run_glue(sd_glue_part own) {
     return 0;
 }
 
-SD_INLINE bool sd_glue_has_sum(const sd_glue_problem *p) {
-    return p->step == SD_GLUE_ACTIVATE_GRADIENT;
+SD_INLINE bool sd_glue_has_sum(sd_glue_step step) {
+    return step == SD_GLUE_ACTIVATE_GRADIENT;
 }
 
 SD_INLINE void sd_end_glue(const sd_glue_problem *p, int64_t item, double sum) {
