@@ -157,7 +157,8 @@ def loss(kind: str, rows: int, classes: int) -> Step:
     def liger() -> Run:
         from liger_kernel.ops import LigerCrossEntropyFunction as Loss
 
-        return run_of(lambda x, t: Loss.apply(x, t, None, -100, 0.0, 0.0, "none")[0])
+        own = losses_or_gradient(kind == "both", targets, x.detach().clone())  # it overwrites them
+        return own(lambda x, t: Loss.apply(x, t, None, -100, 0.0, 0.0, "none")[0])
 
     def read_and_copy() -> Run:
         return in_turn(reader(x.detach()), functools.partial(torch.empty_like(x).copy_, x.detach()))
@@ -276,15 +277,16 @@ SUITES: dict[str, list[Problem]] = gpu_formats.SUITES | {
 
 def checked(name: str, run: Run, exact: Tensor | None) -> str:
     """Gives the error and the memory, which leaves out what a call returns."""
-    run()
-    torch.cuda.reset_peak_memory_stats()
     result = run()
-    extra = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
     if exact is None:
         return ""
     error = relative_error(result.detach()[: len(exact)], exact.detach())
     if not error <= TOLERANCE:
         raise SystemExit(f"{name} is wrong by {error:.3g}")
+    del result
+    torch.cuda.reset_peak_memory_stats()
+    result = run()
+    extra = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
     return f" ({error:.0e}, {extra >> 20} MiB)"
 
 
