@@ -54,10 +54,13 @@ typedef struct sd_scale_words {
     int shift;  /* FP8: log2 of the steps that share a scale */
 } sd_scale_words;
 
-typedef struct sd_wgmma_args {
+typedef struct sd_wgmma_maps {
     /* Each is a CUtensorMap. The copy engine is slow to make up lines beyond a tensor's end, so
      * the last tokens come in boxes of their own. */
-    __attribute__((aligned(64))) uint64_t weight_map[16], token_map[16], last_token_map[16];
+    __attribute__((aligned(64))) uint64_t weights[16], tokens[16], last_tokens[16];
+} sd_wgmma_maps;
+
+typedef struct sd_wgmma_args {
     sd_schedule schedule;
     sd_zeros zeros;
     uint32_t items; /* of the schedule */
@@ -170,7 +173,7 @@ typedef struct sd_copy_out_args {
 
 const void *sd_mma_kernel(sd_cuda_kernel kernel);
 const void *sd_stream_kernel(softdot_dtype weights, bool across, int columns);
-const void *sd_wgmma_kernel(softdot_dtype weights);
+const void *sd_wgmma_kernel(const sd_wgmma_args *args);
 const void *sd_wgmma_bf16_kernel(void);
 const void *sd_wgmma_small_kernel(int planes);
 const void *sd_tokens_kernel(bool float_scales);

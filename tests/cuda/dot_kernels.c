@@ -122,6 +122,26 @@ static void wgmma_at_every_edge(void) {
     force(PLANNED, 0, 0);
 }
 
+/* These have a version of the kernel for each width. */
+static void wgmma_on_plain_products(void) {
+    for (int trial = 0; trial < (on_hopper() ? 3 * 8 * CHECKPOINT_KINDS : 0); trial++) {
+        const int columns = 16 + 16 * (trial / CHECKPOINT_KINDS % 8);
+        force(WGMMA, columns, 1 + trial / CHECKPOINT_KINDS / 8);
+        forced.weight_rows = (int)ONE_OF(64, 128, 192, 256);
+        const int64_t k = ONE_OF(384, 448, 1216), m = ONE_OF(columns - 3, columns, 2 * columns + 5);
+        product p = make_product(
+            plain_operand(SOFTDOT_BF16, SHAPE(m, k), DENSE),
+            checkpoint_weights(trial % CHECKPOINT_KINDS, SHAPE(ONE_OF(18, 256, 300), k)),
+            (softdot_dtype)ONE_OF(SOFTDOT_F32, SOFTDOT_BF16, SOFTDOT_F16), DENSE);
+        p.random = true;
+        if (random_below(2))
+            add_bias(&p, p.c.view.dtype, 1, DENSE);
+        check_product(&p);
+        free_product(&p);
+    }
+    force(PLANNED, 0, 0);
+}
+
 /* More tiles than multiprocessors, so that each block takes several in turn. */
 static void wgmma_goes_on_to_further_tiles(void) {
     for (int i = 0; i < (on_hopper() ? 6 : 0); i++) {
@@ -339,6 +359,8 @@ static void each_kernel_once(void) {
         force(WGMMA, 32 << i % 3, 1 + i % 2);
         check_dense(operand_types[OPERAND_TYPES - 1 - i], operand_types[i], 37, 130, 2336);
     }
+    force(WGMMA, 48, 2);
+    check_dense(SOFTDOT_BF16, SOFTDOT_E2M1, 50, 130, 1152);
     force(WGMMA, 48, 1);
     check_random(any_tokens(SHAPE(37, 1120)), random_fp8(SHAPE(130, 1120)), SOFTDOT_BF16, DENSE);
     check_random(any_tokens(SHAPE(37, 1120)), random_stored(SOFTDOT_NVFP4, SHAPE(130, 1120), DENSE),
@@ -412,6 +434,7 @@ const test_case dot_kernel_cases[] = {
     CASE(wgmma_small_at_every_edge),
     CASE(stream_at_every_edge),
     CASE(wgmma_at_every_edge),
+    CASE(wgmma_on_plain_products),
     CASE(wgmma_goes_on_to_further_tiles),
     CASE(wgmma_bf16_at_every_edge),
     CASE(cublas_at_every_edge),

@@ -25,6 +25,7 @@ enum { MOST_HIDDEN = 288 };
 
 typedef struct layer {
     int64_t tokens, pairs, experts, hidden, inner;
+    bool from_checkpoint; /* with bf16 tokens */
     operand matrix[2];
     softdot_operand uploaded[2];
     double *values[2];
@@ -193,14 +194,16 @@ static void check_layer(layer l, bool stored, bool in_pieces) {
                                   SHAPE(l.experts, l.hidden)};
     for (int m = 0; m < 2; m++) {
         l.matrix[m] =
-            any_operand(shapes[DGATE_UP + 2 * m], stored && (m == 0 || l.inner % 32 == 0));
+            l.from_checkpoint
+                ? checkpoint_weights((int)random_below(CHECKPOINT_KINDS), shapes[DGATE_UP + 2 * m])
+                : any_operand(shapes[DGATE_UP + 2 * m], stored && (m == 0 || l.inner % 32 == 0));
         l.values[m] = operand_values(&l.matrix[m]);
         l.uploaded[m] = upload_operand(&l.matrix[m]);
         if (random_below(2))
             l.array[FIRST_BIAS + m] =
                 normal_array(any_float(), shapes[DFIRST_BIAS + 2 * m], any_layout(), 1);
     }
-    l.array[X] = normal_array(any_float(), rows, any_layout(),
+    l.array[X] = normal_array(l.from_checkpoint ? SOFTDOT_BF16 : any_float(), rows, any_layout(),
                               deviation_for(l.values[0], l.matrix[0].elements.count, l.hidden));
     l.array[DY] = normal_array(any_float(), rows, any_layout(), 1);
     fill_routing(&l, choices);
@@ -239,6 +242,15 @@ static void any_layer(void) {
                             .inner = stored ? 32 : random_below(round % 2 ? 8 : 64)},
                     stored, round % 3 == 0);
     }
+}
+
+/* Few tokens, for which a GPU has short versions of its kernel. */
+static void decoding_from_checkpoints(void) {
+    for (int round = 0; round < (golden ? 32 : 1); round++)
+        check_layer((layer){1 + random_below(golden ? 16 : 2), 2, 1 + random_below(5),
+                            64 * (1 + random_below(4)), 64 * (1 + random_below(3)),
+                            .from_checkpoint = true},
+                    true, false);
 }
 
 /* The shapes take the first product through each loop nest of a CPU, on both sides. The ups of
@@ -298,5 +310,6 @@ static void extreme_gates_and_ups(void) {
     }
 }
 
-const test_case layer_cases[] = {CASE(any_layer), CASE(gates_and_ups_in_many_tiles),
-                                 CASE(extreme_gates_and_ups), END_OF_CASES};
+const test_case layer_cases[] = {CASE(any_layer), CASE(decoding_from_checkpoints),
+                                 CASE(gates_and_ups_in_many_tiles), CASE(extreme_gates_and_ups),
+                                 END_OF_CASES};

@@ -196,6 +196,15 @@ operand any_operand(shape s, bool stored) {
                   : random_operand(operand_types[random_below(OPERAND_TYPES)], s, any_layout());
 }
 
+operand checkpoint_weights(int kind, shape s) {
+    if (kind < 3)
+        return kind == 1 ? random_stored(SOFTDOT_NVFP4, s, DENSE)
+                         : random_operand(kind ? SOFTDOT_E4M3 : SOFTDOT_E2M1, s, DENSE);
+    operand o = make_fp8(s, DENSE, random_below(2) ? SOFTDOT_F32 : SOFTDOT_BF16, INPUT);
+    fill_operand(&o);
+    return o;
+}
+
 void check_random(operand a, operand b, softdot_dtype c_type, layout c_layout) {
     product p = make_product(a, b, c_type, c_layout);
     p.random = true;

@@ -25,7 +25,10 @@ void check_product(product *p);
 
 operand random_operand(softdot_dtype dtype, shape s, layout l);
 operand random_stored(softdot_dtype dtype, shape s, layout l); /* as make_stored */
-operand any_operand(shape s, bool stored);                     /* of any type and layout */
+/* Dense MXFP4, NVFP4, MXFP8 or FP8, as most checkpoints are. */
+#define CHECKPOINT_KINDS 4
+operand checkpoint_weights(int kind, shape s);
+operand any_operand(shape s, bool stored); /* of any type and layout */
 void check_random(operand a, operand b, softdot_dtype c_type, layout c_layout);
 void check_dense(softdot_dtype a, softdot_dtype b, int64_t m, int64_t n, int64_t k);
 

@@ -82,19 +82,20 @@ cudaError_t sd_launch_wgmma(sd_launch l, const sd_dot_problem *p, const sd_cuda_
     const sd_byte_lines weights = sd_lines_of(p, SD_B),
                         tokens = packs ? sd_panel_lines(p, &panel) : sd_lines_of(p, SD_A);
     args.tokens_have_batch = tokens.batch_stride != 0;
-    if (!sd_map_lines(args.weight_map, weights, p->batch.count,
+    sd_wgmma_maps maps;
+    if (!sd_map_lines(maps.weights, weights, p->batch.count,
                       SD_WGMMA_ROW_BYTES(sd_dtype_bits(p->b.type)), plan->weight_rows) ||
-        !sd_map_lines(args.token_map, tokens, p->batch.count, SD_STEP_DEPTH, args.box_columns) ||
-        !sd_map_lines(args.last_token_map, tokens, p->batch.count, SD_STEP_DEPTH,
+        !sd_map_lines(maps.tokens, tokens, p->batch.count, SD_STEP_DEPTH, args.box_columns) ||
+        !sd_map_lines(maps.last_tokens, tokens, p->batch.count, SD_STEP_DEPTH,
                       args.last_box_columns))
         return cudaErrorInvalidValue;
 
-    const void *kernel = sd_wgmma_kernel(p->b.type);
+    const void *kernel = sd_wgmma_kernel(&args);
     const cudaError_t error = packs ? sd_pack_tokens(&l, p, plan, &panel, kernel) : cudaSuccess;
     l.blocks[0] = plan->direct && plan->order.splits == 1
                       ? sd_min(args.items, l.gpu->multiprocessors)
                       : args.items;
     l.cluster = plan->order.splits;
     l.early = packs || p->groups.bounds;
-    return error == cudaSuccess ? sd_start(&l, kernel, &args) : error;
+    return error == cudaSuccess ? sd_start_with(&l, kernel, &maps, &args) : error;
 }

@@ -35,7 +35,7 @@ struct step_ring : ring_place {
      * writes the tokens. More of them would only hold up that kernel's own loads.
      *
      * L2 fetches the weights of several steps at once, so they may not all be marked as used. */
-    SD_DEVICE void fill(const sd_work &w, int step_bytes) {
+    SD_DEVICE void fill(const sd_wgmma_maps &maps, const sd_work &w, int step_bytes) {
         constexpr int line_bytes = SD_STEP_DEPTH; /* of half a step of one token */
         const int width = width_of(a, w), first = static_cast<int>(w.row * a.planes.divisor);
         const auto row = static_cast<int>(w.column);
@@ -53,7 +53,7 @@ struct step_ring : ring_place {
                 continue;
             char *to = swizzled_memory() + stage();
             full(slot).expect(a.tokens_at + 2 * boxed * line_bytes);
-            full(slot).copy_box(to, a.weight_map, step * step_bytes, a.gating.half ? 0 : row,
+            full(slot).copy_box(to, maps.weights, step * step_bytes, a.gating.half ? 0 : row,
                                 a.gating.half ? row / 2 : 0, of_weights,
                                 cache_policy(a.read_once && step % 2));
             wait_for_previous_kernel();
@@ -64,7 +64,7 @@ struct step_ring : ring_place {
                 for (int half = 0; half < 2; half++)
                     full(slot).copy_box(to + a.tokens_at + half * a.half_bytes +
                                             column * line_bytes,
-                                        column < whole ? a.token_map : a.last_token_map,
+                                        column < whole ? maps.tokens : maps.last_tokens,
                                         (2 * step + half) * line_bytes, first + column, 0,
                                         of_tokens, cache_policy(false));
         }

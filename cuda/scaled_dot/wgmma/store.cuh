@@ -43,11 +43,11 @@ SD_DEVICE int own_token() {
 }
 
 /* Calls store(wanted, token, sums) for each of them, counting from that one. */
-template <int Planes, class Store>
+template <int Columns, int Planes, class Store>
 SD_DEVICE void each_token(int tokens, const tile_sums &sum, Store store) {
     const int own = tokens - own_token<Planes>();
 #pragma unroll
-    for (int j = 0; j < SD_WGMMA_COLUMNS / 8; j++) {
+    for (int j = 0; j < Columns / 8; j++) {
         if (j % 2 == 0 && 8 * j / Planes >= tokens)
             return;
 #pragma unroll
@@ -61,37 +61,39 @@ SD_DEVICE void each_token(int tokens, const tile_sums &sum, Store store) {
     }
 }
 
-template <softdot_dtype Type, int Planes, class Epilogue>
+template <softdot_dtype Type, int Columns, int Planes, class Epilogue>
 SD_DEVICE void store_tokens(Epilogue out, const tile_sums &sum, epilogue<2>::neighbours added) {
     out.out.c.data += own_token<Planes>() * out.out.c.row_stride +
                       own_row() / Epilogue::columns_per_element * bytes_of<Type>;
-    each_token<Planes>(out.rows, sum, [&](bool wanted, int token, const float(&value)[2]) {
+    each_token<Columns, Planes>(out.rows, sum, [&](bool wanted, int token, const float(&value)[2]) {
         out.template store_if<Type>(wanted, token, 0, value, added);
     });
 }
 
 /* From registers, which leaves shared memory to the steps of the next tile. A thread's two rows are
  * neighbours in C, so a warp's stores fill sectors. */
+template <int Columns>
 SD_DEVICE void store_directly(const sd_wgmma_args &a, const sd_work &w, const tile_sums &sum) {
     if (own_row() >= w.columns)
         return;
     const auto added = kept_bias(a);
     /* A gated C has the type of the tokens. */
     if (a.gating.on && a.planes.divisor == 1)
-        return store_tokens<SOFTDOT_BF16, 1>(gated_epilogue_of<2>(a, w), sum, added);
+        return store_tokens<SOFTDOT_BF16, Columns, 1>(gated_epilogue_of<2>(a, w), sum, added);
     if (a.gating.on)
-        return store_tokens<SOFTDOT_F16, 2>(gated_epilogue_of<2>(a, w), sum, added);
+        return store_tokens<SOFTDOT_F16, Columns, 2>(gated_epilogue_of<2>(a, w), sum, added);
     const epilogue<2> out = epilogue_of<2>(a, w);
     with_float_type(out.out.c.type, [&](auto type) {
         if (a.planes.divisor == 1)
-            store_tokens<decltype(type)::value, 1>(out, sum, added);
+            store_tokens<decltype(type)::value, Columns, 1>(out, sum, added);
         else
-            store_tokens<decltype(type)::value, 2>(out, sum, added);
+            store_tokens<decltype(type)::value, Columns, 2>(out, sum, added);
     });
 }
 
 /* Adds up the parts of K. The same warp of each block sends its sums to one of them, where they
  * take the place of the stages. Says whether that is this block. */
+template <int Columns>
 SD_DEVICE bool gather_parts(const sd_wgmma_args &a, const sd_work &w, tile_sums &sum) {
     __shared__ mailbox boxes[SD_WGMMA_ROWS / 16];
     const int splits = static_cast<int>(a.schedule.splits.divisor),
@@ -108,7 +110,7 @@ SD_DEVICE bool gather_parts(const sd_wgmma_args &a, const sd_work &w, tile_sums 
     mailbox::open_all();
     mailbox::wait_for_peers();
 #pragma unroll
-    for (int j = 0; j < SD_WGMMA_COLUMNS / 8; j++)
+    for (int j = 0; j < Columns / 8; j++)
         if (j < fours)
             box.send(parts + (w.rank * fours + j) * SD_WARP, owner,
                      float4{sum[4 * j], sum[4 * j + 1], sum[4 * j + 2], sum[4 * j + 3]});
@@ -121,7 +123,7 @@ SD_DEVICE bool gather_parts(const sd_wgmma_args &a, const sd_work &w, tile_sums 
 #pragma unroll 1
     for (int rank = 0; rank < splits; rank++, parts += fours * SD_WARP)
 #pragma unroll
-        for (int j = 0; j < SD_WGMMA_COLUMNS / 8; j++) {
+        for (int j = 0; j < Columns / 8; j++) {
             if (j % 4 == 0 && j >= fours)
                 break;
             const float4 part = j < fours ? parts[j * SD_WARP] : float4{};

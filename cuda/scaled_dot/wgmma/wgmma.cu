@@ -101,7 +101,7 @@ SD_DEVICE void multiply_any(const sd_wgmma_args &a, const sd_work &w, step_ring 
 template <class Take>
 SD_DEVICE void each_tile(const sd_wgmma_args &a, Take take) {
     if (a.schedule.groups)
-        wait_for_previous_kernel();
+        wait_for_previous_kernel(), let_next_kernel_start();
 #pragma unroll 1
     for (uint32_t item = blockIdx.x; item < a.items; item += gridDim.x) {
         sd_work w = sd_work_of(&a.schedule, item);
@@ -113,7 +113,7 @@ SD_DEVICE void each_tile(const sd_wgmma_args &a, Take take) {
 }
 
 template <softdot_dtype Type>
-SD_DEVICE void copy_tiles(const sd_wgmma_args &a) {
+SD_DEVICE void copy_tiles(const sd_wgmma_args &a, const sd_wgmma_maps &maps) {
     step_ring ring(a);
     bool first = true;
     each_tile(a, [&](const sd_work &w) SD_INLINED {
@@ -123,12 +123,13 @@ SD_DEVICE void copy_tiles(const sd_wgmma_args &a) {
              row += SD_WARP)
             prefetch_to_l2(row_scales<Type>::start_of(a, w, row));
         first = false;
-        ring.fill(w, SD_STEP_DEPTH / 8 * bits_of<Type>);
+        ring.fill(maps, w, SD_STEP_DEPTH / 8 * bits_of<Type>);
     });
 }
 
-template <softdot_dtype Type>
+template <softdot_dtype Type, int Width>
 SD_DEVICE void multiply_tiles(const sd_wgmma_args &a) {
+    constexpr int columns = Width > 0 ? Width : SD_WGMMA_COLUMNS;
     step_ring ring(a);
     bool first = true;
     each_tile(a, [&](const sd_work &w) SD_INLINED {
@@ -144,49 +145,95 @@ SD_DEVICE void multiply_tiles(const sd_wgmma_args &a) {
         if (a.direct && __shfl_sync(all_lanes, own_row() & -64, 0) >= w.columns)
             return ring.skip(w.steps);
         tile_sums sum;
-        multiply_any<Type>(a, w, ring, decoder, sum);
+        if constexpr (Width > 0) {
+            multiply<Type, Width>(a, w, ring, decoder, sum);
+        } else {
+            multiply_any<Type>(a, w, ring, decoder, sum);
+        }
         if constexpr (row_decoder<Type>::needs_finish)
             decoder.finish(w, sum);
         if (!a.direct)
             sum_tile{a, w}.store(sum);
-        else if (a.schedule.splits.divisor == 1 || gather_parts(a, w, sum))
-            store_directly(a, w, sum);
+        else if (a.schedule.splits.divisor == 1 || gather_parts<columns>(a, w, sum))
+            store_directly<columns>(a, w, sum);
         __syncwarp();
     });
 }
+
+/* The same arguments, in a form from which the compiler sees that they are plain. */
+template <softdot_dtype Type>
+SD_DEVICE sd_wgmma_args as_plain(sd_wgmma_args a, bool grouped) {
+    if (!grouped)
+        a.gating = {}, a.schedule.groups = 0;
+    if (Type != SOFTDOT_FP8)
+        a.weights.blocks = {};
+    a.direct = true, a.zeros = {}, a.planes = {1};
+    a.scale_words.access = a.scale_words.access == 4 ? 4 : 2;
+    a.tensor_scale = nullptr, a.epilogue.out.bias.row_stride = 0;
+    return a;
+}
 #endif
 
-template <softdot_dtype Type>
+/* In a model, other kernels have run since this one last did, and each jump into code that is not
+ * in cache waits for memory. So a plain product has short, straight versions, with one Width each.
+ */
+template <softdot_dtype Type, int Width = 0, bool Grouped = false>
 __global__ void __launch_bounds__(SD_WGMMA_THREADS(SD_WGMMA_ROWS), 1)
-    dot_wgmma([[maybe_unused]] const __grid_constant__ sd_wgmma_args a) {
+    dot_wgmma([[maybe_unused]] const __grid_constant__ sd_wgmma_maps maps,
+              [[maybe_unused]] const __grid_constant__ sd_wgmma_args given) {
 #if SD_HOPPER
+    const sd_wgmma_args plain = as_plain<Type>(given, Grouped), &a = Width > 0 ? plain : given;
     const int warp = __shfl_sync(all_lanes, static_cast<int>(threadIdx.x) / SD_WARP, 0),
               copier = a.schedule.tile_columns / 16;
     if (warp == copier && is_elected())
-        prefetch_map(a.weight_map), prefetch_map(a.token_map), prefetch_map(a.last_token_map);
+        prefetch_map(maps.weights), prefetch_map(maps.tokens), prefetch_map(maps.last_tokens);
     step_ring::open(a.stages, 1, copier);
     __syncthreads();
     if (warp >= copier) {
         lower_registers_to<32>();
         if (warp == copier)
-            copy_tiles<Type>(a);
+            copy_tiles<Type>(a, maps);
     } else {
         raise_registers_to<112>();
-        multiply_tiles<Type>(a);
+        multiply_tiles<Type, Width>(a);
     }
 #else
     __trap();
 #endif
 }
 
+/* The tiles of groups differ in width, so only the narrowest gain by having just one. */
+constexpr int widest_grouped = 32;
+
+template <softdot_dtype Type, int Width = 16>
+const void *plain_kernel(const sd_schedule &s) {
+    if constexpr (Width < SD_WGMMA_COLUMNS)
+        if (s.tile_rows > Width)
+            return plain_kernel<Type, Width + 16>(s);
+    if constexpr (Width <= widest_grouped)
+        if (s.groups)
+            return address_of(dot_wgmma<Type, Width, true>);
+    return address_of(s.groups ? dot_wgmma<Type> : dot_wgmma<Type, Width>);
+}
+
+/* Only the formats of most checkpoints have plain versions, which take long to compile. */
+template <softdot_dtype Type>
+const void *wgmma_kernel(const sd_wgmma_args &a) {
+    if constexpr (bits_of<Type> == 4 || element_of<Type> == SOFTDOT_E4M3)
+        if (a.direct && !a.zeros.from && a.planes.divisor == 1 && !a.tensor_scale &&
+            a.scale_words.access > 1)
+            return plain_kernel<Type>(a.schedule);
+    return address_of(dot_wgmma<Type>);
+}
+
 } // namespace
 } // namespace sd
 
-const void *sd_wgmma_kernel(softdot_dtype weights) {
-    using sd::address_of, sd::dot_wgmma;
+const void *sd_wgmma_kernel(const sd_wgmma_args *args) {
+    const softdot_dtype weights = args->weights.type;
     if (!sd_is_mx(weights))
-        return address_of(weights == SOFTDOT_FP8 ? dot_wgmma<SOFTDOT_FP8>
-                                                 : dot_wgmma<SOFTDOT_NVFP4>);
-    return sd::pick_mx_type(weights,
-                            [](auto type) { return address_of(dot_wgmma<decltype(type)::value>); });
+        return weights == SOFTDOT_FP8 ? sd::wgmma_kernel<SOFTDOT_FP8>(*args)
+                                      : sd::wgmma_kernel<SOFTDOT_NVFP4>(*args);
+    return sd::pick_mx_type(
+        weights, [=](auto type) { return sd::wgmma_kernel<decltype(type)::value>(*args); });
 }
