@@ -23,48 +23,65 @@ struct box_decoder {
 
     struct in_flight {
         uint32_t word[bits], scale[scales];
+        bool exists;
     };
 
+    /* A single warp runs this on each scheduler, and waits out every step of an address. So they
+     * only ever move on by sums. Swizzled scales take two different strides in turn. */
     const sd_wgmma_bf16_args &a;
     const char *data;
-    const uint8_t *first_scale;
-    int first_row, end_row;
-    int place; /* in a stage's boxes of B */
+    const uint8_t *scale;
+    int scale_step, other_scale_step;
+    int rows_left; /* from the thread's first row of the next step on */
+    int place;     /* in a stage's boxes of B */
+    int ahead;     /* the one of its rows that it prefetches */
     float power;
 
     SD_DEVICE box_decoder(const sd_wgmma_bf16_args &args, const bf16_tile &t)
-        : a(args), power(Type == SOFTDOT_NVFP4 ? factors_of_b(a, t).power : 1) {
+        : a(args), scale_step(scale_offset(SD_BF16_BOX)),
+          other_scale_step(scale_offset(2 * SD_BF16_BOX) - scale_step),
+          power(Type == SOFTDOT_NVFP4 ? factors_of_b(a, t).power : 1) {
         const int thread = static_cast<int>(threadIdx.x) % warpgroup_threads,
-                  block = thread / 8 % 4 * 2 + thread % 2;
+                  block = thread / 8 % 4 * 2 + thread % 2,
+                  row = thread / SD_WARP * 4 + thread / 2 % 4;
         const int64_t index = t.column / SOFTDOT_MX_BLOCK + block;
-        first_row = thread / SD_WARP * 4 + thread / 2 % 4;
-        end_row = block * SOFTDOT_MX_BLOCK < t.columns ? a.k : 0;
-        place =
-            block / 2 * box_bytes + first_row * line_bytes + 16 * (block % 2 * 4 ^ first_row % 8);
-        data = a.b.data + t.matrix * a.batch_stride[SD_B] + index * 4 * bits;
-        first_scale = a.b.scales + t.matrix * a.batch_stride[SD_B_SCALES] +
-                      sd_scale_column_offset(&a.b, index * scales);
+        rows_left = block * SOFTDOT_MX_BLOCK < t.columns ? a.k - row : 0;
+        place = block / 2 * box_bytes + row * line_bytes + 16 * (block % 2 * 4 ^ row % 8);
+        ahead = steps_ahead * SD_BF16_BOX + block % per_step * rows_apart;
+        data = a.b.data + t.matrix * a.batch_stride[SD_B] + row * a.b.row_stride + index * 4 * bits;
+        scale = a.b.scales + t.matrix * a.batch_stride[SD_B_SCALES] + scale_offset(row) +
+                sd_scale_column_offset(&a.b, index * scales);
     }
 
-    /* Of the thread's row number n. One that does not exist is zeros. */
-    SD_DEVICE void fetch(in_flight &to, int n) const {
-        const int row = first_row + n * rows_apart;
-        to = {};
-        if (row >= end_row)
-            return;
-        load_block(to.word, data + row * a.b.row_stride);
-        const uint8_t *scale = first_scale + sd_scale_row_offset(&a.b, row);
+    SD_DEVICE int scale_offset(int row) const {
+        return static_cast<int>(sd_scale_row_offset(&a.b, row));
+    }
+
+    /* Of the next step. A row that does not exist is zeros. */
+    SD_DEVICE void fetch(in_flight (&to)[per_step], const int (&scale_at)[per_step + 1]) {
 #pragma unroll
-        for (int i = 0; i < scales; i++)
-            to.scale[i] = __ldg(scale + i * a.b.scale_stride);
+        for (int r = 0; r < per_step; r++) {
+            to[r] = {{}, {}, r * rows_apart < rows_left};
+            if (!to[r].exists)
+                continue;
+            load_block(to[r].word, data + r * rows_apart * a.b.row_stride);
+#pragma unroll
+            for (int i = 0; i < scales; i++)
+                to[r].scale[i] = __ldg(scale + scale_at[r] + i * a.b.scale_stride);
+        }
+        if (ahead < rows_left)
+            prefetch_to_l2(data + ahead * a.b.row_stride),
+                prefetch_to_l2(scale + scale_at[per_step]);
+        data += SD_BF16_BOX * a.b.row_stride, scale += scale_step, rows_left -= SD_BF16_BOX;
+        const int taken = scale_step;
+        scale_step = other_scale_step, other_scale_step = taken;
     }
 
-    SD_DEVICE mx_block<Type> arrived(const in_flight &from, int n) const {
+    SD_DEVICE mx_block<Type> arrived(const in_flight &from) const {
         mx_block<Type> own;
         memcpy(own.word, from.word, sizeof own.word);
         if constexpr (Type == SOFTDOT_NVFP4)
-            own.set_scales(from.scale[0], from.scale[1],
-                           first_row + n * rows_apart < end_row ? power : 0);
+            own.set_scales(from.scale[0], from.scale[1], from.exists ? power : 0);
         else
             own.factor = scale_pair(from.scale[0]);
         return own;
@@ -78,38 +95,22 @@ struct box_decoder {
                 own.template pair<true>(4 * c + 2), own.template pair<true>(4 * c + 3)};
     }
 
-    /* Each two threads bring one row of a step to L2. */
-    SD_DEVICE void prefetch(const bf16_tile &t, int step) const {
-        const int thread = static_cast<int>(threadIdx.x) % warpgroup_threads,
-                  row = step * SD_BF16_BOX + thread / 2;
-        const int64_t index = (t.column + (thread % 2 ? t.columns - 1 : 0)) / SOFTDOT_MX_BLOCK;
-        if (row >= a.k)
-            return;
-        prefetch_to_l2(a.b.data + t.matrix * a.batch_stride[SD_B] + row * a.b.row_stride +
-                       index * 4 * bits);
-        prefetch_to_l2(first_scale + sd_scale_row_offset(&a.b, row));
-    }
-
     /* A thread cannot wait for some of its loads alone, so it has those of just one step on their
      * way. They start once the step before has arrived. */
-    SD_DEVICE void fill(box_ring &ring, const bf16_tile &t, int warp) const {
-        in_flight coming[per_step];
+    SD_DEVICE void fill(box_ring &ring, const bf16_tile &t, int warp) {
+        int scale_at[per_step + 1];
 #pragma unroll
-        for (int r = 0; r < per_step; r++)
-            fetch(coming[r], r);
-#pragma unroll 1
-        for (int step = 1; step < steps_ahead; step++)
-            prefetch(t, step);
+        for (int r = 0; r <= per_step; r++)
+            scale_at[r] = opaque(scale_offset(r < per_step ? r * rows_apart : ahead));
+        in_flight coming[per_step];
+        fetch(coming, scale_at);
 #pragma unroll 1
         for (int step = 0; step < t.steps; step++, ring.move_on()) {
             mx_block<Type> block[per_step];
 #pragma unroll
             for (int r = 0; r < per_step; r++)
-                block[r] = arrived(coming[r], per_step * step + r);
-#pragma unroll
-            for (int r = 0; r < per_step; r++)
-                fetch(coming[r], per_step * (step + 1) + r);
-            prefetch(t, step + steps_ahead);
+                block[r] = arrived(coming[r]);
+            fetch(coming, scale_at);
             ring.used(ring.slot).wait(ring.parity ^ 1);
             ring.copy(t, step, warp);
 #pragma unroll

@@ -6,11 +6,13 @@ static bool can_map_bf16(const sd_dot_problem *p, int view, bool across) {
     return m->type == SOFTDOT_BF16 && !m->scales && sd_can_map(p, view, across);
 }
 
-/* A thread loads whole blocks, and one piece has all of N. */
+/* A thread loads whole blocks, an int reaches the scales of a few steps, and one piece has all of
+ * N. */
 static bool can_decode(const sd_dot_problem *p) {
     const sd_matrix *m = &p->b;
     return (sd_is_mx(m->type) || m->type == SOFTDOT_NVFP4) && !sd_has_float_scales(m) &&
            m->unit_stride == 1 && p->n % SOFTDOT_MX_BLOCK == 0 && p->n <= SD_MIB &&
+           sd_abs(m->scale_row_stride) < SD_MIB && sd_abs(m->scale_stride) < SD_MIB &&
            sd_rows_aligned(m->data, m->row_stride, &p->batch, SD_B,
                            sd_dtype_bits(m->type) == 6 ? 8 : 16);
 }
