@@ -175,7 +175,7 @@ const void *sd_mma_kernel(sd_cuda_kernel kernel);
 const void *sd_stream_kernel(softdot_dtype weights, bool across, int columns);
 const void *sd_wgmma_kernel(const sd_wgmma_args *args);
 const void *sd_wgmma_bf16_kernel(void);
-const void *sd_wgmma_small_kernel(int planes);
+const void *sd_wgmma_small_kernel(const sd_wgmma_small_args *args);
 const void *sd_tokens_kernel(bool float_scales);
 const void *sd_across_kernel(softdot_dtype dtype);
 const void *sd_fold_kernel(softdot_dtype dtype);

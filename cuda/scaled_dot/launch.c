@@ -15,7 +15,7 @@ static cudaError_t launch_wgmma_small(sd_launch l, const sd_dot_problem *p) {
                                 (int)(p->k / SOFTDOT_MX_BLOCK),
                                 .epilogue = sd_epilogue_of(p, 2, false)};
     memcpy(args.batch_stride, p->batch.stride[0], sizeof args.batch_stride);
-    return sd_start(&l, sd_wgmma_small_kernel(sd_planes_in(&p->a)), &args);
+    return sd_start(&l, sd_wgmma_small_kernel(&args), &args);
 }
 
 /* This kernel walks any batch loops itself. */

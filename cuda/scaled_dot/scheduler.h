@@ -152,6 +152,15 @@ SD_INLINE sd_work sd_dense_work_of(const sd_schedule *s, uint32_t block) {
     return w;
 }
 
+/* For square tiles, bands of one and all of K. It maps blocks as before, but the compiler can leave
+ * out most of the steps. */
+SD_INLINE sd_schedule sd_as_simple(sd_schedule s, int side) {
+    const sd_divisor one = {1, 0, 0};
+    s.splits = s.band = s.last_band = one;
+    s.tile_rows = s.tile_columns = side, s.whole_bands = INT32_MAX;
+    return s;
+}
+
 /* On a GPU the whole warp calls this. */
 SD_INLINE sd_work sd_work_of(const sd_schedule *s, uint32_t block) {
     sd_work w = sd_dense_work_of(s, block);

@@ -50,6 +50,15 @@ static void dense_products(void) {
     }
 }
 
+static void simple_schedules(void) {
+    for (int trial = 0; trial < 300; trial++) {
+        const int side = 1 + (int)random_below(17);
+        const sd_dot_problem p = {.m = 1 + random_below(60), .n = 1 + random_below(60)};
+        const sd_schedule s = sd_as_simple(sd_schedule_of(&p, side, side, 1, 1, 3), side);
+        check_cover(&s, 1 + (int)random_below(3), NULL);
+    }
+}
+
 static void short_tiles(void) {
     for (int trial = 0; trial < 300; trial++) {
         const int width = 128 + 64 * (int)random_below(3), across = 1 + (int)random_below(6),
@@ -98,5 +107,6 @@ static void groups(void) {
     }
 }
 
-const test_case scheduler_cases[] = {CASE(dense_products), CASE(short_tiles),
-                                     CASE(only_zeros_are_skipped), CASE(groups), END_OF_CASES};
+const test_case scheduler_cases[] = {CASE(dense_products), CASE(simple_schedules),
+                                     CASE(short_tiles),    CASE(only_zeros_are_skipped),
+                                     CASE(groups),         END_OF_CASES};

@@ -173,10 +173,12 @@ SD_DEVICE void load_steps(const Loader &loader, int blocks, int operand) {
     }
 }
 
-template <int Planes>
+template <int Planes, bool Plain>
 SD_DEVICE void multiply(const sd_wgmma_small_args &a, const sd_work &w) {
     const int thread = static_cast<int>(threadIdx.x);
-    const epilogue<2> out(a.epilogue, w);
+    epilogue<2> out(a.epilogue, w);
+    if constexpr (Plain)
+        out.packed = true, out.columns &= ~1, out.out.bias.row_stride = 0;
     const auto added = out.bias_of_fragments<side / 8>(0);
     float sum[Planes][side / 2] = {};
     pin<side / 2>(sum[0]), pin<side / 2>(sum[Planes - 1]);
@@ -209,14 +211,19 @@ SD_DEVICE void multiply(const sd_wgmma_small_args &a, const sd_work &w) {
 }
 #endif
 
-template <int Planes>
+/* Code that is not in cache costs such a product a tenth of its time. So there is a short version
+ * for each type, if the operands have only that and bf16, and the epilogue is the usual one. */
+constexpr auto any_type = static_cast<softdot_dtype>(0);
+
+template <int Planes, softdot_dtype Only = any_type>
 __global__ void __launch_bounds__(SD_SMALL_THREADS)
     dot_wgmma_small([[maybe_unused]] const __grid_constant__ sd_wgmma_small_args a) {
 #if SD_HOPPER
     const int role = __shfl_sync(all_lanes, static_cast<int>(threadIdx.x) / warpgroup_threads, 0);
-    const sd_work w = sd_dense_work_of(&a.schedule, blockIdx.x);
+    const sd_schedule schedule = sd_as_simple(a.schedule, side);
+    const sd_work w = sd_dense_work_of(&schedule, blockIdx.x);
     if (role == 0) {
-        multiply<Planes>(a, w);
+        multiply<Planes, Only != any_type>(a, w);
         return;
     }
     const int operand = (role - 1) / 2,
@@ -233,13 +240,17 @@ __global__ void __launch_bounds__(SD_SMALL_THREADS)
         load_steps(along_loader<SOFTDOT_BF16>(m, first_row, rows, thread), a.blocks, operand);
         return;
     }
-    with_mx_type(m.type, [&](auto type) {
+    const auto load = [&](auto type) {
         constexpr softdot_dtype Type = decltype(type)::value;
         if (m.unit_stride == 1)
             load_steps(along_loader<Type>(m, first_row, rows, thread), a.blocks, operand);
         else
             load_steps(across_loader<Type>(m, first_row, rows, thread), a.blocks, operand);
-    });
+    };
+    if constexpr (Only == any_type)
+        with_mx_type(m.type, load);
+    else
+        load(type_constant<Only>{});
 #else
     __trap();
 #endif
@@ -248,6 +259,14 @@ __global__ void __launch_bounds__(SD_SMALL_THREADS)
 } // namespace
 } // namespace sd
 
-const void *sd_wgmma_small_kernel(int planes) {
-    return sd::address_of(planes == 1 ? sd::dot_wgmma_small<1> : sd::dot_wgmma_small<2>);
+const void *sd_wgmma_small_kernel(const sd_wgmma_small_args *args) {
+    using sd::address_of, sd::dot_wgmma_small;
+    const softdot_dtype a = args->operand[0].type, b = args->operand[1].type;
+    if (a == SOFTDOT_F16)
+        return address_of(dot_wgmma_small<2>);
+    if (!sd_is_mx(b) || (a != b && a != SOFTDOT_BF16) || !args->epilogue.packed ||
+        args->schedule.columns % 2 != 0 || args->epilogue.out.bias.row_stride != 0)
+        return address_of(dot_wgmma_small<1>);
+    return sd::pick_mx_type(
+        b, [](auto type) { return address_of(dot_wgmma_small<1, decltype(type)::value>); });
 }
