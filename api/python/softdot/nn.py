@@ -13,10 +13,11 @@ from torch import Tensor
 from torch.nn import functional
 
 from softdot import _formats
+from softdot._frameworks.torch import framework
 from softdot._frameworks.torch_eager import eager
 from softdot._ops.experts import experts
 from softdot._ops.quantize import quantize
-from softdot._ops.scaled_dot import scaled_dot
+from softdot._ops.scaled_dot import DOT, Options, scaled_dot
 from softdot._tensor import PARTS, MXTensor
 
 __all__ = ["Embedding", "Experts", "Linear", "Weight", "quantize_"]
@@ -161,6 +162,13 @@ def _linear(
         device = x.device.type
         if device != "meta" and torch.is_autocast_enabled(device):
             x = x.to(torch.get_autocast_dtype(device))
+    elif bias is None and weight._types is None and type(x) is Tensor and x.dtype in eager.floats:
+        # While decoding, reading the arguments would take a tenth of a small model's time.
+        if x.ndim > 1 and (activations is None or x.numel() <= _FEW_ROWS * x.shape[-1]):
+            own, (_, _, code, k) = weight._buffers, weight._form
+            arrays = x, None, None, own["_data"], own["_scales"], None, None
+            y: Tensor = framework.call(DOT, arrays, Options(0, 0, 0, code, k, x.dtype, 0, False))[0]
+            return y
     rounds = (
         activations is not None
         and x.numel() > _FEW_ROWS * x.shape[-1]
