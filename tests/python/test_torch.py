@@ -149,3 +149,12 @@ def test_cuda_graphs(gpu):
             tensor.normal_()
         graph.replay()
         torch.testing.assert_close(captured, step(), rtol=0, atol=0)
+
+
+def test_a_default_device_keeps_the_eager_path(device, monkeypatch):
+    from softdot._frameworks.torch import framework
+
+    monkeypatch.setattr(framework, "call_operator", None)
+    with torch.device(device):
+        out = torch.empty(2)
+        assert softdot.softmax(torch.zeros(2), out=out).tolist() == [0.5, 0.5]
