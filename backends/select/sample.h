@@ -84,7 +84,7 @@ SD_PASS sd_kept_values sd_apply_filters(sd_sampler *s, const sd_settings *set, c
         if (needed)
             cut = sd_find_cut(s, cut, w->max, needed, by_weight, w);
         const sd_kept_values kept = sd_weigh_from(s, last ? fmaxf(cut, of_min_p) : cut, w);
-        if (last)
+        if (last || kept.least == w->max) /* no filter can part ties */
             return kept;
         needed = sd_share_of(kept.weight, set->top_p);
         cut = sd_bound_top_p(kept, needed, set->temperature, w, length);
