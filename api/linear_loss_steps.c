@@ -10,33 +10,16 @@
  * Going backward, a chunk sums its part of dweight over the tiles, while dhidden sums over the
  * chunks. If dhidden's sums do not fit, each of the two gets a sweep of its own.
  *
- * Where the backend can, a plain loss is fused: the product itself measures its logits or writes
- * their gradient, and only the targets' logits reach memory.
- *
  * A host stops after the last row that is not ignored. A GPU's host does not know that row, so the
  * ignored ones become zeros, and the products are told where on the device to find it. */
 #include "api/contraction.h"
-#include "api/linear_loss.h"
-#include "backends/softmax/exp_log.h"
+#include "api/linear_loss_walk.h"
 
 #define HALVINGS 4 /* that a last tile can undergo */
 #define LEAST_TILE INT64_C(64)
 #define FUSED_CHUNKS 32 /* whose parts take one byte for each class of a single chunk */
 
-typedef struct walk {
-    const sd_linear_loss *l;
-    sd_loss_rows all;
-    sd_routing routing;
-    int64_t tile, chunk;
-    bool fused;
-    bool one_sweep; /* makes all gradients */
-    int64_t end;    /* of the slots that are computed; the rest are ignored */
-    /* The block at hand. */
-    int64_t first, rows, first_class, classes;
-    sd_loss_rows own;
-    sd_view hidden;
-    sd_own_operand weight;
-} walk;
+typedef sd_loss_walk walk;
 
 /* ---- Sizes ---- */
 
@@ -107,10 +90,6 @@ static softdot_status open_tile(sd_chain *chain, walk *w) {
     return sd_gather(chain, &w->routing, w->first, w->hidden, &w->l->hidden, true);
 }
 
-static sd_zeros ignored_rows(const walk *w, bool along_k) {
-    return (sd_zeros){w->routing.targets ? w->routing.bounds + 1 : NULL, (int)w->first, along_k};
-}
-
 static softdot_status place_overlay(sd_chain *chain, walk *w, int role) {
     const sd_view *whole = &w->all.view[role];
     if (!sd_is_present(whole))
@@ -143,85 +122,10 @@ static softdot_status compute_logits(sd_chain *chain, walk *w) {
     SD_TRY(place_overlay(chain, w, SD_LOGIT_MASK));
     w->own.view[SD_LOGITS] = sd_chain_matrix(chain, SOFTDOT_F32, w->rows, w->classes);
     const sd_view bias = sd_slice_of(l->bias, 0, w->first_class, w->classes);
-    return sd_multiply(
-        chain, sd_floats_operand(w->hidden), w->weight, w->own.view[SD_LOGITS],
-        l->bias.count ? &bias : NULL,
-        (sd_dot_mode){.reproducible = w->all.loss.reproducible, .zeros = ignored_rows(w, false)});
-}
-
-/* ---- A fused block ---- */
-
-static softdot_status can_fuse(sd_chain *chain, const walk *w, bool *can) {
-    const sd_linear_loss *l = w->l;
-    const sd_loss_rows *r = &w->all;
-    *can = l->hidden.dtype == SOFTDOT_BF16 && !l->bias.count && !l->dbias.count &&
-           r->softcap == 0 && !r->entropy && r->loss.smoothing == 0 && !r->loss.reproducible &&
-           r->loss.targets == 1 && !sd_is_present(&r->view[SD_ROW_DSCALE]);
-    for (int role = SD_LOGIT_BIAS; role <= SD_LOGIT_SCALE; role++)
-        *can &= !sd_is_present(&r->view[role]);
-    const int64_t mark = sd_chain_mark(chain);
-    const sd_view hidden = sd_chain_matrix(chain, SOFTDOT_BF16, 1, *can ? l->depth : 0);
-    sd_chain_free_buffers(chain, mark);
-    /* A last block of one class has another layout than the whole weight. */
-    const int64_t firsts[] = {0, (l->classes - 1) / SD_BAND_ROWS * SD_BAND_ROWS};
-    for (int i = 0; i < 2 && *can; i++) {
-        sd_view c = hidden;
-        c.shape[1] = l->classes - firsts[i];
-        SD_TRY(sd_can_multiply(chain, sd_floats_operand(hidden),
-                               sd_operand_rows(l->weight, firsts[i], c.shape[1]), c,
-                               (sd_dot_mode){.loss = &(sd_fused_loss){.backward = false}}, can));
-    }
-    return SOFTDOT_OK;
-}
-
-/* To the steps for each row, a target's logit stands in for all the others. */
-static void take_parts(sd_chain *chain, walk *w, int64_t parts) {
-    sd_view *view = w->own.view;
-    view[SD_LOGITS] = (sd_view){"logits",
-                                sd_chain_buffer(chain, 4 * w->rows),
-                                SOFTDOT_F32,
-                                2,
-                                w->rows * w->classes,
-                                {w->rows, w->classes},
-                                .stride = {4, 0}};
-    const int64_t bytes = sizeof(sd_part);
-    view[SD_ROW_PARTS] = (sd_view){"parts",
-                                   sd_chain_buffer(chain, bytes * w->rows * parts),
-                                   SOFTDOT_F64,
-                                   2,
-                                   w->rows * parts,
-                                   {w->rows, parts},
-                                   .stride = {bytes, bytes * w->rows}};
-}
-
-static softdot_status multiply_fused(sd_chain *chain, const walk *w, const sd_view *dlogits) {
-    const sd_view *view = w->own.view;
-    const sd_fused_loss loss = {dlogits != NULL,
-                                (float)(w->all.scale * SD_LOG2E),
-                                sd_grid_of(&view[SD_TARGETS]),
-                                w->own.loss.first_class,
-                                (float *)view[SD_LOGITS].data,
-                                (sd_part *)view[SD_ROW_PARTS].data};
-    return sd_multiply(chain, sd_floats_operand(w->hidden), w->weight,
-                       dlogits ? *dlogits : view[SD_LOGITS], NULL,
-                       (sd_dot_mode){.zeros = ignored_rows(w, false), .loss = &loss});
-}
-
-static softdot_status measure_fused(sd_chain *chain, walk *w) {
-    take_parts(chain, w, sd_ceil_div(w->classes, SD_PART_CLASSES));
-    SD_TRY(multiply_fused(chain, w, NULL));
-    return sd_loss_steps(chain, &w->own, SD_LOSS_START | SD_LOSS_PICK);
-}
-
-/* A pick replaces the whole row's statistics, so they are merged and weighed again after it. */
-static softdot_status find_dlogits_fused(sd_chain *chain, walk *w, sd_view *dlogits) {
-    take_parts(chain, w, 1);
-    *dlogits = w->own.view[SD_DLOGITS] = sd_chain_matrix(chain, SOFTDOT_BF16, w->rows, w->classes);
-    w->own.loss.continues = false;
-    SD_TRY(sd_loss_steps(chain, &w->own, SD_LOSS_MERGE | SD_LOSS_WEIGH));
-    SD_TRY(multiply_fused(chain, w, dlogits));
-    return sd_loss_steps(chain, &w->own,
-                         SD_LOSS_PICK | SD_LOSS_MERGE | SD_LOSS_WEIGH | SD_LOSS_PATCH);
+    return sd_multiply(chain, sd_floats_operand(w->hidden), w->weight, w->own.view[SD_LOGITS],
+                       l->bias.count ? &bias : NULL,
+                       (sd_dot_mode){.reproducible = w->all.loss.reproducible,
+                                     .zeros = sd_ignored_rows(w, false)});
 }
 
 /* ---- Forward ---- */
@@ -247,7 +151,7 @@ static softdot_status measure_tile(sd_chain *chain, walk *w) {
     for (w->first_class = 0; w->first_class < w->l->classes; w->first_class += chunk) {
         open_block(w, chunk);
         view[SD_ROW_STATS] = part;
-        SD_TRY((w->fused ? measure_fused : measure_block)(chain, w));
+        SD_TRY((w->fused ? sd_measure_fused : measure_block)(chain, w));
         view[SD_ROW_STATS] = whole, view[SD_GIVEN_STATS] = part, w->own.loss.slices = 1;
         SD_TRY(sd_loss_steps(chain, &w->own, SD_LOSS_MERGE));
         sd_chain_free_buffers(chain, mark);
@@ -318,17 +222,18 @@ static softdot_status find_dlogits(sd_chain *chain, walk *w, const sums *s, sd_v
 static softdot_status differentiate_block(sd_chain *chain, walk *w, const sums *s) {
     sd_view dlogits;
     open_block(w, w->chunk);
-    SD_TRY(w->fused ? find_dlogits_fused(chain, w, &dlogits) : find_dlogits(chain, w, s, &dlogits));
+    SD_TRY(w->fused ? sd_find_dlogits_fused(chain, w, &dlogits)
+                    : find_dlogits(chain, w, s, &dlogits));
     SD_TRY(
         accumulate(chain, (sd_contraction){sd_slice_of(s->hidden, 0, w->first - s->first, w->rows),
                                            dlogits, w->weight, .adds = w->first_class > 0,
-                                           .zeros = ignored_rows(w, false)}));
+                                           .zeros = sd_ignored_rows(w, false)}));
     const sd_view of_classes = s->writes_weight
                                    ? sd_slice_of(w->l->dweight, 0, w->first_class, w->classes)
                                    : sd_slice_of(s->weight, 0, 0, w->classes);
     return accumulate(chain, (sd_contraction){of_classes, sd_transposed(dlogits),
                                               sd_floats_operand(w->hidden), .adds = w->first > 0,
-                                              .zeros = ignored_rows(w, true)});
+                                              .zeros = sd_ignored_rows(w, true)});
 }
 
 static sd_view sums_for(sd_chain *chain, bool wanted, const sd_view *gradient, int64_t rows,
@@ -430,7 +335,7 @@ softdot_status sd_linear_loss_steps(sd_chain *chain, const void *argument) {
     sd_loss_rows *all = &w.all;
     const bool given = sd_is_present(&all->view[SD_GIVEN_STATS]),
                only_stats = sd_is_present(&all->view[SD_ROW_STATS]);
-    SD_TRY(can_fuse(chain, &w, &w.fused));
+    SD_TRY(sd_can_fuse_loss(chain, &w, &w.fused));
     choose_sizes(&w, chain);
     if (!only_stats)
         all->view[SD_ROW_STATS] = sd_stats_scratch(chain, all);
