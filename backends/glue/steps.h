@@ -177,8 +177,8 @@ SD_INLINE void sd_glue_combine(sd_glue_part own) {
             for (int j = 0; j < PAIRS; j++) {
                 const bool live = slot[j] < live_slots;
                 const float *from = sd_floats_in(p->from, live ? slot[j] : 0) + start;
-                for (int i = 0; i < RUN; i++)
-                    term[j][i] = live && i * apart < left ? from[i * apart] : 0;
+                for (int i = 0, at = 0; i < RUN; i++, at += apart)
+                    term[j][i] = live && at < left ? from[at] : 0;
             }
             for (int j = 0; j < PAIRS; j++)
                 weight[j] =

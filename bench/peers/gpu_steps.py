@@ -283,9 +283,8 @@ def checked(name: str, run: Run, exact: Tensor | None) -> str:
     error = relative_error(result.detach()[: len(exact)], exact.detach())
     if not error <= TOLERANCE:
         raise SystemExit(f"{name} is wrong by {error:.3g}")
-    del result
     torch.cuda.reset_peak_memory_stats()
-    result = run()
+    _held = run()
     extra = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
     return f" ({error:.0e}, {extra >> 20} MiB)"
 

@@ -81,7 +81,7 @@ static void only_zeros_are_skipped(void) {
         sd_skip_zeros(&zeros, 8, &w);
         int needed = 1;
         for (int step = 0; step < whole.steps; step++)
-            if (zeros.first + (zeros.along_k ? 8 * (w.first_step + step) : w.row) < from)
+            if (zeros.first + (zeros.along_k ? INT64_C(8) * (w.first_step + step) : w.row) < from)
                 needed = step + 1;
         CHECK(w.steps == needed, "%d steps are taken, and %d needed", w.steps, needed);
     }

@@ -154,6 +154,11 @@ def _as_parameter(bias: Tensor | None) -> Any:
     )
 
 
+def _needs_no_reading(x: Tensor, activations: str | None) -> bool:
+    plain = type(x) is Tensor and x.ndim > 1 and x.dtype in eager.floats
+    return plain and (activations is None or x.numel() <= _FEW_ROWS * x.shape[-1])
+
+
 def _linear(
     input: Tensor, weight: Weight, bias: Tensor | None = None, activations: str | None = None
 ) -> Tensor:
@@ -162,13 +167,12 @@ def _linear(
         device = x.device.type
         if device != "meta" and torch.is_autocast_enabled(device):
             x = x.to(torch.get_autocast_dtype(device))
-    elif bias is None and weight._types is None and type(x) is Tensor and x.dtype in eager.floats:
-        # While decoding, reading the arguments would take a tenth of a small model's time.
-        if x.ndim > 1 and (activations is None or x.numel() <= _FEW_ROWS * x.shape[-1]):
-            own, (_, _, code, k) = weight._buffers, weight._form
-            arrays = x, None, None, own["_data"], own["_scales"], None, None
-            y: Tensor = framework.call(DOT, arrays, Options(0, 0, 0, code, k, x.dtype, 0, False))[0]
-            return y
+    elif bias is None and weight._types is None and _needs_no_reading(x, activations):
+        # While decoding, scaled_dot's reading of its arguments is a tenth of a small model's time.
+        own, (_, _, code, k) = weight._buffers, weight._form
+        arrays = x, None, None, own["_data"], own["_scales"], None, None
+        y: Tensor = framework.call(DOT, arrays, Options(0, 0, 0, code, k, x.dtype, 0, False))[0]
+        return y
     rounds = (
         activations is not None
         and x.numel() > _FEW_ROWS * x.shape[-1]
