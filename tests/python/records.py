@@ -238,7 +238,7 @@ USES = {
         lambda w, b: w.expert_values @ b.mT,
     ),
     "loss": Use(
-        "loss loss_backward",
+        "loss loss_stats loss_backward",
         (SCORES,),
         lambda w, x: softdot.cross_entropy(x, targets_of(w, x), **LOSS),
         lambda w, x: their_loss(w, x, x),
