@@ -134,11 +134,13 @@ __global__ void __launch_bounds__(SD_BF16_THREADS, 1)
     if (warp >= copier) {
         lower_registers_to<104>();
         fill_tiles(a, warp - copier);
-        leave_cluster();
+        if (a.paired)
+            leave_cluster();
     } else {
         raise_registers_to<200>();
         multiply_tiles(a, warp);
-        leave_cluster();
+        if (a.paired)
+            leave_cluster();
     }
 #else
     __trap();
