@@ -190,6 +190,7 @@ def test_fp8_checkpoints(kind, rng, block):
     )
     assert 0 < abs(values - x).max() <= abs(x).max() / 16
     loaded = pickle.loads(pickle.dumps(softdot.MXTensor(q.data, q.scales, "e4m3", block=block)))
+    loaded = loaded.to(q.device)  # JAX unpickles to its default device
     np.testing.assert_array_equal(kind.back(loaded.dequantize()), values)
     np.testing.assert_array_equal(kind.back(loaded[1, 127:131].dequantize()), values[1, 127:131])
     c = kind.back(softdot.scaled_dot(kind.to(x[0, :3]), loaded))
