@@ -26,7 +26,7 @@
 #include <stdint.h>
 
 #define SOFTDOT_VERSION_MAJOR 1
-#define SOFTDOT_VERSION_MINOR 0
+#define SOFTDOT_VERSION_MINOR 1
 #define SOFTDOT_VERSION_PATCH 0
 
 #if defined(__GNUC__)
@@ -737,8 +737,7 @@ typedef struct softdot_experts_gradients {
 #define SOFTDOT_EXPERTS_GRADIENTS_INIT                                                             \
     { sizeof(softdot_experts_gradients), NULL, NULL, NULL, NULL, NULL, NULL }
 
-/* The gradients of softdot_experts, from that of y. Quantised experts are decoded a panel at a
- * time. */
+/* The gradients of softdot_experts, from that of y. Quantised experts are never decoded whole. */
 SOFTDOT_API softdot_status softdot_experts_backward(
     const softdot_context *ctx, const softdot_tensor *x, const softdot_tensor *indices,
     const softdot_tensor *weights, const softdot_operand *gate_up, const softdot_operand *down,
