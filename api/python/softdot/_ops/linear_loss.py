@@ -76,18 +76,19 @@ def read(
     others = parts[0], targets, linear_bias, given.bias, given.mask, given.scale
     xp = framework_for(hidden, *others)
     x = xp.take_floats(hidden, "hidden", others, xp.float32)
-    arrays, o, shape = loss.read(xp, x, "hidden", targets, given)
-    arrays |= named(WEIGHT, dot.read_weights(xp, parts, code, "weight", x)) | {"x": x}
+    arrays, o, shape = loss.read(xp, x, "hidden", targets, given, code, k)
+    # PyTorch 2.6 cannot compile the | of two dicts.
+    arrays = {**arrays, **named(WEIGHT, dot.read_weights(xp, parts, code, "weight", x)), "x": x}
     if "bias" in arrays:
         arrays["bias"] = xp.cast(arrays["bias"], xp.float32)
     if linear_bias is not None:
         arrays["linear_bias"] = xp.take_floats(linear_bias, "linear_bias", x, xp.float32)
-    return xp, arrays, o._replace(b_format=code, b_k=k), shape
+    return xp, arrays, o, shape
 
 
 def of_hidden(hidden: Any, weight: Any, linear_bias: Any, targets: Any, given: Settings) -> Any:
     xp, arrays, o, shape = read(hidden, weight, linear_bias, targets, given)
-    arrays |= STATS.call(xp, loss.constants(xp, arrays), o)
+    arrays["stats"] = STATS.call(xp, loss.constants(xp, arrays), o)["stats"]
     return loss.finish(xp, LOSS.call(xp, arrays, o), arrays["targets"], shape, given)
 
 

@@ -115,7 +115,7 @@ def of_logits(logits: Any, targets: Any, given: Settings) -> Any:
     arrays, o, shape = read(xp, x, "logits", targets, given)
     arrays["x"] = x
     if o.with_entropy or xp.is_tracked(x):  # the gradient then reads the logits only once
-        arrays |= STATS.call(xp, constants(xp, arrays), o)
+        arrays["stats"] = STATS.call(xp, constants(xp, arrays), o)["stats"]
     return finish(xp, LOSS.call(xp, arrays, o), arrays["targets"], shape, given)
 
 
@@ -123,7 +123,13 @@ def of_logits(logits: Any, targets: Any, given: Settings) -> Any:
 
 
 def read(
-    xp: Framework, x: Array, name: str, targets: Any, given: Settings
+    xp: Framework,
+    x: Array,
+    name: str,
+    targets: Any,
+    given: Settings,
+    b_format: int = 0,
+    b_k: int = 0,
 ) -> tuple[Named, Options, tuple[int, ...]]:
     """For logits whose rows are those of x. Also gives the shape that the targets came in."""
     if given.reduction is not None:
@@ -146,6 +152,8 @@ def read(
         bool(given.entropy),
         float(given.label_smoothing),
         float(given.z_loss),
+        b_format=b_format,
+        b_k=b_k,
     )
     arrays = {
         "targets": picks if picks.ndim == x.ndim else picks[..., None],

@@ -65,7 +65,7 @@ def scaled_dot(
     c: A
     if offsets is not None:
         arrays = (*left, *right, added, xp.take_integers(offsets, "offsets", left[0]))
-        grouped = grouped_dot.Options(*o[1:6], o.reproducible)
+        grouped = grouped_dot.Options(a_format, a_k, b_format, b_k, own, o.reproducible)
         c = xp.call(grouped_dot.GROUPED, arrays, grouped, None if out is None else (out,))[0]
     elif left[0].ndim == 1 or right[0].ndim == 1:
         c = of_vectors(xp, left, right, added, o, out)
