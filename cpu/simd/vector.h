@@ -65,6 +65,13 @@ SD_INLINE vf load_at(softdot_dtype dtype, const void *x, int64_t i) {
     return vf_load_as(dtype, (const char *)x + i * sd_unit_bytes(dtype));
 }
 
+/* All bits set in the last `count` lanes, of 0 to VL, and none in the others. */
+SD_INLINE vi last_lanes(int64_t count) {
+    static const uint32_t tails[32] = {[16] = ~0U, ~0U, ~0U, ~0U, ~0U, ~0U, ~0U, ~0U,
+                                       ~0U,        ~0U, ~0U, ~0U, ~0U, ~0U, ~0U, ~0U};
+    return vf_bits(load_at(SOFTDOT_F32, tails, 16 - VL + count));
+}
+
 /* Up to VL elements from i, none of them at or past `end`. */
 SD_INLINE vf load_until(softdot_dtype dtype, const void *x, int64_t i, int64_t end, float fill) {
     if (i + VL <= end)

@@ -38,7 +38,7 @@ void sd_cpu_plan_softmax(const sd_cpu *cpu, const sd_problem *problem, sd_cpu_pl
     plan->stream = !in_place && bytes > cpu->topology->cache_bytes;
 
     /* Without tiles, a gradient is still faster with a wide vector half empty. */
-    const int64_t lanes_to_fill = sd_min(cpu->kernels.lanes, sd_is_backward(p) ? 8 : INT64_MAX);
+    const int64_t lanes_to_fill = sd_min(cpu->kernels.lanes, sd_is_backward(p) ? 5 : INT64_MAX);
     if (f64)
         sd_cpu_plan_f64(problem, plan);
     else if (sd_has_plain_rows(problem) && fills_vectors(p, lanes_to_fill))

@@ -1,7 +1,7 @@
 /* Backward kernels for lines that are contiguous. */
 #include "cpu/softmax/exp_simd.h"
 
-SD_INLINE double sum_as(softdot_dtype in, bool log, const char *y, const char *dy, int64_t count) {
+SD_INLINE vf lane_sums(softdot_dtype in, bool log, const char *y, const char *dy, int64_t count) {
     vsum sum = vsum_zero();
     int64_t i = 0;
     for (; i + STEP <= count; i += STEP) {
@@ -13,12 +13,12 @@ SD_INLINE double sum_as(softdot_dtype in, bool log, const char *y, const char *d
     for (; i < count; i += VL)
         sum = vsum_add(sum, gradient_term(log, load_until(in, y, i, count, 0),
                                           load_until(in, dy, i, count, 0)));
-    return vf_sum(sum.total);
+    return sum.total;
 }
 
 static double row_sum(const sd_softmax_math *math, const char *y, const char *dy, int64_t count) {
-    return math->log ? SD_WITH_FLOAT_TYPE(math->in_type, sum_as, true, y, dy, count)
-                     : SD_WITH_FLOAT_TYPE(math->in_type, sum_as, false, y, dy, count);
+    return vf_sum(math->log ? SD_WITH_FLOAT_TYPE(math->in_type, lane_sums, true, y, dy, count)
+                            : SD_WITH_FLOAT_TYPE(math->in_type, lane_sums, false, y, dy, count));
 }
 
 SD_INLINE void gradient_range(softdot_dtype in, softdot_dtype out, bool log, char *const *at,
@@ -67,14 +67,76 @@ SD_INLINE void plain_as(softdot_dtype in, softdot_dtype out, bool log, const sd_
         char *at[SD_SOFTMAX_VIEWS];
         EACH (v, SD_SOFTMAX_VIEWS)
             at[v] = first[v] + r * stride[v];
-        const float sum = (float)sum_as(in, log, at[SD_IN], at[SD_GRAD], length);
+        const float sum = vf_sum(lane_sums(in, log, at[SD_IN], at[SD_GRAD], length));
         gradient_as(in, out, log, math, at, stride, length, sum, stream);
+    }
+}
+
+/* ---- Rows shorter than a STEP ----
+ *
+ * As in short_simd.c, VL rows are summed together, and a row that ends within a vector takes its
+ * last VL elements again. A `narrow` row has fewer than that. */
+
+SD_INLINE vf load_last(softdot_dtype in, bool narrow, const char *x, int64_t length) {
+    return narrow ? vf_load_part(in, x, length, vf_set(0)) : load_at(in, x, length - VL);
+}
+
+SD_INLINE vf short_sums(softdot_dtype in, bool log, bool narrow, const char *y, const char *dy,
+                        int64_t length) {
+    vf sum =
+        gradient_term(log, load_last(in, narrow, y, length), load_last(in, narrow, dy, length));
+    if (narrow)
+        return sum;
+    sum = vi_float(vi_and(vf_bits(sum), last_lanes((length - 1) % VL + 1)));
+    for (int64_t i = 0; i < length - VL; i += VL)
+        sum = vf_add(sum, gradient_term(log, load_at(in, y, i), load_at(in, dy, i)));
+    return sum;
+}
+
+/* The last vector is read first, because the output may be an input. */
+SD_INLINE void short_gradient(softdot_dtype in, softdot_dtype out, bool log, bool narrow, char *dx,
+                              const char *y, const char *dy, int64_t length, vf sum, vf scale) {
+    const vf last = vf_mul(
+        gradient_of(log, load_last(in, narrow, y, length), load_last(in, narrow, dy, length), sum),
+        scale);
+    if (narrow) {
+        vf_store_part(out, dx, last, length);
+        return;
+    }
+    for (int64_t i = 0; i < length - VL; i += VL)
+        vf_store_as(out, dx + i * sd_unit_bytes(out),
+                    vf_mul(gradient_of(log, load_at(in, y, i), load_at(in, dy, i), sum), scale),
+                    false);
+    vf_store_as(out, dx + (length - VL) * sd_unit_bytes(out), last, false);
+}
+
+SD_INLINE void short_as(softdot_dtype in, softdot_dtype out, bool log, bool narrow,
+                        const sd_softmax_math *math, char *const *at, const int64_t *stride,
+                        int64_t rows, int64_t length) {
+    const vf scale = vf_set(math->factors->scale);
+    const int64_t dx_stride = stride[SD_OUT], y_stride = stride[SD_IN], dy_stride = stride[SD_GRAD];
+    char *dx = at[SD_OUT];
+    const char *y = at[SD_IN], *dy = at[SD_GRAD];
+    vf each[VL] = {0};
+    for (; rows > 0; rows -= VL) {
+        const int64_t group = sd_min(VL, rows);
+        for (int64_t r = 0; r < group; r++)
+            each[r] = short_sums(in, log, narrow, y + r * y_stride, dy + r * dy_stride, length);
+        float sums[VL];
+        vf_store(sums, reduce_each(BY_SUM, each));
+        for (int64_t r = 0; r < group; r++, dx += dx_stride, y += y_stride, dy += dy_stride)
+            short_gradient(in, out, log, narrow, dx, y, dy, length, vf_set(sums[r]), scale);
     }
 }
 
 static void plain_row_gradients(const sd_softmax_math *math, char *const *at, const int64_t *stride,
                                 int64_t rows, int64_t length) {
-    WITH_MODE(math, plain_as, math, at, stride, rows, length);
+    if (length < VL)
+        WITH_MODE(math, short_as, true, math, at, stride, rows, length);
+    else if (length < STEP)
+        WITH_MODE(math, short_as, false, math, at, stride, rows, length);
+    else
+        WITH_MODE(math, plain_as, math, at, stride, rows, length);
 }
 
 void SD_AT_LEVEL(sd_install_gradient)(sd_cpu_kernels *kernels) {

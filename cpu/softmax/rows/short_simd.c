@@ -35,9 +35,7 @@ static void rows_max(softdot_dtype dtype, const sd_panel *panel, float *max) {
 /* Returns each lane's sum. Of the last VL elements, it counts those that no whole vector covers. */
 SD_INLINE vf hold_row(softdot_dtype in, bool log, const exp_constants *c, vf shift, const char *x,
                       int64_t length, float *held) {
-    static const uint32_t tails[32] = {[16] = ~0U, ~0U, ~0U, ~0U, ~0U, ~0U, ~0U, ~0U,
-                                       ~0U,        ~0U, ~0U, ~0U, ~0U, ~0U, ~0U, ~0U};
-    const vi unseen = vf_bits(load_at(SOFTDOT_F32, tails, 16 - VL + length % VL));
+    const vi unseen = last_lanes(length % VL);
     vf sum = vf_set(0);
     if (length % VL) {
         sum = load_at(in, x, length - VL);
