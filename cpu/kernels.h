@@ -102,6 +102,7 @@ typedef void sd_plain_kernel(const sd_softmax_math *math, char *const *at, const
                              int64_t lines, int64_t length);
 
 #define SD_BUNDLE_LINES 512 /* the most */
+#define SD_FEW_LINES 16     /* fewer may be folded, so threads must not divide them */
 
 /* Neighbouring f64 lines, and a number or two for each. Those past the last line are finite. */
 typedef struct sd_bundle {

@@ -173,12 +173,16 @@ void sd_cpu_plan_f64(const sd_problem *problem, sd_cpu_plan *plan) {
     const int64_t *apart = p->lines.stride[last];
     const bool across_is_nearer = sd_abs(apart[SD_IN]) + sd_abs(apart[SD_OUT]) <
                                   sd_abs(p->step[SD_IN]) + sd_abs(p->step[SD_OUT]);
-    plan->softmax.along = extent < 4 || (p->length >= SHORTEST_ROW && !across_is_nearer);
+    bool interleaved = extent > 1 && sd_softmax_adjacent(p, apart); /* so the kernels fold them */
+    for (int v = 0; v < SD_SOFTMAX_VIEWS; v++)
+        interleaved &= p->step[v] == extent * apart[v];
+    plan->softmax.along =
+        (extent < 4 && !interleaved) || (p->length >= SHORTEST_ROW && !across_is_nearer);
     /* Columns are taken in wide runs of memory, but leave a bundle for each thread. */
     const int64_t share = sd_round_up(sd_ceil_div(p->lines.count, plan->threads), 8);
     const int64_t most =
         across_is_nearer && !plan->softmax.along ? share : BUNDLE_ELEMENTS / p->length;
     plan->softmax.lines = sd_max(sd_min(sd_min(most, extent), SD_BUNDLE_LINES), 1);
     if (!plan->softmax.along && plan->softmax.lines < extent)
-        plan->softmax.lines = plan->softmax.lines / 8 * 8;
+        plan->softmax.lines = extent < SD_FEW_LINES ? extent : plan->softmax.lines / 8 * 8;
 }

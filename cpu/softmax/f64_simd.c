@@ -2,6 +2,7 @@
 #include "cpu/simd/vector.h"
 
 #define DL (VL / 2)         /* the doubles in a vector */
+#define STRIDED_AHEAD 256   /* elements */
 #define SHORTEST_STREAM 256 /* elements; the ends of a row are not streamed */
 
 typedef double vd __attribute__((vector_size(DL * sizeof(double))));
@@ -29,6 +30,8 @@ SD_INLINE vd load(const void *from, int64_t stride, int64_t count, double fill) 
         memcpy(&v, from, sizeof v);
         return v;
     }
+    if (stride == sizeof(double))
+        return (vd)vf_load_part(SOFTDOT_F32, from, 2 * sd_min(count, DL), (vf)vd_set(fill));
     vd lanes;
     EACH (i, DL) {
         v[i] = *(const double *)((const char *)from + sd_min(i, count - 1) * stride);
@@ -42,6 +45,8 @@ SD_INLINE vd load(const void *from, int64_t stride, int64_t count, double fill) 
 SD_INLINE void store(void *to, int64_t stride, int64_t count, vd v) {
     if (is_whole(stride, count))
         memcpy(to, &v, sizeof v);
+    else if (stride == sizeof(double))
+        vf_store_part(SOFTDOT_F32, to, (vf)v, 2 * sd_min(count, DL));
     else
         EACH (i, DL)
             *(double *)((char *)to + sd_min(DL - 1 - i, count - 1) * stride) = v[DL - 1 - i];
@@ -199,6 +204,16 @@ SD_INLINE void fetch_for_later(pass which, char *const *at, int64_t ahead, bool 
         prefetch_bytes(at[SD_OUT], bytes);
 }
 
+/* Single elements fill the processor's window long before it has asked for enough memory. */
+SD_INLINE void fetch_strided(pass which, char *const *at, const int64_t *stride) {
+    const int last = which == SUM_PRODUCTS || which == SUM_GRADIENTS || which >= WRITE_GRADIENT
+                         ? SD_GRAD
+                         : SD_IN;
+    for (int v = which == SUM_GRADIENTS ? SD_GRAD : SD_IN; v <= last; v++)
+        EACH (i, DL)
+            sd_prefetch(at[v] + (STRIDED_AHEAD + 4 * i) * stride[v]);
+}
+
 SD_INLINE double along_line(pass which, const sd_bundle *b, const int64_t *stride, int64_t line) {
     known k = known_of(which, b->scale, vd_set(b->max[line]), vd_set(b->last[line]));
     char *at[SD_SOFTMAX_VIEWS];
@@ -221,6 +236,8 @@ SD_INLINE double along_line(pass which, const sd_bundle *b, const int64_t *strid
     for (; left >= 4 * DL; left -= 4 * DL) {
         if (stride == adjacent)
             fetch_for_later(which, at, ahead, stream);
+        else
+            fetch_strided(which, at, stride);
         accumulate(which, &r, visit_four(which, at, stride, step, DL, k));
     }
     k.stream = false;
@@ -240,20 +257,23 @@ SD_INLINE double along_line(pass which, const sd_bundle *b, const int64_t *strid
     return lanes[0];
 }
 
-/* Takes `depth` elements from element `first` of DL lines from `line` on, or of `count` fewer. */
-SD_INLINE void across_lines(pass which, const sd_bundle *b, const int64_t *stride, int64_t line,
-                            int64_t count, int64_t first, int64_t depth, running *r) {
-    const known k = known_of(which, b->scale, load(b->max + line, sizeof(double), DL, 0),
-                             load(b->last + line, sizeof(double), DL, 0));
+/* Takes up to four rows, `step` bytes apart, from row `first` of `depth`. Each has the vector of
+ * columns at `column`, or `count` fewer. */
+SD_INLINE void down_columns(pass which, const sd_bundle *b, const int64_t *stride,
+                            const int64_t *step, int64_t column, int64_t count, int64_t first,
+                            int64_t depth, running *r) {
+    const known k = known_of(which, b->scale, load(b->max + column, sizeof(double), DL, 0),
+                             load(b->last + column, sizeof(double), DL, 0));
     char *at[SD_SOFTMAX_VIEWS];
-    int64_t step[SD_SOFTMAX_VIEWS];
     EACH (v, SD_SOFTMAX_VIEWS)
-        step[v] = b->step[v], at[v] = b->data[v] + line * stride[v] + first * step[v];
-    if (depth >= 4) {
+        at[v] = b->data[v] + column * stride[v] + first * step[v];
+    if (first + 4 <= depth) {
+        if (stride != adjacent)
+            fetch_strided(which, at, stride);
         accumulate(which, r, visit_four(which, at, stride, step, count, k));
         return;
     }
-    for (; depth > 0; depth--) {
+    for (; first < depth; first++) {
         accumulate(which, r, visit(which, at, stride, count, k));
         EACH (v, SD_SOFTMAX_VIEWS)
             at[v] += step[v];
@@ -264,31 +284,61 @@ static bool are_adjacent(const int64_t *stride) {
     return memcmp(stride, adjacent, sizeof adjacent) == 0;
 }
 
+/* A few lines that are interleaved in memory are folded: so many of their elements lie side by
+ * side that vectors are full. Column c then belongs to line c % lines. */
+static int64_t fold_of(const sd_bundle *b) {
+    bool dense = b->lines < SD_FEW_LINES && are_adjacent(b->line_stride);
+    EACH (v, SD_SOFTMAX_VIEWS)
+        dense &= b->step[v] == b->lines * (int64_t)sizeof(double);
+    int64_t fold = 1;
+    while (dense && fold * b->lines % DL != 0)
+        fold *= 2;
+    return fold <= b->length ? fold : 1;
+}
+
+SD_INLINE void across_lines(pass which, sd_bundle *b, double *found) {
+    const int64_t lines = b->lines, fold = fold_of(b), width = lines * fold;
+    const int64_t depth = b->length >> __builtin_ctzll((uint64_t)fold),
+                  last_width = (b->length - depth * fold) * lines;
+    const int64_t whole = width / DL * DL, fast = are_adjacent(b->line_stride) ? whole : 0;
+    const int64_t stride[] = {b->line_stride[SD_OUT], b->line_stride[SD_IN],
+                              b->line_stride[SD_GRAD]};
+    const int64_t step[] = {b->step[SD_OUT] * fold, b->step[SD_IN] * fold, b->step[SD_GRAD] * fold};
+    for (int64_t c = lines; c < width; c++)
+        b->max[c] = b->max[c - lines], b->last[c] = b->last[c - lines];
+    running each[SD_BUNDLE_LINES / DL];
+    for (int64_t c = 0; c < width; c += DL)
+        each[c / DL] = start(which);
+    for (int64_t i = 0; i < depth; i += 4) {
+        for (int64_t c = 0; c < fast; c += DL)
+            down_columns(which, b, adjacent, step, c, DL, i, depth, &each[c / DL]);
+        for (int64_t c = fast; c < whole; c += DL)
+            down_columns(which, b, stride, step, c, DL, i, depth, &each[c / DL]);
+        if (whole < width)
+            down_columns(which, b, stride, step, whole, width - whole, i, depth, &each[whole / DL]);
+    }
+    for (int64_t c = 0; c < last_width; c += DL)
+        down_columns(which, b, adjacent, step, c, last_width - c, depth, depth + 1, &each[c / DL]);
+    for (int64_t c = 0; found && c < width; c += DL)
+        store(found + c, sizeof(double), DL, total_of(which, each[c / DL]));
+    for (int64_t half = width / 2; found && half >= lines; half /= 2)
+        for (int64_t c = 0; c < half; c++)
+            found[c] = combine(which, vd_set(found[c]), vd_set(found[c + half]))[0];
+}
+
 /* Leaves each line's maximum or sum in `found`, unless that is NULL. */
-SD_INLINE void run_pass(pass which, const sd_bundle *b, double *found) {
-    if (b->along) {
-        const bool fast = are_adjacent(b->step);
-        for (int64_t line = 0; line < b->lines; line++) {
-            const double total =
-                fast ? along_line(which, b, adjacent, line) : along_line(which, b, b->step, line);
-            if (found)
-                found[line] = total;
-        }
+SD_INLINE void run_pass(pass which, sd_bundle *b, double *found) {
+    if (!b->along) {
+        across_lines(which, b, found);
         return;
     }
-    const int64_t lines = b->lines, fast = are_adjacent(b->line_stride) ? lines / DL * DL : 0;
-    running each[SD_BUNDLE_LINES / DL];
-    for (int64_t line = 0; line < lines; line += DL)
-        each[line / DL] = start(which);
-    for (int64_t i = 0; i < b->length; i += 4) {
-        for (int64_t line = 0; line < fast; line += DL)
-            across_lines(which, b, adjacent, line, DL, i, b->length - i, &each[line / DL]);
-        for (int64_t line = fast; line < lines; line += DL)
-            across_lines(which, b, b->line_stride, line, lines - line, i, b->length - i,
-                         &each[line / DL]);
+    const bool fast = are_adjacent(b->step);
+    for (int64_t line = 0; line < b->lines; line++) {
+        const double total =
+            fast ? along_line(which, b, adjacent, line) : along_line(which, b, b->step, line);
+        if (found)
+            found[line] = total;
     }
-    for (int64_t line = 0; found && line < lines; line += DL)
-        store(found + line, sizeof(double), DL, total_of(which, each[line / DL]));
 }
 
 /* Each pass is a function of its own, which keeps its constants in registers. */
