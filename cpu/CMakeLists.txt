@@ -25,7 +25,8 @@ function(softdot_add_level level)
         softmax/f64_simd.c softmax/logits_simd.c softmax/moments_simd.c softmax/partials_simd.c
         softmax/reproducible_simd.c
         softmax/columns/panel_simd.c softmax/columns/sum_simd.c
-        softmax/rows/gradient_simd.c softmax/rows/long_simd.c softmax/rows/short_simd.c)
+        softmax/rows/gather_simd.c softmax/rows/gradient_simd.c softmax/rows/long_simd.c
+        softmax/rows/short_simd.c)
     string(TOUPPER ${level} name)
     target_compile_definitions(softdot_cpu_${level} PRIVATE SD_LEVEL_${name})
     target_compile_options(softdot_cpu_${level} PRIVATE ${ARGN}

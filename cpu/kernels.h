@@ -201,6 +201,9 @@ typedef struct sd_cpu_kernels {
     void (*column_logits)(const sd_softmax_math *math, const sd_panel *panel,
                           const sd_overlay *overlay, const float *gain, float *max);
 
+    /* Copies a panel's strided rows end to end, in their own type. */
+    void (*gather_rows)(softdot_dtype dtype, const sd_panel *panel, char *to);
+
     /* For all the rows of a panel, which have at least `lanes` elements. With an overlay, rows_sum
      * takes what row_logits has left. */
     void (*rows_max)(softdot_dtype dtype, const sd_panel *panel, float *max);
@@ -306,7 +309,7 @@ void sd_cpu_select_kernels(sd_isa cap, sd_cpu_kernels *kernels);
     X(long_rows, level) X(short_rows, level) X(gradient, level) X(columns, level) X(panel, level) \
     X(partials, level) X(logits, level) X(reproducible, level) X(moments, level) X(f64, level) \
     X(sample, level) X(top_k, level) X(pack, level) X(multiply, level) X(stream, level) X(convert, level) \
-    X(fp8, level) X(activate, level) X(store, level)
+    X(gather, level) X(fp8, level) X(activate, level) X(store, level)
 // clang-format on
 #define SD_DECLARE_INSTALL(file, level) void sd_install_##file##_##level(sd_cpu_kernels *kernels);
 

@@ -16,16 +16,6 @@ static sd_softmax_math math_of(const sd_tile *t, int64_t row) {
     return math;
 }
 
-SD_INLINE void gather_as(int64_t bytes, const sd_panel *from, char *restrict to) {
-    const int64_t width = from->width, step = from->column_stride;
-    for (int64_t r = 0; r < from->rows; r++, to += width * bytes) {
-        const char *row = from->data + r * from->row_stride;
-#pragma GCC unroll 8
-        for (int64_t i = 0; i < width; i++)
-            memcpy(to + i * bytes, row + i * step, (size_t)bytes);
-    }
-}
-
 /* Moves each input's panel to a contiguous copy, if it is strided. */
 static void gather(sd_tile *t) {
     const int64_t bytes = sd_unit_bytes(t->p->in_type);
@@ -34,7 +24,7 @@ static void gather(sd_tile *t) {
         char *copy = t->gathered[v - SD_IN];
         if (in->column_stride == bytes)
             continue;
-        bytes == 2 ? gather_as(2, in, copy) : gather_as(4, in, copy);
+        t->kernels->gather_rows(t->p->in_type, in, copy);
         in->data = copy, in->ahead = 0;
         in->row_stride = in->width * bytes, in->column_stride = bytes;
     }
