@@ -177,6 +177,7 @@ typedef struct sd_microkernel {
     bool outruns_l3;     /* a tile's sums must stay in L2 */
     int64_t fewest_rows; /* of either operand; below that, streaming floats is faster */
     int64_t rows, columns, depth;
+    int64_t row_step; /* a shorter strip is multiplied as a multiple of so many rows */
     int64_t row_bytes, column_bytes; /* of one packed row on the left, and on the right */
     /* Each returns false if it met a value beyond this kernel's range. The sums that use such a
      * value come out NaN. */

@@ -89,7 +89,7 @@ void sd_install_amx(sd_cpu_kernels *kernels) {
     kernels->bf16 = sd_bf16_packing();
     kernels->bf16.outruns_l3 = true;
     kernels->bf16.fewest_rows = 5;
-    kernels->bf16.rows = 2 * SIDE;
+    kernels->bf16.rows = kernels->bf16.row_step = 2 * SIDE;
     kernels->bf16.multiply = multiply;
     kernels->bf16.enter = enter;
     kernels->bf16.leave = leave;

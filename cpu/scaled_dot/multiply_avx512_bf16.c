@@ -28,5 +28,6 @@ void sd_install_avx512_bf16(sd_cpu_kernels *kernels) {
     kernels->bf16 = sd_bf16_packing();
     kernels->bf16.fewest_rows = 9;
     kernels->bf16.rows = DOT_ROWS;
+    kernels->bf16.row_step = ROW_STEP;
     kernels->bf16.multiply = multiply;
 }

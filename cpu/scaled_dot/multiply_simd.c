@@ -27,6 +27,7 @@ void SD_AT_LEVEL(sd_install_multiply)(sd_cpu_kernels *kernels) {
     kernels->floats.name = "dot_packed";
     kernels->floats.swapped_name = "dot_packed_swapped";
     kernels->floats.rows = DOT_ROWS;
+    kernels->floats.row_step = ROW_STEP;
     kernels->floats.columns = 2 * VL;
     kernels->floats.multiply = multiply;
 }

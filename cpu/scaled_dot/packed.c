@@ -145,7 +145,7 @@ const sd_microkernel *sd_choose_microkernel(const sd_cpu *cpu, const sd_dot_prob
     return &cpu->kernels.floats;
 }
 
-/* As the left operand B needs no transposition, which costs as much as about 6 rows of A. But A is
+/* As the left operand B needs no transposition, which costs as much as a few rows of A. But A is
  * then padded to whole vectors, and C is transposed instead. */
 static bool swaps(const sd_cpu *cpu, const sd_dot_problem *p, const sd_microkernel *micro) {
     if (!micro->swapped_name)
@@ -153,9 +153,11 @@ static bool swaps(const sd_cpu *cpu, const sd_dot_problem *p, const sd_microkern
     /* So few columns would leave most lanes empty. */
     if (p->n <= cpu->kernels.lanes / 4 && p->m / 2 >= cpu->kernels.lanes)
         return true;
+    const int64_t rows_of_transposing = cpu->kernels.lanes == 8 ? 2 : 6; /* measured */
     return p->m <= sd_min(FEW_ROWS, p->k / 2) && p->n > 4 * FEW_ROWS &&
            !sd_rows_are_adjacent(&p->b) &&
-           sd_round_up(p->m, cpu->kernels.lanes) < sd_round_up(p->m, micro->rows) + 6;
+           sd_round_up(p->m, cpu->kernels.lanes) <
+               sd_round_up(p->m, micro->row_step) + rows_of_transposing;
 }
 
 static int64_t largest_tile(const sd_dot_problem *p, const sd_cpu_plan *plan) {
