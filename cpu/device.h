@@ -47,7 +47,8 @@ typedef struct sd_cpu_plan {
             int64_t tile_rows, tile_columns;
             int64_t packed_columns; /* rows of B that are packed at a time */
             const sd_microkernel *microkernel;
-            bool swapped; /* B and A change places, and C is written transposed */
+            bool keeps_strips; /* all of a tile's are packed at once */
+            bool swapped;      /* B and A change places, and C is written transposed */
         };
     };
 } sd_cpu_plan;

@@ -235,21 +235,28 @@ SD_INLINE across_block open_across(softdot_dtype dtype, bool whole, const sd_pat
     return (across_block){(const char *)spare, pitch, padded, {scale, second}};
 }
 
+/* Copies the units of `count` elements, `stride` apart, and pads them with zeros to those of
+ * `width`, which is a constant. */
+SD_INLINE void gather_units(softdot_dtype dtype, int64_t width, const char *from, int64_t stride,
+                            int64_t count, void *to) {
+    const int64_t bytes = sd_unit_bytes(dtype), units = sd_units(dtype, count);
+    const int64_t size = sd_round_up(sd_units(dtype, width) * bytes, 16);
+    if (stride == bytes) {
+        copy_padded(size, to, from, units * bytes);
+        return;
+    }
+    memset(to, 0, (size_t)size);
+    for (int64_t u = 0; u < units; u++)
+        memcpy((char *)to + u * bytes, from + u * stride, (size_t)bytes);
+}
+
 /* A block that is strided or has only `count` elements, gathered in `spare` and padded with zeros.
  */
 SD_INLINE const char *gather_block(softdot_dtype dtype, const sd_matrix *m, int64_t row, int64_t k,
                                    int64_t count, float *spare) {
-    const char *from = block_at(dtype, m, row, k);
-    const int64_t bytes = sd_unit_bytes(dtype), units = sd_units(dtype, count);
-    const int64_t size = sd_round_up(block_bytes_of(dtype), 16), stride = m->unit_stride;
+    const int64_t units = sd_units(dtype, count);
     uint8_t *to = (uint8_t *)spare;
-    if (stride == bytes) {
-        copy_padded(size, to, from, units * bytes);
-    } else {
-        memset(to, 0, (size_t)size);
-        for (int64_t u = 0; u < units; u++)
-            memcpy(to + u * bytes, from + u * stride, (size_t)bytes);
-    }
+    gather_units(dtype, BLOCK, block_at(dtype, m, row, k), m->unit_stride, count, to);
     const int64_t last_bits = count * sd_dtype_bits(dtype) % 8;
     if (last_bits)
         to[units - 1] &= (uint8_t)((1U << last_bits) - 1);

@@ -8,9 +8,11 @@
 _Static_assert(SD_LARGEST_TILE / 2 * SD_DEEPEST_SLICE / SOFTDOT_NVFP4_BLOCK <= SD_PATCH_SCALES,
                "a patch must fit");
 
-/* A strip that meets only one group of panels is decoded when it is needed, and never leaves L1. */
-static bool keeps_strips(const sd_matrix *left, const sd_cpu_plan *plan) {
-    return plan->packed_columns < plan->tile_columns || sd_rows_are_adjacent(left);
+/* A strip that meets only one group of panels is decoded when it is needed, and never leaves L1.
+ * But one of a single block would not repay starting to decode. */
+static bool keeps_strips(const sd_matrix *left, int64_t k, const sd_cpu_plan *plan) {
+    return plan->packed_columns < plan->tile_columns || sd_rows_are_adjacent(left) ||
+           k <= SOFTDOT_MX_BLOCK;
 }
 
 static void finish(const sd_cpu_job *job, const sd_dot_tile *t, bool in_range) {
@@ -67,7 +69,7 @@ static bool multiply_slice(const sd_cpu_job *job, const sd_dot_tile *t, int64_t 
     /* With only one slice, all strips can use the same sums. */
     const bool shares_sums = k == 0 && finishes_strips(job, t, k, depth);
     char *panels = t->rest, *strips = panels + job->plan->packed_columns * micro->column_bytes;
-    const bool kept = keeps_strips(&t->left, job->plan);
+    const bool kept = job->plan->keeps_strips;
     sd_patch_copy staging[2];
     sd_patch left;
     sd_open_patch(&left, &t->left, t->row, t->rows, k, depth, &staging[0]);
@@ -186,7 +188,7 @@ void sd_plan_packed(const sd_cpu *cpu, const sd_dot_problem *p, sd_cpu_plan *pla
     choose_tiles(p, largest_tile(p, plan), plan);
     plan->packed_columns = sd_even_size(
         plan->tile_columns, sd_ceil_div(plan->tile_columns, sd_max(in_l2, 64)), micro->columns);
-    const bool kept = keeps_strips(plan->swapped ? &p->b : &p->a, plan);
+    plan->keeps_strips = keeps_strips(plan->swapped ? &p->b : &p->a, p->k, plan);
     plan->thread_bytes = plan->packed_columns * micro->column_bytes +
-                         (kept ? plan->tile_rows : micro->rows) * micro->row_bytes;
+                         (plan->keeps_strips ? plan->tile_rows : micro->rows) * micro->row_bytes;
 }

@@ -157,10 +157,11 @@ void sd_forget_decoded(const sd_cpu_job *job) {
         *(decoded *)sd_scratch_after_sums(job, thread) = (decoded){{NULL}, 0, 0, false};
 }
 
-/* Along a short K, adding up each sum's lanes would take longer than packing. */
+/* Along a short K, adding up each sum's lanes would take longer than packing. Across a single
+ * block, so would a second pass. */
 static bool can_stream(int64_t left_rows, const sd_matrix *right, int64_t k) {
     if (sd_rows_are_adjacent(right))
-        return left_rows <= MOST_ROWS;
+        return left_rows <= (k > SOFTDOT_MX_BLOCK ? MOST_ROWS : SD_STREAM_ROWS);
     const int64_t most = k > SHORT_DEPTH        ? MOST_ROWS
                          : k > SOFTDOT_MX_BLOCK ? 2
                                                 : k == SOFTDOT_MX_BLOCK;

@@ -122,14 +122,19 @@ SD_INLINE span whole_lines(softdot_dtype dtype, const char *to, int64_t count) {
     return (span){begin, end};
 }
 
-/* Transposes a square of VL by VL floats. */
-SD_INLINE void transpose(const float *from, int64_t from_pitch, float *to, int64_t to_pitch) {
+/* Transposes the first `columns`, a constant, of a square of VL by VL floats. */
+SD_INLINE void transpose_first(int64_t columns, const float *from, int64_t from_pitch, float *to,
+                               int64_t to_pitch) {
     vf v[VL];
     EACH (i, VL)
         v[i] = vf_load(from + i * from_pitch);
     vf_transpose(v);
-    EACH (i, VL)
+    EACH (i, columns)
         vf_store(to + i * to_pitch, v[i]);
+}
+
+SD_INLINE void transpose(const float *from, int64_t from_pitch, float *to, int64_t to_pitch) {
+    transpose_first(VL, from, from_pitch, to, to_pitch);
 }
 
 typedef enum reduction { BY_SUM, BY_MAX, BY_BITS /* the vi_max */, BY_INTEGER_SUM } reduction;
