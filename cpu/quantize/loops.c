@@ -156,6 +156,17 @@ static float *measured_at(const sd_convert_problem *p, int64_t index) {
     return (float *)((char *)p->q.tensor_scale + offset);
 }
 
+/* Order does not matter to a maximum, so a full piece that is turned is read as it lies. */
+static uint32_t amax_of(const conversion *c, const piece *at, float *values) {
+    if (c->turned && at->rows == TURNED_ROWS) {
+        const sd_matrix across = {at->plain.data, NULL, at->plain.type, at->plain.unit_stride,
+                                  .unit_stride = at->plain.row_stride};
+        return c->job->kernels->finite_amax(&across, at->count, at->rows);
+    }
+    const sd_matrix from = read_plain(c, at, values);
+    return c->job->kernels->finite_amax(&from, at->rows, at->count);
+}
+
 static void measure_task(const void *argument, int thread, int64_t begin, int64_t end) {
     (void)thread;
     const conversion *c = argument;
@@ -163,8 +174,7 @@ static void measure_task(const void *argument, int thread, int64_t begin, int64_
     piece at = any_piece(c);
     for (int64_t item = begin; item < end; item++) {
         find_piece(c, item, &at);
-        const sd_matrix from = read_plain(c, &at, values);
-        const uint32_t amax = c->job->kernels->finite_amax(&from, at.rows, at.count);
+        const uint32_t amax = amax_of(c, &at, values);
         _Atomic uint32_t *shared = (_Atomic uint32_t *)at.q.tensor_scale;
         for (uint32_t seen = atomic_load(shared); seen < amax;)
             if (atomic_compare_exchange_weak(shared, &seen, amax))
