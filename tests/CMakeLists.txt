@@ -2,7 +2,7 @@ add_executable(softdot-tests
     harness/array.c harness/calls.c harness/coverage.c harness/main.c harness/oracle.c
     api/allocations.c api/contexts.c api/errors.c api/model_calls.c api/model_errors.c
     api/properties.c api/threads.c
-    cpu/fma.c cpu/topology.c
+    cpu/fma.c cpu/narrow.c cpu/topology.c
     cuda/pinned_plans.c cuda/planner.c cuda/scheduler.c ../bench/fit/solve.c
     experts/groups.c experts/layer.c
     loss/case.c loss/expected.c loss/linear.c loss/logits.c
@@ -62,7 +62,7 @@ if(TARGET softdot_cpu_neon)
     set(dot_levels neon_dot)
 endif()
 foreach(level ${levels})
-    softdot_add_groups(${level} TARGET ${level} GROUPS ${operations} threads LABELS cpu)
+    softdot_add_groups(${level} TARGET ${level} GROUPS ${operations} narrow threads LABELS cpu)
     softdot_add_groups(${level} TARGET ${level} GROUPS softmax_long_sums LABELS cpu large)
 endforeach()
 foreach(level ${dot_levels})

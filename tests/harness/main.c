@@ -12,12 +12,12 @@ extern const test_case softmax_value_cases[], softmax_shape_cases[], softmax_thr
     softmax_mask_cases[], softmax_logit_cases[], scheduler_cases[], softmax_slice_cases[],
     softmax_reproducible_cases[], softmax_long_sum_cases[], softmax_large_cases[], quantize_cases[],
     scaled_dot_cases[], error_cases[], model_error_cases[], context_cases[], thread_cases[],
-    fork_cases[], fma_cases[], topology_cases[], planner_cases[], pinned_plan_cases[],
-    stream_cases[], softmax_kernel_cases[], property_cases[], allocation_cases[],
-    dot_kernel_cases[], dot_route_cases[], option_kernel_cases[], gpu_allocation_cases[],
-    storage_cases[], storage_product_cases[], dot_gradient_cases[], exact_sum_cases[],
-    gpu_surroundings_cases[], ptx_only_cases[], loss_cases[], linear_loss_cases[], sample_cases[],
-    top_k_cases[], group_cases[], layer_cases[], fp8_cases[];
+    fork_cases[], fma_cases[], narrow_cases[], topology_cases[], planner_cases[],
+    pinned_plan_cases[], stream_cases[], softmax_kernel_cases[], property_cases[],
+    allocation_cases[], dot_kernel_cases[], dot_route_cases[], option_kernel_cases[],
+    gpu_allocation_cases[], storage_cases[], storage_product_cases[], dot_gradient_cases[],
+    exact_sum_cases[], gpu_surroundings_cases[], ptx_only_cases[], loss_cases[],
+    linear_loss_cases[], sample_cases[], top_k_cases[], group_cases[], layer_cases[], fp8_cases[];
 
 static const struct {
     const char *name;
@@ -52,6 +52,7 @@ static const struct {
     {"threads", thread_cases},
     {"fork", fork_cases},
     {"fma", fma_cases},
+    {"narrow", narrow_cases},
     {"topology", topology_cases},
     {"planner", planner_cases},
     {"scheduler", scheduler_cases},
