@@ -4,9 +4,30 @@
 
 #define GRAIN 256 /* rows and targets */
 
+static bool is_usual(const sd_problem *problem) {
+    const sd_softmax_options *o = problem->options;
+    return problem->softmax.lines.rank == 1 && problem->loss->targets == 1 && !o->present &&
+           o->cap == 0 && !o->causal;
+}
+
+/* With few classes these steps take longer than the softmax. No result can alias these copies, so
+ * the compiler reads them once for all rows, and leaves out what is_usual excludes. */
+static void run_usual(const sd_problem *problem, int64_t begin, int64_t end) {
+    const sd_softmax_options none = {.cap = 0};
+    sd_softmax_problem p = problem->softmax;
+    sd_loss loss = *problem->loss;
+    p.lines.rank = 1, loss.targets = 1;
+    for (int64_t item = begin; item < end; item++)
+        sd_run_loss_item((sd_line){&p, &none, item}, &loss);
+}
+
 static void items_task(const void *argument, int thread, int64_t begin, int64_t end) {
     (void)thread;
     const sd_problem *problem = argument;
+    if (is_usual(problem)) {
+        run_usual(problem, begin, end);
+        return;
+    }
     for (int64_t item = begin; item < end; item++)
         sd_run_loss_item((sd_line){&problem->softmax, problem->options, item}, problem->loss);
 }

@@ -15,10 +15,11 @@ static bool lies_along_rows(const sd_softmax_problem *p, const sd_softmax_option
 }
 
 /* Rows of a few vectors waste lanes, and are faster transposed if there are enough of them. A
- * gradient would have three views to transpose. */
+ * gradient would have three views to transpose, and distances are read along their lines. */
 static bool fills_vectors(const sd_softmax_problem *p, int64_t lanes) {
     const bool many = p->lines.extent[p->lines.rank - 1] >= lanes;
-    return p->length >= (many && !sd_is_backward(p) ? 5 * lanes / 2 : lanes);
+    return p->length >=
+           (many && !sd_is_backward(p) && !sd_needs_distances(p) ? 5 * lanes / 2 : lanes);
 }
 
 void sd_cpu_plan_softmax(const sd_cpu *cpu, const sd_problem *problem, sd_cpu_plan *plan) {
