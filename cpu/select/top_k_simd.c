@@ -36,9 +36,31 @@ static float bound_of(blocks *b, ranking *r) {
     return -vf_largest(vf_sub(vf_set(0), most));
 }
 
+_Static_assert(SOFTDOT_MAX_TOP_K >= BLOCK, "a ranking must hold a whole block");
+
+/* For a row of one block. A class's place is the number that come before it, and counting those has
+ * no branch to mispredict. */
+static void rank_by_counting(const float *values, int64_t length, float low, ranking *r) {
+    const uint64_t classes = ~UINT64_C(0) >> (BLOCK - length);
+    for (uint64_t bits = members_from(values, low) & classes; bits; bits &= bits - 1) {
+        const int64_t i = __builtin_ctzll(bits);
+        uint64_t not_larger = 0;
+        EACH (j, BLOCK / VL)
+            not_larger |= (uint64_t)vf_at_least(vf_set(values[i]), vf_load(values + j * VL))
+                          << j * VL;
+        const uint64_t earlier = members_from(values, values[i]) & ((UINT64_C(1) << i) - 1);
+        r->rank[__builtin_popcountll(~not_larger | earlier)] = sd_rank_of(values[i], i);
+    }
+    r->count = r->k;
+}
+
 static void rank_classes(blocks *b, ranking *r) {
     const int64_t length = b->row->line.p->length;
     float low = bound_of(b, r);
+    if (b->count == 1) {
+        rank_by_counting(block_at(b, 0), length, low, r);
+        return;
+    }
     EACH_BLOCK (block, b, low) {
         const float *values = block_at(b, block);
         for (uint64_t bits = members_from(values, low); bits; bits &= bits - 1) {
