@@ -50,8 +50,8 @@ static void rank_by_counting(const float *values, int64_t length, float low, ran
                           << j * VL;
         const uint64_t earlier = members_from(values, values[i]) & ((UINT64_C(1) << i) - 1);
         r->rank[__builtin_popcountll(~not_larger | earlier)] = sd_rank_of(values[i], i);
+        r->count += r->count < r->k;
     }
-    r->count = r->k;
 }
 
 static void rank_classes(blocks *b, ranking *r) {
