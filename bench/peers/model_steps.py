@@ -15,6 +15,7 @@ from torch.nn import functional
 
 import softdot
 
+from .data import relative_error
 from .step import BF16, FILTERS, Problem, chosen, name_of, parse
 from .timing import race
 
@@ -81,6 +82,18 @@ def router(rows: int, experts: int) -> Pair:
     )
 
 
+def loop_over_experts(
+    x: Tensor, weights: Tensor, indices: Tensor, gate_up: Tensor, down: Tensor
+) -> Tensor:
+    y = torch.zeros_like(x)
+    for e in indices.unique().tolist():
+        rows, places = torch.where(indices == e)
+        gate, up = functional.linear(x[rows], gate_up[e].to(x.dtype)).chunk(2, -1)
+        own = functional.linear(functional.silu(gate) * up, down[e].to(x.dtype))
+        y.index_add_(0, rows, (own * weights[rows, places, None]).to(x.dtype))
+    return y
+
+
 def experts(count: int, top: int, tokens: int, hidden: int, inner: int) -> Pair:
     """The calls take turns at several routings, so that the weights leave the caches."""
     shapes = (2 * inner, hidden), (hidden, inner)
@@ -98,13 +111,8 @@ def experts(count: int, top: int, tokens: int, hidden: int, inner: int) -> Pair:
         return y
 
     def loop() -> Tensor:
-        (weights, indices), y = next(their_turns), torch.zeros_like(x)
-        for e in indices.unique().tolist():
-            rows, places = torch.where(indices == e)
-            gate, up = functional.linear(x[rows], gate_up[e]).chunk(2, -1)
-            own = functional.linear(functional.silu(gate) * up, down[e])
-            y.index_add_(0, rows, (own * weights[rows, places, None]).to(BF16))
-        return y
+        weights, indices = next(their_turns)
+        return loop_over_experts(x, weights, indices, gate_up, down)
 
     return Pair("a loop over bf16 experts", layer, loop, 2e-2)
 
@@ -134,7 +142,7 @@ def report(problem: Problem, repeats: int) -> None:
     name = name_of(problem)
     ours, theirs = pair.ours(), pair.theirs()
     if pair.tolerance is not None:
-        difference = (ours.double() - theirs.double()).norm() / theirs.double().norm()
+        difference = relative_error(ours, theirs.double())
         if not difference <= pair.tolerance:
             raise SystemExit(f"{name} differs from its peer by {difference:.3g}")
     own, other = race([pair.ours, pair.theirs], "cpu", repeats)

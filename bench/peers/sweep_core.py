@@ -14,6 +14,8 @@ from torch import Tensor
 
 import softdot
 
+from .data import relative_error
+
 FLOATS = {"f32": torch.float32, "bf16": torch.bfloat16, "f16": torch.float16}
 FORMATS = ["e4m3", "e5m2", "e3m2", "e2m3", "e2m1", "int8", "nvfp4"]
 
@@ -46,10 +48,6 @@ def any_layout(rng: random.Random, *others: str) -> str:
     return rng.choice(["dense", "dense", "dense", "padded", "transposed", *others])
 
 
-def distance(actual: Tensor, expected: Tensor) -> float:
-    return float((actual.double() - expected.double()).norm() / (expected.double().norm() + 1e-30))
-
-
 def softmax_call(rng: random.Random) -> Call:
     count, log, backward = between(rng, 2**14, 2**22), rng.random() < 0.3, rng.random() < 0.3
     length = between(rng, 2, count)
@@ -66,7 +64,7 @@ def softmax_call(rng: random.Random) -> Call:
             text,
             lambda: ours(x, 1),
             lambda: forward(x, 1),
-            lambda: distance(
+            lambda: relative_error(
                 ours(x, 1, dtype=torch.promote_types(dtype, torch.float32)), forward(x.double(), 1)
             ),
         )
@@ -77,7 +75,7 @@ def softmax_call(rng: random.Random) -> Call:
         text,
         lambda: softdot.softmax_backward(y, dy, 1, log=log),
         lambda: theirs(dy, y, 1, dtype),
-        lambda: distance(
+        lambda: relative_error(
             softdot.softmax_backward(y, dy, 1, log=log, out=wide),
             theirs(dy.double(), y.double(), 1, torch.float64),
         ),
@@ -114,7 +112,7 @@ def dot_call(rng: random.Random) -> Call:
         text,
         lambda: softdot.scaled_dot(a, b),
         lambda: left @ right.mT,
-        lambda: distance(softdot.scaled_dot(a, b), left.double() @ right.double().mT),
+        lambda: relative_error(softdot.scaled_dot(a, b), left.double() @ right.double().mT),
     )
 
 
@@ -129,14 +127,14 @@ def conversion_call(rng: random.Random) -> Call:
             f"dequantize {format} {shape} {layout} to {name}",
             lambda: q.dequantize(dtype),
             lambda: narrow.to(dtype),
-            lambda: distance(q.dequantize(dtype), values.to(dtype)),
+            lambda: relative_error(q.dequantize(dtype), values.to(dtype).double()),
         )
     x = laid_out(values.to(dtype), layout)
     return Call(
         f"quantize {name} {shape} {layout} to {format}",
         lambda: softdot.quantize(x, format),
         lambda: x.to(torch.float8_e4m3fn),
-        lambda: distance(
-            *(softdot.quantize(own, format).dequantize() for own in (x, x.contiguous()))
+        lambda: relative_error(
+            *(softdot.quantize(own, format).dequantize().double() for own in (x, x.contiguous()))
         ),
     )

@@ -13,7 +13,9 @@ from torch.nn import functional
 
 import softdot
 
-from .sweep_core import FLOATS, FORMATS, Call, any_layout, between, distance, laid_out, operand
+from .data import relative_error
+from .model_steps import loop_over_experts
+from .sweep_core import FLOATS, FORMATS, Call, any_layout, between, laid_out, operand
 
 ROUNDED = 1e-2  # the tolerance of a result in 16 bits
 
@@ -32,7 +34,7 @@ def on_floats(text: str, x: Tensor, ours: Callable[..., Any], theirs: Callable[.
         text,
         lambda: ours(x),
         lambda: theirs(x),
-        lambda: distance(ours(x), theirs(x.double())),
+        lambda: relative_error(ours(x), theirs(x.double())),
         1e-5 if ours(x).dtype == torch.float32 else ROUNDED,
     )
 
@@ -180,19 +182,9 @@ def experts_call(rng: random.Random) -> Call:
     gate_up, first = operand((count, 2 * inner, hidden), name, "dense")
     down, second = operand((count, hidden, inner), name, "dense")
     shares, indices = softdot.top_k_softmax(torch.randn(max(rows // top, 1), count), top)
-
-    def theirs(x: Tensor) -> Tensor:
-        y = torch.zeros_like(x)
-        for e in indices.unique().tolist():
-            tokens, places = torch.where(indices == e)
-            gate, up = (x[tokens] @ first[e].to(x.dtype).T).chunk(2, 1)
-            own = (functional.silu(gate) * up) @ second[e].to(x.dtype).T
-            y.index_add_(0, tokens, own * shares[tokens, places, None])
-        return y
-
     return on_floats(
         f"{top} of {count} {name} experts {inner, hidden} for {len(indices)} tokens",
         torch.randn(len(indices), hidden) / hidden**0.5,
         lambda x: softdot.experts(x, indices, shares, gate_up, down),
-        theirs,
+        lambda x: loop_over_experts(x, shares, indices, first, second),
     )
