@@ -22,10 +22,10 @@ SD_INLINE void prefetch_bytes(const char *from, int64_t bytes) {
 
 /* ---- Softmax ---- */
 
-#define SD_SHORT_ROW 256                   /* the longest row that rows_max and rows_write take */
-#define SD_ROW_BLOCK INT64_C(2048)         /* elements, so that three blocks fit L1 */
-#define SD_PANEL_FLOATS (2 * SD_ROW_BLOCK) /* the most in a panel of rows */
-#define SD_PANEL_WIDTH 256                 /* the most lines in a panel */
+#define SD_SHORT_ROW 256                 /* the longest row that rows_max and rows_write take */
+#define SD_ROW_BLOCK_BYTES INT64_C(8192) /* of input, so that three blocks fit L1 */
+#define SD_PANEL_FLOATS (SD_ROW_BLOCK_BYTES / 2) /* the most in a panel of rows */
+#define SD_PANEL_WIDTH 256                       /* the most lines in a panel */
 
 typedef struct sd_softmax_math {
     softdot_dtype in_type, out_type;

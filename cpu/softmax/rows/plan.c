@@ -87,7 +87,8 @@ void sd_cpu_plan_rows(const sd_cpu *cpu, const sd_problem *problem, sd_cpu_plan 
     /* Only the pipeline has three blocks in the cache at a time. */
     const bool pipelines = suits_pipeline(p, sd_options_of(problem));
     /* Blocks of one size scan each other in step. */
-    const int64_t pieces = sd_ceil_div(p->length, pipelines ? SD_ROW_BLOCK : SD_PANEL_FLOATS);
+    const int64_t pieces = sd_ceil_div(
+        p->length, pipelines ? SD_ROW_BLOCK_BYTES / sd_softmax_bytes(p, SD_IN) : SD_PANEL_FLOATS);
     const int64_t depth =
         sd_min(p->length, sd_round_up(sd_ceil_div(p->length, pieces), BLOCK_UNIT));
     plan->softmax = (sd_tile_plan){&sd_row_steps,
