@@ -135,6 +135,8 @@ typedef struct sd_cuda_plan {
     int owned;     /* a cluster's block merges this many lines for all; 0 if each merges all */
     bool premerge; /* split: a launch between the two merges each line's segments */
 
+    bool plain; /* the column kernel has a short version for the usual problems */
+
     /* The sampler, whose rows also have `segments`. */
     int run;        /* a thread's classes */
     bool holds_row; /* in shared memory */
@@ -153,6 +155,13 @@ typedef struct sd_cuda_plan {
     sd_scale_access scale_access;
     bool staged_c; /* cuBLASLt writes to the workspace, and a copy follows */
 } sd_cuda_plan;
+
+static inline int sd_power_of_two_from(int64_t least) {
+    int power = 1;
+    while (power < least)
+        power *= 2;
+    return power;
+}
 
 SD_INLINE int sd_pane_lines(const sd_cuda_plan *plan) {
     return plan->lines + plan->pane.halo;

@@ -76,6 +76,17 @@ typedef struct sd_plain_rows_args {
     int64_t stride[SD_SOFTMAX_VIEWS];
 } sd_plain_rows_args;
 
+/* What the plain softmax of a matrix's columns needs of sd_softmax_args, if it takes one launch. */
+typedef struct sd_plain_columns_args {
+    sd_softmax_factors factors;
+    uint32_t zero;
+    sd_divisor segments, per_thread;
+    int lines, lanes, span, owned, table_at, log_group_of_lanes, log_group_of_blocks;
+    int length, columns;
+    char *data[2];
+    int64_t step[2];
+} sd_plain_columns_args;
+
 const void *sd_rows_kernel(const sd_softmax_problem *p, const sd_cuda_plan *plan);
 const void *sd_ragged_kernel(const sd_softmax_problem *p, const sd_cuda_plan *plan);
 const void *sd_flat_kernel(const sd_softmax_problem *p, const sd_cuda_plan *plan);

@@ -79,11 +79,4 @@ sd_cuda_plan sd_team_geometry(const sd_softmax_problem *p, sd_cuda_kernel kernel
 /* For neighbouring lines without options. */
 sd_cuda_plan sd_plan_columns(const sd_gpu *gpu, const sd_softmax_problem *p);
 
-static inline int sd_power_of_two_from(int64_t least) {
-    int power = 1;
-    while (power < least)
-        power *= 2;
-    return power;
-}
-
 #endif

@@ -170,6 +170,26 @@ static cudaError_t launch_plain_rows(const sd_launch *l, const sd_softmax_proble
     return sd_start(l, sd_rows_kernel(p, plan), &args);
 }
 
+static cudaError_t launch_plain_columns(const sd_launch *l, const sd_softmax_args *full) {
+    const sd_softmax_problem *p = &full->p;
+    const sd_cuda_plan *plan = &full->plan;
+    const sd_plain_columns_args args = {full->factors,
+                                        .segments = full->teams.per_block,
+                                        .per_thread = full->per_thread,
+                                        .lines = plan->lines,
+                                        .lanes = plan->lanes,
+                                        .span = (int)plan->span,
+                                        .owned = plan->owned,
+                                        .table_at = plan->pane.table_at,
+                                        .log_group_of_lanes = full->log_group_of_lanes,
+                                        .log_group_of_blocks = full->log_group_of_blocks,
+                                        .length = (int)p->length,
+                                        .columns = (int)p->lines.count,
+                                        .data = {p->data[0], p->data[1]},
+                                        .step = {p->step[0], p->step[1]}};
+    return sd_start(l, kernel_of(full, NULL), &args);
+}
+
 cudaError_t sd_launch_softmax(sd_launch l, const sd_problem *problem, const sd_cuda_plan *plan,
                               void *workspace) {
     const sd_softmax_problem *p = &problem->softmax;
@@ -188,6 +208,8 @@ cudaError_t sd_launch_softmax(sd_launch l, const sd_problem *problem, const sd_c
                             .p = *p};
     set_short_cut(&args);
     set_tiles(&args);
+    if (plan->plain)
+        return launch_plain_columns(&l, &args);
     return plan->scope == SD_SCOPE_SPLIT ? launch_split(l, &args, o, workspace)
                                          : sd_start_with(&l, kernel_of(&args, o), &args, o);
 }

@@ -134,10 +134,36 @@ struct column_tile {
     }
 };
 
+template <class Op>
+SD_DEVICE const sd_softmax_args &in_full(const sd_softmax_args &given) {
+    return given;
+}
+
+/* A small call waits for each line of arguments and of code that it touches. Here the compiler sees
+ * that most of either are not needed. */
+template <class Op>
+SD_DEVICE sd_softmax_args in_full(const sd_plain_columns_args &given) {
+    sd_softmax_args a = {given.factors, given.zero};
+    a.teams.per_block = given.segments, a.per_thread = given.per_thread;
+    a.two_loops = true, a.per_line = {1};
+    a.log_group_of_lanes = given.log_group_of_lanes;
+    a.log_group_of_blocks = given.log_group_of_blocks;
+    a.plan.segments = given.segments.divisor;
+    a.plan.scope = given.segments.divisor > 1 ? SD_SCOPE_CLUSTER : SD_SCOPE_BLOCK;
+    a.plan.lines = given.lines, a.plan.lanes = given.lanes, a.plan.span = given.span;
+    a.plan.owned = given.owned, a.plan.pane.table_at = given.table_at;
+    a.p.finish = SD_FINISH_SOFTMAX, a.p.length = given.length, a.p.lines.count = given.columns;
+#pragma unroll
+    for (int v = 0; v < Op::views; v++)
+        a.p.data[v] = given.data[v], a.p.step[v] = given.step[v], a.outer_stride[v] = Op::bytes(v);
+    return a;
+}
+
 /* The tile waits in the registers of one block, or of a cluster. */
-template <class Op, int Width, int Registers>
+template <class Op, int Width, int Registers, class Args = sd_softmax_args>
 __global__ void __launch_bounds__(SD_THREAD_LIMIT(Op::backward, Registers))
-    softmax_columns(const __grid_constant__ sd_softmax_args a) {
+    softmax_columns(const __grid_constant__ Args given) {
+    const sd_softmax_args &a = in_full<Op>(given);
     const column_tile<Op, Width> tile(a, false);
     column_part<Op, Width, Registers> part(a, tile.start(), tile.first + tile.lane, tile.end);
     tile.exchange().open();
@@ -191,6 +217,14 @@ const void *columns_kernel(const sd_softmax_problem &p, const sd_cuda_plan &plan
         constexpr int most = Op::backward ? 16 : 32;
         if (plan.scope == SD_SCOPE_SPLIT)
             return address_of(softmax_columns_split<Op, Width>);
+        if constexpr (!Op::backward && Op::in == Op::out) {
+            using Args = sd_plain_columns_args;
+            if (plan.plain)
+                return address_of(plan.registers == Smallest
+                                      ? softmax_columns<Op, Width, Smallest, Args>
+                                  : plan.registers == 16 ? softmax_columns<Op, Width, 16, Args>
+                                                         : softmax_columns<Op, Width, most, Args>);
+        }
         return address_of(plan.registers == Smallest ? softmax_columns<Op, Width, Smallest>
                           : plan.registers == 16     ? softmax_columns<Op, Width, 16>
                                                      : softmax_columns<Op, Width, most>);

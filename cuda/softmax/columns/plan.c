@@ -189,6 +189,13 @@ static sd_cuda_plan plan_strips(const sd_softmax_problem *p) {
     return sd_strips_geometry(p, threads, lanes, (int)sd_max(rounds, 1) * groups);
 }
 
+/* The softmax of a matrix's columns, to its own type. */
+static bool is_plain(const sd_softmax_problem *p) {
+    const int bytes = sd_softmax_bytes(p, SD_IN);
+    return p->finish == SD_FINISH_SOFTMAX && p->in_type == p->out_type && p->lines.rank == 1 &&
+           p->lines.stride[0][SD_IN] == bytes && p->lines.stride[0][SD_OUT] == bytes;
+}
+
 sd_cuda_plan sd_plan_columns(const sd_gpu *gpu, const sd_softmax_problem *p) {
     const int own = class_of(p);
     const int64_t bytes = sd_input_bytes(p);
@@ -197,8 +204,10 @@ sd_cuda_plan sd_plan_columns(const sd_gpu *gpu, const sd_softmax_problem *p) {
         (bytes <= (whole ? 1536 : 768) * SD_KIB ? SMALL | (own == RUN ? SMALL_RUN : 0) : 0) |
         (bytes <= (whole ? 9 : 4) * SD_KIB * SD_KIB ? MIDDLING : 0);
     sd_cuda_plan plan;
-    if (choose(gpu, p, when_small, size, &plan))
+    if (choose(gpu, p, when_small, size, &plan)) {
+        plan.plain = is_plain(p); /* for larger tensors the short version is slower */
         return plan;
+    }
     const int longest_strip = own == HALVES                          ? (sd_is_backward(p) ? 32 : 64)
                               : own == CUT_F32 && !sd_is_backward(p) ? 16
                                                                      : 0;
