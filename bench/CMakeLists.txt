@@ -17,7 +17,7 @@ if(softdot_has_CUDA)
     target_link_libraries(softdot_timing PUBLIC CUDA::cudart_static stdc++)
     set_target_properties(softdot_timing PROPERTIES CUDA_ARCHITECTURES "80;90-real")
 
-    add_executable(softdot-fit fit/main.c fit/solve.c)
+    add_executable(softdot-fit fit/main.c fit/rivals.c fit/solve.c)
     target_link_libraries(softdot-fit PRIVATE softdot_timing softdot::softdot_static)
     target_link_options(softdot-fit PRIVATE LINKER:--wrap=sd_cuda_plan_dot)
     set_target_properties(softdot-bench softdot-fit PROPERTIES LINKER_LANGUAGE C)

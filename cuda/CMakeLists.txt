@@ -11,7 +11,8 @@ softdot_add_objects(softdot_cuda
     backend.c driver.c glue.cu launch.c probe.cu scratch.c survey.c
     quantize/convert.cu quantize/fp8.cu quantize/packed.cu
     scaled_dot/launch.c scaled_dot/panel.c scaled_dot/tokens.cu scaled_dot/mma/mma.cu scaled_dot/stream/stream.cu
-    scaled_dot/wgmma/launch.c scaled_dot/wgmma/wgmma.cu scaled_dot/wgmma/wgmma_small.cu
+    scaled_dot/wgmma/e4m3.cu scaled_dot/wgmma/fp4.cu scaled_dot/wgmma/others.cu
+    scaled_dot/wgmma/launch.c scaled_dot/wgmma/wgmma_small.cu
     scaled_dot/maps.c scaled_dot/wgmma_bf16/launch.c scaled_dot/wgmma_bf16/wgmma_bf16.cu
     scaled_dot/cublas/across.cu scaled_dot/cublas/alpha.cu scaled_dot/cublas/calls.c
     scaled_dot/cublas/copy_out.cu scaled_dot/cublas/fold.cu scaled_dot/cublas/launch.c

@@ -111,7 +111,7 @@ bool sd_cuda_map_bytes(void *map, const void *data, const uint64_t extent[4],
            driver.encode_map(map, CU_TENSOR_MAP_DATA_TYPE_UINT8, 4, (void *)data, extent, stride,
                              box, every, CU_TENSOR_MAP_INTERLEAVE_NONE,
                              box[0] == 128 ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_64B,
-                             CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+                             CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
                              CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) == CUDA_SUCCESS;
 }
 

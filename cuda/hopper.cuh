@@ -109,8 +109,10 @@ SD_DEVICE void pin(float *sum) {
 #define SD_SUMS_48 SD_SUMS_40, SD_EIGHT_SUMS(40)
 #define SD_SUMS_56 SD_SUMS_48, SD_EIGHT_SUMS(48)
 #define SD_SUMS_64 SD_SUMS_56, SD_EIGHT_SUMS(56)
-#define SD_SUMS_96                                                                                 \
-    SD_SUMS_64, SD_EIGHT_SUMS(64), SD_EIGHT_SUMS(72), SD_EIGHT_SUMS(80), SD_EIGHT_SUMS(88)
+#define SD_SUMS_72 SD_SUMS_64, SD_EIGHT_SUMS(64)
+#define SD_SUMS_80 SD_SUMS_72, SD_EIGHT_SUMS(72)
+#define SD_SUMS_88 SD_SUMS_80, SD_EIGHT_SUMS(80)
+#define SD_SUMS_96 SD_SUMS_88, SD_EIGHT_SUMS(88)
 #define SD_SUMS_128                                                                                \
     SD_SUMS_96, SD_EIGHT_SUMS(96), SD_EIGHT_SUMS(104), SD_EIGHT_SUMS(112), SD_EIGHT_SUMS(120)
 #define SD_NAMES_8 "%0, %1, %2, %3, %4, %5, %6, %7"
@@ -121,10 +123,10 @@ SD_DEVICE void pin(float *sum) {
 #define SD_NAMES_48 SD_NAMES_40 ", %40, %41, %42, %43, %44, %45, %46, %47"
 #define SD_NAMES_56 SD_NAMES_48 ", %48, %49, %50, %51, %52, %53, %54, %55"
 #define SD_NAMES_64 SD_NAMES_56 ", %56, %57, %58, %59, %60, %61, %62, %63"
-#define SD_NAMES_96                                                                                \
-    SD_NAMES_64                                                                                    \
-    ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, %80, "      \
-    "%81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"
+#define SD_NAMES_72 SD_NAMES_64 ", %64, %65, %66, %67, %68, %69, %70, %71"
+#define SD_NAMES_80 SD_NAMES_72 ", %72, %73, %74, %75, %76, %77, %78, %79"
+#define SD_NAMES_88 SD_NAMES_80 ", %80, %81, %82, %83, %84, %85, %86, %87"
+#define SD_NAMES_96 SD_NAMES_88 ", %88, %89, %90, %91, %92, %93, %94, %95"
 #define SD_NAMES_128                                                                               \
     SD_NAMES_96 ", %96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, "     \
                 "%109, %110, %111, %112, %113, %114, %115, %116, %117, %118, %119, %120, %121, "   \
@@ -147,6 +149,10 @@ SD_DEVICE void start_product(float *c, const uint32_t (&a)[4], uint64_t b) {
     SD_WGMMA(96, 48, "{%48, %49, %50, %51}, %52");
     SD_WGMMA(112, 56, "{%56, %57, %58, %59}, %60");
     SD_WGMMA(128, 64, "{%64, %65, %66, %67}, %68");
+    SD_WGMMA(144, 72, "{%72, %73, %74, %75}, %76");
+    SD_WGMMA(160, 80, "{%80, %81, %82, %83}, %84");
+    SD_WGMMA(176, 88, "{%88, %89, %90, %91}, %92");
+    SD_WGMMA(192, 96, "{%96, %97, %98, %99}, %100");
 }
 
 #define SD_SHARED_WGMMA(columns, sums, operands)                                                   \

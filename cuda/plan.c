@@ -97,8 +97,8 @@ const sd_cuda_variant *sd_cuda_variant_of(const sd_cuda_plan *plan) {
 static bool suits_packed(const sd_convert_problem *p, bool quantizes) {
     const int bits = sd_dtype_bits(p->q.type);
     const bool gguf = p->q.type == SOFTDOT_E2M1_GGUF;
-    return (sd_is_mx(p->q.type) || (!quantizes && (gguf || sd_is_unpacked(p->q.type)))) &&
-           !p->q.swizzled && p->rows.rank == 1 && p->k % SOFTDOT_MX_BLOCK == 0 &&
+    return sd_has_packed_decoder(&p->q) && (sd_is_mx(p->q.type) || !quantizes) &&
+           p->rows.rank == 1 && p->k % SOFTDOT_MX_BLOCK == 0 &&
            p->rows.count * p->k / SD_CHUNK < INT32_MAX &&
            p->plain_stride == sd_unit_bytes(p->plain_type) && p->q.unit_stride == 1 &&
            (p->q.scale_stride == 1 || p->k == SOFTDOT_MX_BLOCK || gguf) &&

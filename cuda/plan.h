@@ -135,7 +135,7 @@ typedef struct sd_cuda_plan {
     int owned;     /* a cluster's block merges this many lines for all; 0 if each merges all */
     bool premerge; /* split: a launch between the two merges each line's segments */
 
-    bool plain; /* the column kernel has a short version for the usual problems */
+    bool plain; /* the column and wgmma kernels have short versions for the usual problems */
 
     /* The sampler, whose rows also have `segments`. */
     int run;        /* a thread's classes */
@@ -152,6 +152,10 @@ typedef struct sd_cuda_plan {
     int short_tiles;   /* the last so many along the weights have 64 rows fewer */
     bool direct;       /* its blocks store from their registers, and take many tiles if unsplit */
     int row_warps;     /* streaming kernel: warps along the rows of the weights */
+    /* Unless these are zeros, the weights from piece.n on have their own tiles and order. */
+    struct {
+        int weight_rows, splits;
+    } tail;
     sd_scale_access scale_access;
     bool staged_c; /* cuBLASLt writes to the workspace, and a copy follows */
 } sd_cuda_plan;
@@ -161,6 +165,12 @@ static inline int sd_power_of_two_from(int64_t least) {
     while (power < least)
         power *= 2;
     return power;
+}
+
+/* Whether the fast kernel for dequantising takes this storage, given aligned rows. */
+static inline bool sd_has_packed_decoder(const sd_matrix *m) {
+    return (sd_is_mx(m->type) || m->type == SOFTDOT_E2M1_GGUF || sd_is_unpacked(m->type)) &&
+           !m->swizzled;
 }
 
 SD_INLINE int sd_pane_lines(const sd_cuda_plan *plan) {
@@ -239,14 +249,20 @@ SD_INLINE int sd_sampler_bytes(const sd_cuda_plan *plan) {
 
 #define SD_STEP_DEPTH 128 /* the K of a step, in the wgmma and streaming kernels */
 
-/* The most that a block of the wgmma kernel has: rows of weights, and columns of tokens. */
+/* The most that a block of the wgmma kernel has: rows of weights, and columns of tokens. Registers
+ * hold the sums of all those rows only if the tile is narrow. */
 #define SD_WGMMA_ROWS 256
-#define SD_WGMMA_COLUMNS 128
+#define SD_WGMMA_COLUMNS 192
+#define SD_WGMMA_NARROW 128
+#define SD_WGMMA_ROWS_FOR(columns) (SD_WGMMA_ROWS - 64 * ((columns) > SD_WGMMA_NARROW))
+/* The tiles of groups differ in width, so only the narrowest gain by a version with just one. */
+#define SD_WGMMA_PLAIN_GROUPS 32
 #define SD_WGMMA_THREADS(rows) (2 * (rows) + 128)
 #define SD_WGMMA_ROW_BYTES(bits) ((bits) == 4 ? 64 : 128) /* that a row has in a stage */
-#define SD_MOST_STAGES 8
-/* These follow the wgmma kernel's stages; the second only for 4-bit weights. */
+#define SD_MOST_STAGES 6
+/* These follow the wgmma kernel's stages; the last only for 4-bit weights. */
 #define SD_KEPT_BIAS_BYTES (4 * SD_WGMMA_ROWS)
+#define SD_COMING_SCALE_BYTES(rows) (32 * (rows))
 #define SD_PAIR_TABLE_BYTES (256 * 4 * SD_WARP)
 #define SD_SWIZZLE_BYTES 1024 /* that a stage is aligned to */
 

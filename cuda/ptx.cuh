@@ -135,17 +135,12 @@ SD_DEVICE void copy_16_ahead(void *shared, const void *global) {
                  : "memory");
 }
 
-/* The same for a load of what the kernel never writes. */
-template <int Bytes>
-SD_DEVICE uint32_t load_ahead(const void *global) {
-    uint32_t own;
-    if constexpr (Bytes == 1)
-        asm volatile("ld.global.nc.L2::256B.u8 %0, [%1];" : "=r"(own) : "l"(global));
-    else if constexpr (Bytes == 2)
-        asm volatile("ld.global.nc.L2::256B.u16 %0, [%1];" : "=r"(own) : "l"(global));
-    else
-        asm volatile("ld.global.nc.L2::256B.u32 %0, [%1];" : "=r"(own) : "l"(global));
-    return own;
+/* Reads only `bytes` of a word, and makes up the four with zeros. L2 fetches the 64 around. */
+SD_DEVICE void copy_4_ahead(void *shared, const void *global, int bytes) {
+    asm volatile(
+        "cp.async.ca.shared.global.L2::64B [%0], [%1], 4, %2;" ::"r"(shared_address(shared)),
+        "l"(global), "r"(bytes)
+        : "memory");
 }
 
 SD_DEVICE void copy_4_async(void *shared, const void *global) {

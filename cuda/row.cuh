@@ -12,7 +12,7 @@ template <softdot_dtype Type>
 constexpr int chunks_per_scale = sd_block_size(Type) / SD_CHUNK;
 
 /* bf16 has the range of NVFP4's values, but not the bits of their tensor scale. So products take
- * the values times `power`, a power of two up to 2^120, and their sums are multiplied by `rest`. */
+ * the values times `power`, from 2^-120 to 2^120, and their sums are multiplied by `rest`. */
 struct tensor_factors {
     float power = 1, rest = 1;
 
@@ -26,7 +26,7 @@ struct tensor_factors {
             return;
         }
         const uint32_t field =
-            min(max(sd_bits(power) & SD_F32_INF, sd_bits(0x1p-126F)), sd_bits(0x1p120F));
+            min(max(sd_bits(power) & SD_F32_INF, sd_bits(0x1p-120F)), sd_bits(0x1p120F));
         rest = power * sd_float(2 * sd_bits(1) - field);
         power = sd_float(field);
     }

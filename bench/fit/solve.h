@@ -8,6 +8,7 @@ typedef struct timing {
     sd_dot_problem p; /* as the plan sees it */
     sd_cuda_plan plan;
     double microseconds;
+    int product; /* the timings of one are neighbours */
 } timing;
 
 /* The root mean square of log(estimate / time). */

@@ -46,12 +46,12 @@ typedef struct sd_tokens_args {
     bool packed;
 } sd_tokens_args;
 
-/* How the wgmma kernel finds a row's scales; wgmma/weights.cuh explains the words. */
+/* How the wgmma kernel finds a row's scales; wgmma/scales.cuh explains the words. */
 typedef struct sd_scale_words {
     int64_t stride;
-    int scales; /* of a row; for FP8, its steps */
-    int access; /* the bytes that one load takes */
-    int shift;  /* FP8: log2 of the steps that share a scale */
+    int scales;      /* of a row; for FP8, its steps */
+    int float_bytes; /* FP8: of a scale */
+    int shift;       /* FP8: log2 of the steps that share a scale */
 } sd_scale_words;
 
 typedef struct sd_wgmma_maps {
@@ -116,6 +116,8 @@ typedef struct sd_stream_args {
     int blocks;                            /* of 32, in a row */
     int stage_bytes, tokens_at, scales_at; /* in a stage; in shared memory */
     sd_scale_access scale_access;
+    int scale_mask;
+    int bias_at;      /* in shared memory, or 0 if there is none that all tokens share */
     bool whole_words; /* stored [K, rows]: every line starts on a word */
     bool read_once;
     sd_lines weight_lines, token_lines, scale_lines;
@@ -173,7 +175,9 @@ typedef struct sd_copy_out_args {
 
 const void *sd_mma_kernel(sd_cuda_kernel kernel);
 const void *sd_stream_kernel(softdot_dtype weights, bool across, int columns);
-const void *sd_wgmma_kernel(const sd_wgmma_args *args);
+const void *sd_wgmma_kernel(softdot_dtype weights, const sd_cuda_plan *plan, bool grouped);
+const void *sd_wgmma_fp4_kernel(softdot_dtype weights, const sd_cuda_plan *plan, bool grouped);
+const void *sd_wgmma_e4m3_kernel(softdot_dtype weights, const sd_cuda_plan *plan, bool grouped);
 const void *sd_wgmma_bf16_kernel(void);
 const void *sd_wgmma_small_kernel(const sd_wgmma_small_args *args);
 const void *sd_tokens_kernel(bool float_scales);

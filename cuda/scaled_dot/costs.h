@@ -47,15 +47,19 @@ typedef struct sd_wgmma_model {
     int64_t m, n, matrices;
     int planes, steps;
     bool direct;
+    bool plain[3]; /* for tiles up to SD_WGMMA_PLAIN_GROUPS, up to SD_WGMMA_NARROW, and wider */
     double groups; /* that can be expected to have rows; 0 without groups */
     bool may_shorten;
-    double staging;  /* for a warpgroup and a column */
-    double decoding; /* for a warpgroup and a step */
-    double storing;  /* for a warpgroup and a column */
+    double staging;                     /* for a warpgroup and a column */
+    double decoding;                    /* for a warpgroup and a step */
+    double storing;                     /* for a warpgroup and a column */
+    double copy_column, copy_warpgroup; /* for the copy engine to bring a step of one */
     double memory, launch;
 } sd_wgmma_model;
 
 sd_wgmma_model sd_wgmma_model_of(const sd_dot_costs *c, const sd_gpu *gpu, const sd_dot_problem *p);
+sd_wgmma_model sd_wgmma_part_of(const sd_wgmma_model *m,
+                                int64_t n); /* with only n of the weights */
 double sd_wgmma_tiles(const sd_wgmma_model *m, int columns, int weight_rows);
 double sd_wgmma_time(const sd_wgmma_model *m, int columns, int weight_rows, int splits);
 

@@ -86,8 +86,7 @@ bool sd_is_plain_bf16(const sd_dot_problem *p, int view) {
     return is_plain(p, view, SOFTDOT_BF16);
 }
 
-/* A piece starts on a multiple of this many rows, so that it has its own scales. */
-static int64_t grain_of(const sd_matrix *m, int64_t rows, int64_t wanted) {
+int64_t sd_grain_of(const sd_matrix *m, int64_t rows, int64_t wanted) {
     const int64_t shared = m->swizzled ? SD_BAND_ROWS : sd_block_rows(m);
     return shared > 1 && shared < rows ? sd_max(shared, SD_BAND_ROWS) : wanted;
 }
@@ -101,8 +100,8 @@ void sd_cut_into_pieces(const sd_gpu *gpu, const sd_dot_problem *p, int64_t tile
                              ? TOKEN_BYTES
                              : sd_min(BANDED_TOKEN_BYTES, sd_panel_budget(gpu, p));
     const int64_t most_tiles = sd_min(sd_max(room / sd_max(tile_bytes, 1), 4), 4096);
-    plan->piece.m = sd_even_part(p->m, most_tiles * tokens, grain_of(&p->a, p->m, tokens));
-    plan->piece.n = sd_even_part(p->n, 4 * SD_MIB, grain_of(&p->b, p->n, 4 * SD_MIB));
+    plan->piece.m = sd_even_part(p->m, most_tiles * tokens, sd_grain_of(&p->a, p->m, tokens));
+    plan->piece.n = sd_even_part(p->n, 4 * SD_MIB, sd_grain_of(&p->b, p->n, 4 * SD_MIB));
     const int64_t panel_bytes = sd_ceil_div(plan->piece.m, tokens) * tile_bytes;
     const int64_t blocks = sd_row_tiles(plan->piece.m, tokens, groups) *
                            sd_ceil_div(plan->piece.n, tile_rows) * plan->order.splits;
@@ -277,8 +276,8 @@ sd_cuda_plan sd_cublas_geometry(const sd_gpu *gpu, const sd_dot_problem *p, bool
     const int64_t room = sd_panel_budget(gpu, p) - (plan.staged_c ? staged_bytes : 0);
     const int64_t most_rows =
         sd_min(room / sd_round_up(sd_max(sd_unit_bytes(type), 2) * p->k + 4, 128) - 256, SD_MIB);
-    if (p->k == 0 || p->groups.bounds || most_rows < 1024 || grain_of(&p->a, p->m, 1) > 256 ||
-        grain_of(&p->b, p->n, 1) > 256)
+    if (p->k == 0 || p->groups.bounds || most_rows < 1024 || sd_grain_of(&p->a, p->m, 1) > 256 ||
+        sd_grain_of(&p->b, p->n, 1) > 256)
         return plan;
     if (fp8 && !(folds_to_fp8(p, SD_A) && folds_to_fp8(p, SD_B) && p->m % 4 == 0 && p->n % 16 == 0))
         return plan;

@@ -88,6 +88,14 @@ static inline int sd_tile_tokens(const sd_dot_problem *p, const sd_cuda_plan *pl
     return plan->panel_columns / sd_planes_in(&p->a);
 }
 
+/* What the epilogue needs of A's tensor scale. Three planes hold all of it. */
+static inline const float *sd_scale_of_tokens(const sd_dot_problem *p) {
+    return sd_has_float_scales(&p->a) ? NULL : p->a.tensor_scale;
+}
+
+/* A piece starts on a multiple of this many rows, so that it has its own scales. */
+int64_t sd_grain_of(const sd_matrix *m, int64_t rows, int64_t wanted);
+
 /* Sets a plan's pieces, blocks and workspace, unless its tokens do not fit. */
 void sd_cut_into_pieces(const sd_gpu *gpu, const sd_dot_problem *p, int64_t tile_rows,
                         bool needs_panel, sd_cuda_plan *plan);
@@ -115,9 +123,18 @@ bool sd_wgmma_may_shorten(const sd_dot_problem *p);
  * tiles, of which this many are shorter. There are `down` tiles of tokens. */
 int64_t sd_short_tiles(const sd_gpu *gpu, int64_t down, int64_t n, int weight_rows);
 
+/* If the last wave would be nearly empty, its weights can be a tail: a second launch, which splits
+ * their K over the whole GPU. Gives the rows before the tail, or 0 if there can be none. */
+int64_t sd_rows_before_tail(const sd_gpu *gpu, const sd_dot_problem *p, int columns,
+                            int weight_rows);
+void sd_add_tail(sd_cuda_plan *plan, int64_t rows_before, int weight_rows, int splits);
+
 /* Whether the wgmma kernel needs no panel of the tokens, and whether C suits its direct stores. */
 bool sd_wgmma_reads_in_place(const sd_dot_problem *p);
 bool sd_wgmma_can_store_directly(const sd_dot_problem *p);
+
+/* Whether a short version of the kernel takes tiles of this width. */
+bool sd_wgmma_is_plain(const sd_dot_problem *p, int columns);
 
 int sd_wgmma_stage_bytes(const sd_dot_problem *p, int columns, int weight_rows);
 
@@ -132,10 +149,16 @@ typedef struct sd_stream_layout {
     bool across; /* the weights are stored [K, rows] */
     sd_line_layout weights, tokens, scales;
     int tokens_at, stage_bytes, scale_bytes;
+    int scale_mask; /* of the columns of scales, which go round in a ring unless it is all ones */
 } sd_stream_layout;
 
 /* Whether a stage holds the rows of weights back to back. */
 bool sd_streams_densely(const sd_matrix *m);
+
+/* Whether a block reads the bias while it waits for its first stage. */
+static inline bool sd_keeps_bias(const sd_dot_problem *p) {
+    return p->out.bias.data && p->out.bias.row_stride == 0;
+}
 
 sd_stream_layout sd_stream_layout_of(const sd_dot_problem *p, const sd_cuda_plan *plan);
 

@@ -64,6 +64,8 @@ static cudaError_t launch_stream(sd_launch l, const sd_dot_problem *p, const sd_
         .tokens_at = layout->tokens_at,
         .scales_at = plan->stages * layout->stage_bytes,
         .scale_access = plan->scale_access,
+        .scale_mask = layout->scale_mask,
+        .bias_at = sd_keeps_bias(p) ? plan->shared_bytes - 4 * tile_rows : 0,
         .whole_words = sd_rows_aligned(p->b.data, p->b.unit_stride, &p->batch, SD_B, 4),
         .read_once = sd_is_read_once(p, plan),
         .weight_lines = lines_of(layout->weights, plan->threads - multipliers),

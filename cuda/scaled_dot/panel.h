@@ -12,11 +12,6 @@ sd_token_panel sd_panel_of(const sd_dot_problem *p, const sd_cuda_plan *plan, vo
 cudaError_t sd_pack_tokens(const sd_launch *l, const sd_dot_problem *p, const sd_cuda_plan *plan,
                            const sd_token_panel *panel, const void *next);
 
-/* What the epilogue needs of A's tensor scale. Three planes hold all of it. */
-static inline const float *sd_scale_of_tokens(const sd_dot_problem *p) {
-    return sd_has_float_scales(&p->a) ? NULL : p->a.tensor_scale;
-}
-
 /* Whether no two blocks read the same weights. */
 static inline bool sd_is_read_once(const sd_dot_problem *p, const sd_cuda_plan *plan) {
     return p->m <= (int64_t)sd_tile_tokens(p, plan) * sd_max(sd_groups_of_rows(p) / 2, 1) &&

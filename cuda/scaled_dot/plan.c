@@ -9,7 +9,7 @@
 #define MOST_SPLITS 8
 /* Only the device knows how many rows are zeros. A kernel that skips them is preferred as if this
  * share of the work were left. */
-#define LEFT_BY_ZEROS 0.75
+#define LEFT_BY_ZEROS 0.6
 #define LONGEST_REPRODUCIBLE (1 << 19) /* K for which any panel of tokens fits a workspace */
 
 typedef struct contest {
@@ -126,35 +126,60 @@ static void try_tile(wgmma_search *s, int columns, int weight_rows, int splits) 
         s->columns = columns, s->weight_rows = weight_rows, s->splits = splits, s->time = time;
 }
 
-/* K is split only as far as one wave has room. Clusters of more than four often do not find it. */
+/* The blocks that one wave has room for. Clusters of more than five often do not find it. */
+static int room_for(const sd_gpu *gpu, int splits) {
+    return splits < 5 ? sd_usable_multiprocessors(gpu, splits) : gpu->multiprocessors * 10 / 13;
+}
+
 static void try_columns(wgmma_search *s, const sd_k_order *required, int columns) {
     const sd_gpu *gpu = s->m.gpu;
-    const int most = (int)sd_min(sd_min(gpu->max_cluster, 4), s->m.steps);
-    for (int rows = SD_WGMMA_ROWS; rows > 0; rows -= 64) {
+    const int most = (int)sd_min(sd_min(gpu->max_cluster, 5), s->m.steps);
+    for (int rows = SD_WGMMA_ROWS_FOR(columns); rows > 0; rows -= 64) {
         try_tile(s, columns, rows, required ? required->splits : 1);
         const double tiles = sd_wgmma_tiles(&s->m, columns, rows);
-        for (int splits = 2; !required && splits <= most &&
-                             tiles * splits <= sd_usable_multiprocessors(gpu, splits);
+        for (int splits = 2; !required && splits <= most && tiles * splits <= room_for(gpu, splits);
              splits++)
             try_tile(s, columns, rows, splits);
     }
 }
 
-/* Tries as few tiles of tokens as hold them, and then more and narrower ones. */
+static void consider_tails(contest *c, const sd_dot_problem *p, bool swapped,
+                           const sd_wgmma_model *m, int columns) {
+    for (int rows = SD_WGMMA_ROWS_FOR(columns); rows > 64 && !c->required; rows -= 64) {
+        const int64_t before = sd_rows_before_tail(c->gpu, p, columns, rows);
+        if (before == 0)
+            continue;
+        wgmma_search tail = {sd_wgmma_part_of(m, p->n - before), .time = INFINITY};
+        try_columns(&tail, NULL, columns);
+        sd_cuda_plan plan = sd_wgmma_geometry(c->gpu, p, columns, rows, 1);
+        if (plan.blocks > 0)
+            sd_add_tail(&plan, before, tail.weight_rows, tail.splits);
+        consider(c, p, swapped, plan);
+    }
+}
+
+/* Tries as few narrow tiles of tokens as hold them, then more and narrower ones, and then each wide
+ * one that makes them fewer. */
 static void consider_wgmma(contest *c, const sd_dot_problem *p, bool swapped) {
     wgmma_search s = {sd_wgmma_model_of(&sd_fitted_costs, c->gpu, p), .time = INFINITY};
     const int planes = sd_planes_in(&p->a);
-    const int64_t fewest = sd_ceil_div(p->m, SD_WGMMA_COLUMNS / planes);
+    const int64_t fewest = sd_ceil_div(p->m, SD_WGMMA_NARROW / planes);
     const int64_t counts[] = {fewest, fewest + 1, 2 * fewest, 4 * fewest};
     /* A narrow tile takes room for many columns, and leaves less for the stages of weights. */
-    const int widest = (int)sd_min(sd_round_up(p->m * planes, 16), SD_WGMMA_COLUMNS);
+    const int widest = (int)sd_min(sd_round_up(p->m * planes, 16), SD_WGMMA_NARROW);
     for (int i = 0, last = 0; i < 4; i++) {
         const int columns = p->groups.bounds
                                 ? (int)sd_round_up(widest >> i, 16)
                                 : (int)sd_round_up(sd_ceil_div(p->m, counts[i]) * planes, 16);
         if (columns != last)
             try_columns(&s, c->required, last = columns);
+        if (i == 0)
+            consider_tails(c, p, swapped, &s.m, columns);
     }
+    for (int columns = SD_WGMMA_NARROW + 16; columns <= SD_WGMMA_COLUMNS && !p->groups.bounds;
+         columns += 16)
+        if (sd_ceil_div(p->m, columns / planes) < sd_ceil_div(p->m, (columns - 16) / planes))
+            try_columns(&s, c->required, columns), consider_tails(c, p, swapped, &s.m, columns);
     consider(c, p, swapped, sd_wgmma_geometry(c->gpu, p, s.columns, s.weight_rows, s.splits));
 }
 

@@ -19,12 +19,6 @@ static void check_with_any_output(operand a, operand b) {
     free_product(&p);
 }
 
-static operand plain_operand(softdot_dtype dtype, shape s, layout l) {
-    operand o = make_operand(dtype, s, l, false, INPUT);
-    fill_operand(&o);
-    return o;
-}
-
 static void wgmma_small_at_every_edge(void) {
     for (int trial = 0; trial < (on_hopper() ? 168 : 0); trial++) {
         force(SMALL, 0, 0);
@@ -101,12 +95,31 @@ static void stream_at_every_edge(void) {
     force(PLANNED, 0, 0);
 }
 
+/* Their scales go round in a ring, whose size depends on the chains. */
+static void stream_on_long_rows(void) {
+    for (int trial = 0; trial < 12; trial++) {
+        force(STREAM, 8 << trial % 3, 1);
+        forced.chains = (int[]){1, 2, 3, 5}[trial / 3];
+        const int64_t k = 512 * (17 + random_below(8));
+        check_random(plain_operand(SOFTDOT_BF16, SHAPE(7, k), DENSE),
+                     checkpoint_weights(trial % 3, SHAPE(150, k)), SOFTDOT_F32, DENSE);
+    }
+    force(PLANNED, 0, 0);
+}
+
+enum { WIDTHS = SD_WGMMA_COLUMNS / 16 };
+
+static int any_weight_rows(int columns) {
+    return 64 + 64 * (int)random_below(SD_WGMMA_ROWS_FOR(columns) / 64);
+}
+
 static void wgmma_at_every_edge(void) {
     forget_kernels();
-    for (int trial = 0; trial < (on_hopper() ? 8 * 4 * (MX_TYPES + 2) : 0); trial++) {
-        const int kind = trial % (MX_TYPES + 2), columns = 16 + 16 * (trial / (MX_TYPES + 2) % 8);
+    for (int trial = 0; trial < (on_hopper() ? WIDTHS * 3 * (MX_TYPES + 2) : 0); trial++) {
+        const int kind = trial % (MX_TYPES + 2),
+                  columns = 16 + 16 * (trial / (MX_TYPES + 2) % WIDTHS);
         force(WGMMA, columns, (int)ONE_OF(1, 1, 1, 2, 3, 8));
-        forced.weight_rows = (int)ONE_OF(64, 128, 192, 256);
+        forced.weight_rows = any_weight_rows(columns);
         forced.swapped = random_below(4) == 0;
         forced.small_pieces = random_below(4) == 0;
         const int64_t k = ONE_OF(32, 96, 128, 192, 640, 1184, 1600), batch = ONE_OF(1, 1, 1, 3);
@@ -124,11 +137,12 @@ static void wgmma_at_every_edge(void) {
 
 /* These have a version of the kernel for each width. */
 static void wgmma_on_plain_products(void) {
-    for (int trial = 0; trial < (on_hopper() ? 3 * 8 * CHECKPOINT_KINDS : 0); trial++) {
-        const int columns = 16 + 16 * (trial / CHECKPOINT_KINDS % 8);
-        force(WGMMA, columns, 1 + trial / CHECKPOINT_KINDS / 8);
-        forced.weight_rows = (int)ONE_OF(64, 128, 192, 256);
-        const int64_t k = ONE_OF(384, 448, 1216), m = ONE_OF(columns - 3, columns, 2 * columns + 5);
+    for (int trial = 0; trial < (on_hopper() ? 3 * WIDTHS * CHECKPOINT_KINDS : 0); trial++) {
+        const int columns = 16 + 16 * (trial / CHECKPOINT_KINDS % WIDTHS);
+        force(WGMMA, columns, 1 + trial / CHECKPOINT_KINDS / WIDTHS);
+        forced.weight_rows = any_weight_rows(columns);
+        const int64_t k = ONE_OF(384, 416, 448, 1184, 1216),
+                      m = ONE_OF(columns - 3, columns, 2 * columns + 5);
         product p = make_product(
             plain_operand(SOFTDOT_BF16, SHAPE(m, k), DENSE),
             checkpoint_weights(trial % CHECKPOINT_KINDS, SHAPE(ONE_OF(18, 256, 300), k)),
@@ -142,10 +156,45 @@ static void wgmma_on_plain_products(void) {
     force(PLANNED, 0, 0);
 }
 
+/* Each row has its own range of scales, and some blocks stand far above or below it. */
+static void spread_scales(operand *o, int64_t rows) {
+    const softdot_dtype type = o->elements.view.dtype;
+    const int64_t count = type == SOFTDOT_FP8 ? o->scales.count : block_count(o);
+    for (int64_t i = 0; i < count && type != SOFTDOT_NVFP4; i++) {
+        const int exponent =
+            (int)(random_below(40) ? i * rows / count * 5 % 16 - 4 : random_below(220) - 127);
+        if (type == SOFTDOT_FP8)
+            set_value(&o->scales, i, ldexp(get_value(&o->scales, i), exponent + 8));
+        else
+            set_scale(o, i, 127 + exponent);
+    }
+    for (int64_t i = 0; i < o->tensor_scale.count; i++)
+        set_value(&o->tensor_scale, i,
+                  random_below(8) ? ldexp(1.3, (int)random_below(235) - 135) : INFINITY);
+}
+
+/* A warp takes a longer way through each turn in which some scale is too large for the short one.
+ */
+static void wgmma_with_scales_far_apart(void) {
+    for (int trial = 0; trial < (on_hopper() ? 8 * (MX_TYPES + CHECKPOINT_KINDS) : 0); trial++) {
+        const int kind = trial / 8, columns = (int)ONE_OF(16, 96, 128, 192);
+        force(WGMMA, columns, 1 + trial % 2);
+        const shape s = SHAPE(200, ONE_OF(1184, 1664));
+        operand weights =
+            kind < MX_TYPES ? weights_of_kind(kind, s) : checkpoint_weights(kind - MX_TYPES, s);
+        spread_scales(&weights, 200);
+        product p = make_product(plain_operand(SOFTDOT_BF16, SHAPE(columns, s.extent[1]), DENSE),
+                                 weights, SOFTDOT_F32, DENSE);
+        check_product(&p);
+        free_product(&p);
+    }
+    force(PLANNED, 0, 0);
+}
+
 /* More tiles than multiprocessors, so that each block takes several in turn. */
 static void wgmma_goes_on_to_further_tiles(void) {
     for (int i = 0; i < (on_hopper() ? 6 : 0); i++) {
-        force(WGMMA, 16 << i % 3, 1);
+        force(WGMMA, (int[]){16, 64, 160}[i % 3], 1);
         forced.weight_rows = 64 + 64 * (i % 2);
         check_dense(i < 3 ? SOFTDOT_BF16 : SOFTDOT_F16, operand_types[i], 300 + i, 8000 + 2 * i,
                     ONE_OF(96, 384, 1184));
@@ -156,6 +205,18 @@ static void wgmma_goes_on_to_further_tiles(void) {
         forced.weight_rows = rows;
         check_dense(SOFTDOT_BF16, SOFTDOT_E2M1, 61,
                     33 * (INT64_C(2) * rows - 64) - 2 * random_below(32), 160);
+    }
+    force(PLANNED, 0, 0);
+}
+
+static void wgmma_with_a_tail(void) {
+    for (int trial = 0; trial < (on_hopper() ? 4 * CHECKPOINT_KINDS : 0); trial++) {
+        force(WGMMA, (int)ONE_OF(16, 80, 160), 1);
+        forced.tail_splits = 1 + trial / CHECKPOINT_KINDS;
+        const int64_t k = ONE_OF(512, 1184);
+        check_with_any_output(
+            plain_operand(SOFTDOT_BF16, SHAPE(ONE_OF(13, 149), k), DENSE),
+            checkpoint_weights(trial % CHECKPOINT_KINDS, SHAPE(ONE_OF(258, 384, 500), k)));
     }
     force(PLANNED, 0, 0);
 }
@@ -361,11 +422,15 @@ static void each_kernel_once(void) {
     }
     force(WGMMA, 48, 2);
     check_dense(SOFTDOT_BF16, SOFTDOT_E2M1, 50, 130, 1152);
+    force(WGMMA, 144, 2);
+    check_dense(SOFTDOT_BF16, SOFTDOT_E4M3, 140, 130, 1184);
     force(WGMMA, 48, 1);
     check_random(any_tokens(SHAPE(37, 1120)), random_fp8(SHAPE(130, 1120)), SOFTDOT_BF16, DENSE);
     check_random(any_tokens(SHAPE(37, 1120)), random_stored(SOFTDOT_NVFP4, SHAPE(130, 1120), DENSE),
                  SOFTDOT_F32, DENSE);
     force(STREAM, 8, 1);
+    check_random(any_tokens(SHAPE(5, 4608)), checkpoint_weights(1, SHAPE(40, 4608)), SOFTDOT_F32,
+                 DENSE);
     check_random(any_tokens(SHAPE(5, 1120)), random_fp8(SHAPE(130, 1120)), SOFTDOT_BF16, DENSE);
     force(WGMMA_BF16, 0, 0);
     check_random(plain_operand(SOFTDOT_BF16, SHAPE(200, 392), TRANSPOSED),
@@ -433,9 +498,12 @@ const test_case dot_kernel_cases[] = {
     CASE(each_kernel_once),
     CASE(wgmma_small_at_every_edge),
     CASE(stream_at_every_edge),
+    CASE(stream_on_long_rows),
     CASE(wgmma_at_every_edge),
     CASE(wgmma_on_plain_products),
+    CASE(wgmma_with_scales_far_apart),
     CASE(wgmma_goes_on_to_further_tiles),
+    CASE(wgmma_with_a_tail),
     CASE(wgmma_bf16_at_every_edge),
     CASE(cublas_at_every_edge),
     CASE(long_sums_on_each_route),

@@ -41,7 +41,7 @@ static void wgmma(void) {
 }
 
 static void wgmma_swapped(void) {
-    run_common_cases((struct forcing){WGMMA, 128, 2, .swapped = true, .weight_rows = 192});
+    run_common_cases((struct forcing){WGMMA, 192, 2, .swapped = true, .weight_rows = 192});
 }
 
 static void wgmma_bf16(void) {

@@ -347,6 +347,7 @@ static void the_costs_can_be_fitted_again(void) {
         const sd_k_order order = {(sd_dot_route)random_below(SD_ROUTE_CUBLAS + 1), 1, 1, false};
         sd_cuda_plan_dot(&h100, &t->p, &order, &t->plan);
         t->microseconds = sd_dot_time(&truth, &h100, &t->p, &t->plan);
+        t->product = i;
     }
     const double before = fit_error(&fitted, &h100, timings, COUNT(timings));
     fit_costs(&fitted, &h100, timings, COUNT(timings));

@@ -46,6 +46,8 @@ void __wrap_sd_cuda_plan_dot(const sd_gpu *gpu, const sd_dot_problem *p, const s
         return;
     }
     plan->order.swapped = swapped;
+    if (forced.tail_splits)
+        sd_add_tail(plan, 256, 64, forced.tail_splits);
     if (forced.small_pieces) {
         plan->piece.batch = p->groups.bounds ? plan->piece.batch : sd_min(plan->piece.batch, 2);
         plan->piece.m = sd_min(plan->piece.m, 256);

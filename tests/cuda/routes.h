@@ -13,6 +13,7 @@ extern struct forcing {
     int columns, splits;
     bool swapped, small_pieces;
     int row_warps, chains, weight_rows;
+    int tail_splits;         /* for a wgmma product's weights from row 256 on, or 0 */
     const sd_k_order *order; /* that a planned product must have, or NULL */
     enum { SERVES, REFUSES_TO_PLAN, REFUSES_TO_RUN } library;
 } forced;

@@ -122,12 +122,6 @@ static void any_groups(void) {
     shrink_chains(0, 0);
 }
 
-static operand plain_bf16(shape s, layout l) {
-    operand o = make_operand(SOFTDOT_BF16, s, l, false, INPUT);
-    fill_operand(&o);
-    return o;
-}
-
 /* As a model in training has them, which on Hopper has a kernel of its own. A NaN must stay in its
  * group, and in its column of the weights. */
 static void aligned_bf16(void) {
@@ -139,10 +133,10 @@ static void aligned_bf16(void) {
                      32 * (1 + random_below(golden ? 11 : 2)),
                      .options = SOFTDOT_SCALED_DOT_OPTIONS_INIT};
         const shape s = SHAPE(g.groups, g.n, g.k);
-        g.a = plain_bf16(SHAPE(g.rows, g.k), DENSE);
+        g.a = plain_operand(SOFTDOT_BF16, SHAPE(g.rows, g.k), DENSE);
         g.b = kind < MX_TYPES    ? random_operand(operand_types[kind], s, DENSE)
               : kind == MX_TYPES ? random_stored(SOFTDOT_NVFP4, s, DENSE)
-                                 : plain_bf16(s, kind % 2 ? DENSE : TRANSPOSED);
+                                 : plain_operand(SOFTDOT_BF16, s, kind % 2 ? DENSE : TRANSPOSED);
         if (kind < MX_TYPES && round / KINDS == 1)
             swizzle_scales(&g.b, DENSE), fill_operand(&g.b);
         if (g.b.elements.view.dtype == SOFTDOT_E4M3)
@@ -212,8 +206,10 @@ static void a_row_ignores_its_batch(void) {
                 random_operand(SOFTDOT_E2M1, SHAPE(270, 288), DENSE), false);
     check_parts(random_operand(SOFTDOT_BF16, SHAPE(100, 1100), DENSE),
                 random_operand(SOFTDOT_E4M3, SHAPE(270, 1100), DENSE), false);
-    check_parts(plain_bf16(SHAPE(300, 100), TRANSPOSED), plain_bf16(SHAPE(72, 100), PADDED), false);
-    check_parts(plain_bf16(SHAPE(600, 264), DENSE), plain_bf16(SHAPE(40, 264), DENSE), golden);
+    check_parts(plain_operand(SOFTDOT_BF16, SHAPE(300, 100), TRANSPOSED),
+                plain_operand(SOFTDOT_BF16, SHAPE(72, 100), PADDED), false);
+    check_parts(plain_operand(SOFTDOT_BF16, SHAPE(600, 264), DENSE),
+                plain_operand(SOFTDOT_BF16, SHAPE(40, 264), DENSE), golden);
     for (int round = 0; round < 12; round++) {
         const int64_t k = 32 * (1 + random_below(12));
         check_parts(any_operand(SHAPE(100, k), false),

@@ -178,9 +178,8 @@ static void bf16_without_options(void) {
                                 : golden ? ONE_OF(1, 8, 129, 192, 200, 256, 513, 776)
                                          : 130;
         operand weight =
-            make_operand(SOFTDOT_BF16, SHAPE(classes, golden && !many ? ONE_OF(8, 64, 136) : 16),
-                         round % 3 == 2 ? TRANSPOSED : DENSE, false, INPUT);
-        fill_operand(&weight);
+            plain_operand(SOFTDOT_BF16, SHAPE(classes, golden && !many ? ONE_OF(8, 64, 136) : 16),
+                          round % 3 == 2 ? TRANSPOSED : DENSE);
         check_linear(golden && !many ? ONE_OF(1, 17, 64, 130, 300, 530) : 70, weight, true, true);
     }
     shrink_chains(0, 0);

@@ -174,6 +174,12 @@ void check_product(product *p) {
     compare(p);
 }
 
+operand plain_operand(softdot_dtype dtype, shape s, layout l) {
+    operand o = make_operand(dtype, s, l, false, INPUT);
+    fill_operand(&o);
+    return o;
+}
+
 operand random_operand(softdot_dtype dtype, shape s, layout l) {
     operand o = make_operand(dtype, s, l, random_below(2), INPUT);
     fill_operand(&o);

@@ -23,6 +23,7 @@ void add_any_bias(product *p);
 void free_product(product *p);
 void check_product(product *p);
 
+operand plain_operand(softdot_dtype dtype, shape s, layout l); /* floats have no scales */
 operand random_operand(softdot_dtype dtype, shape s, layout l);
 operand random_stored(softdot_dtype dtype, shape s, layout l); /* as make_stored */
 /* Dense MXFP4, NVFP4, MXFP8 or FP8, as most checkpoints are. */

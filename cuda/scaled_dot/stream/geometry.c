@@ -62,13 +62,18 @@ static sd_scale_access scale_access_of(const sd_dot_problem *p) {
                : SD_SCALES_SINGLY;
 }
 
+static bool scales_start_on_pieces(const sd_dot_problem *p, const sd_cuda_plan *plan) {
+    return plan->scale_access == SD_SCALES_IN_LINES && plan->order.splits == 1 &&
+           sd_rows_aligned(p->b.scales, p->b.scale_row_stride, &p->batch, SD_B_SCALES, 16);
+}
+
 sd_stream_layout sd_stream_layout_of(const sd_dot_problem *p, const sd_cuda_plan *plan) {
     const sd_matrix *m = &p->b;
     const bool gguf = m->type == SOFTDOT_E2M1_GGUF;
     const int bits = sd_dtype_bits(m->type), rows = plan->row_warps * SD_WARP,
               depth = plan->order.chains * SD_STEP_DEPTH;
     const int units = (int)sd_units(m->type, depth);
-    sd_stream_layout l = {.across = lies_across(m)};
+    sd_stream_layout l = {.across = lies_across(m), .scale_mask = -1};
     const int64_t stride = l.across ? m->unit_stride : m->row_stride;
     const bool aligned = !gguf && sd_rows_aligned(m->data, stride, &p->batch, SD_B, 16);
     l.weights = !sd_streams_densely(m)
@@ -84,8 +89,13 @@ sd_stream_layout sd_stream_layout_of(const sd_dot_problem *p, const sd_cuda_plan
         return l;
     const int64_t steps = sd_ceil_div(sd_ceil_div(p->k, SD_STEP_DEPTH), plan->order.splits);
     const int64_t columns = sd_scale_count(m->type, steps * SD_STEP_DEPTH);
-    l.scales = lay_out_loosely(m->scale_row_stride, sd_round_up(columns + 15, SD_STREAM_SCALES),
-                               true, true);
+    int64_t kept = sd_round_up(columns + 15, SD_STREAM_SCALES);
+    /* All the scales of a long K would leave little room for stages. */
+    const int live =
+        sd_power_of_two_from(sd_scale_count(m->type, SD_STREAM_STAGES * depth) + SD_STREAM_SCALES);
+    if (live < columns && scales_start_on_pieces(p, plan))
+        kept = live, l.scale_mask = live - 1;
+    l.scales = lay_out_loosely(m->scale_row_stride, kept, true, true);
     l.scales.pieces = SD_STREAM_SCALES / 16;
     if (plan->scale_access != SD_SCALES_IN_LINES)
         l.scales.pitch = (int)columns | 4;
@@ -110,7 +120,8 @@ sd_cuda_plan sd_stream_geometry(const sd_gpu *gpu, const sd_dot_problem *p, int 
 
     plan.scale_access = scale_access_of(p);
     const sd_stream_layout l = sd_stream_layout_of(p, &plan);
-    const int room = gpu->shared_bytes - 2 * SD_STATIC_SHARED - l.scale_bytes;
+    const int bias_bytes = sd_keeps_bias(p) ? (int)sizeof(float) * rows : 0;
+    const int room = gpu->shared_bytes - 2 * SD_STATIC_SHARED - l.scale_bytes - bias_bytes;
     const int64_t rounds = sd_ceil_div(sd_ceil_div(steps, order.splits), order.chains);
     /* More on their way than memory needs only delay the first. */
     const int64_t useful = l.tokens_at < 16 << 10
@@ -121,6 +132,7 @@ sd_cuda_plan sd_stream_geometry(const sd_gpu *gpu, const sd_dot_problem *p, int 
     plan.shared_bytes = (int)sd_max(plan.stages * l.stage_bytes + l.scale_bytes,
                                     (int64_t)sizeof(float) * columns *
                                         ((int64_t)order.chains * (rows + 4) + inbox));
+    plan.shared_bytes = (int)sd_round_up(plan.shared_bytes, 16) + bias_bytes;
     /* Each piece of a line needs a thread. */
     if (plan.stages < sd_min(rounds, 2) || l.tokens.pieces > copiers * SD_WARP)
         plan.blocks = 0;

@@ -107,8 +107,8 @@ struct line_copier {
     }
 };
 
-/* A block keeps all of its scales, as [rows][columns] bytes. Unless they lie in lines, the warps
- * that multiply gather them first. With Floats, each step's four bytes are one f32. */
+/* A block keeps its scales as [rows][columns] bytes. Unless they lie in lines, the warps that
+ * multiply gather all of them first. With Floats, each step's four bytes are one f32. */
 template <int PerBlock, bool Floats>
 SD_DEVICE void gather_scales(const sd_stream_args &a, const stream_work &w, const sd_matrix &m) {
     char *to = stream_memory() + a.scales_at;
@@ -228,7 +228,7 @@ struct stream_ring {
             for (;
                  copies_scales && column < min(step + a.chains, w.steps) * scales_per_step + slack;
                  column += SD_STREAM_SCALES)
-                of_scales.copy(a.scales_at + column, column,
+                of_scales.copy(a.scales_at + (column & a.scale_mask), column,
                                scales_per_step / 4 * w.blocks - column, INT32_MAX,
                                cache_policy(false));
             if (step == 0) {

@@ -137,6 +137,10 @@ struct warp_sums {
     }
 };
 
+SD_DEVICE epilogue<4>::neighbours &kept_bias(const sd_stream_args &a, int four) {
+    return reinterpret_cast<epilogue<4>::neighbours *>(stream_memory() + a.bias_at)[four];
+}
+
 /* The block's sums in shared memory, as [chains][columns][rows]. In a cluster each block finishes
  * a share of the rows, and after the sums comes its inbox, [ranks][columns][share]. */
 struct block_sums {
@@ -172,7 +176,8 @@ struct block_sums {
             const int four = sd_take_digit(&token, &a.share), row = 4 * (w.rank * share + four);
             if (four >= own_fours)
                 continue;
-            const auto added = out.bias(static_cast<int>(token), row);
+            const auto added =
+                a.bias_at ? kept_bias(a, row / 4) : out.bias(static_cast<int>(token), row);
             float value[4] = {};
 #pragma unroll 1
             for (int column = w.panel_columns - w.rows + static_cast<int>(token); column >= 0;
@@ -245,12 +250,16 @@ __global__ void __launch_bounds__(SD_STREAM_WARPS *SD_WARP, 1)
     warp_sums<Columns> own;
     if (multiplies) {
         const int block = 4 * static_cast<int>(chain) + lane % 4;
-        const uint8_t *scales = ring.open(m) + row * a.scale_lines.pitch +
-                                (Type == SOFTDOT_FP8 ? block & ~3 : block * scales_per_block);
-        epilogue<4>(a.epilogue, w).prefetch(static_cast<int>(threadIdx.x));
+        const uint8_t *scales = ring.open(m) + row * a.scale_lines.pitch;
+        const int first_scale = Type == SOFTDOT_FP8 ? block & ~3 : block * scales_per_block;
+        if (const int four = static_cast<int>(threadIdx.x); a.bias_at && 4 * four < w.columns)
+            kept_bias(a, four) = epilogue<4>(a.epilogue, w).bias(0, 4 * four);
+        else if (!a.bias_at)
+            epilogue<4>(a.epilogue, w).prefetch(static_cast<int>(threadIdx.x));
         const auto multiply = [&](int step, int weights, int tokens) {
             /* Blocks past the end of K must stay zeros under an infinite tensor scale. */
-            const rows blocks(a, weights, scales + 4 * scales_per_block * step,
+            const rows blocks(a, weights,
+                              scales + ((first_scale + 4 * scales_per_block * step) & a.scale_mask),
                               4 * step + block < w.blocks ? of_weights.power : 0);
             own.add_step(blocks, tokens, a.token_lines.pitch);
             if constexpr (Type == SOFTDOT_FP8)

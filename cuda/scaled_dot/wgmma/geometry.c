@@ -39,6 +39,16 @@ bool sd_wgmma_can_store_directly(const sd_dot_problem *p) {
            p->out.bias.row_stride == 0;
 }
 
+/* Only the formats of most checkpoints have them, since they take long to compile. */
+bool sd_wgmma_is_plain(const sd_dot_problem *p, int columns) {
+    const softdot_dtype type = p->b.type;
+    const bool usual = type == SOFTDOT_FP8 || ((sd_dtype_bits(type) == 4 || type == SOFTDOT_E4M3) &&
+                                               p->b.scale_stride == 1);
+    return usual && sd_wgmma_can_store_directly(p) && !p->zeros.from && !sd_scale_of_tokens(p) &&
+           (sd_planes_in(&p->a) == 1 || columns > SD_WGMMA_NARROW) &&
+           (!sd_groups_of_rows(p) || columns <= SD_WGMMA_PLAIN_GROUPS);
+}
+
 int sd_wgmma_stage_bytes(const sd_dot_problem *p, int columns, int weight_rows) {
     return weight_rows * SD_WGMMA_ROW_BYTES(sd_dtype_bits(p->b.type)) + 2 * SD_STEP_DEPTH * columns;
 }
@@ -57,6 +67,26 @@ int64_t sd_short_tiles(const sd_gpu *gpu, int64_t down, int64_t n, int weight_ro
                                                                                              : 0;
 }
 
+int64_t sd_rows_before_tail(const sd_gpu *gpu, const sd_dot_problem *p, int columns,
+                            int weight_rows) {
+    const int64_t down = sd_ceil_div(p->m, columns),
+                  waves = down * (p->n / weight_rows) / gpu->multiprocessors,
+                  rows = waves * gpu->multiprocessors / down * weight_rows;
+    const int64_t left = down * sd_ceil_div(p->n - rows, 64);
+    return left > 0 && 2 * left <= gpu->multiprocessors && rows > p->n - rows && p->n <= SD_MIB &&
+                   rows % sd_grain_of(&p->b, p->n, 1) == 0 && sd_wgmma_may_shorten(p) &&
+                   sd_wgmma_reads_in_place(p)
+               ? rows
+               : 0;
+}
+
+void sd_add_tail(sd_cuda_plan *plan, int64_t rows_before, int weight_rows, int splits) {
+    plan->blocks =
+        sd_ceil_div(plan->piece.m, plan->panel_columns) * (rows_before / plan->weight_rows);
+    plan->piece.n = rows_before, plan->short_tiles = 0;
+    plan->tail.weight_rows = weight_rows, plan->tail.splits = splits;
+}
+
 sd_cuda_plan sd_wgmma_geometry(const sd_gpu *gpu, const sd_dot_problem *p, int columns,
                                int weight_rows, int splits) {
     const int64_t steps = sd_ceil_div(p->k, SD_STEP_DEPTH);
@@ -66,7 +96,8 @@ sd_cuda_plan sd_wgmma_geometry(const sd_gpu *gpu, const sd_dot_problem *p, int c
                          .panel_columns = columns,
                          .weight_rows = weight_rows,
                          .direct = sd_wgmma_can_store_directly(p)};
-    if (!sd_suits_wgmma(p) || steps < splits || splits > gpu->max_cluster)
+    if (!sd_suits_wgmma(p) || steps < splits || splits > gpu->max_cluster ||
+        weight_rows > SD_WGMMA_ROWS_FOR(columns))
         return plan;
     sd_cut_into_pieces(gpu, p, weight_rows, !sd_wgmma_reads_in_place(p), &plan);
     if (splits == 1 && sd_wgmma_may_shorten(p) && plan.piece.m == p->m && plan.piece.n == p->n)
@@ -74,8 +105,8 @@ sd_cuda_plan sd_wgmma_geometry(const sd_gpu *gpu, const sd_dot_problem *p, int c
                                                p->n, weight_rows);
 
     const int stage = sd_wgmma_stage_bytes(p, columns, weight_rows);
-    const int after =
-        SD_KEPT_BIAS_BYTES + (sd_dtype_bits(p->b.type) == 4 ? SD_PAIR_TABLE_BYTES : 0);
+    const int after = SD_KEPT_BIAS_BYTES + SD_COMING_SCALE_BYTES(weight_rows) +
+                      (sd_dtype_bits(p->b.type) == 4 ? SD_PAIR_TABLE_BYTES : 0);
     const int room = gpu->shared_bytes - SD_STATIC_SHARED - after;
     plan.stages = (int)sd_min(room / stage, SD_MOST_STAGES);
     /* The sums then take the place of the stages, with planes and lines padded to fours. */
@@ -83,6 +114,7 @@ sd_cuda_plan sd_wgmma_geometry(const sd_gpu *gpu, const sd_dot_problem *p, int c
     if (plan.direct && splits > 1 &&
         sd_round_up(weight_rows / 16, splits) * 16 * columns * 4 > (int64_t)plan.stages * stage)
         plan.direct = false;
+    plan.plain = plan.direct && sd_wgmma_is_plain(p, columns);
     plan.shared_bytes = (int)sd_max(plan.stages * stage + after, plan.direct ? 0 : sums);
     return plan;
 }

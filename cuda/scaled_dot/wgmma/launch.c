@@ -9,12 +9,7 @@ static sd_scale_words scale_words_of(const sd_dot_problem *p) {
         return (sd_scale_words){m->scale_stride, (int)sd_ceil_div(p->k, SD_STEP_DEPTH),
                                 sd_unit_bytes((softdot_dtype)m->blocks.scale_type),
                                 (int)sd_min(m->blocks.column_shift - 2, 30)};
-    const int scales = (int)sd_scale_count(m->type, p->k);
-    int access = m->scale_stride == 1 ? 4 : 1;
-    while (access > 1 && (scales % access != 0 || !sd_rows_aligned(m->scales, m->scale_row_stride,
-                                                                   &p->batch, SD_B_SCALES, access)))
-        access /= 2;
-    return (sd_scale_words){sd_scale_column_offset(m, 4), scales, access, 0};
+    return (sd_scale_words){sd_scale_column_offset(m, 4), (int)sd_scale_count(m->type, p->k), 0, 0};
 }
 
 static sd_schedule schedule_of(const sd_dot_problem *p, const sd_cuda_plan *plan) {
@@ -59,7 +54,7 @@ static sd_wgmma_args arguments_of(const sd_dot_problem *p, const sd_cuda_plan *p
                               along_tokens ? sd_tile_tokens(p, plan) : plan->weight_rows, 4)),
                           .direct = plan->direct,
                           .along_tokens = along_tokens,
-                          .read_once = sd_is_read_once(p, plan) && p->b.row_stride % 128 == 0,
+                          .read_once = sd_is_read_once(p, plan),
                           .scale_words = scale_words_of(p),
                           .weights = p->b,
                           .tensor_scale = sd_scale_of_tokens(p),
@@ -76,6 +71,13 @@ static sd_wgmma_args arguments_of(const sd_dot_problem *p, const sd_cuda_plan *p
 
 cudaError_t sd_launch_wgmma(sd_launch l, const sd_dot_problem *p, const sd_cuda_plan *plan,
                             void *workspace) {
+    sd_cuda_plan tail;
+    const bool is_tail = plan->tail.splits && p->n < plan->piece.n;
+    if (is_tail) {
+        tail = sd_wgmma_geometry(l.gpu, p, plan->panel_columns, plan->tail.weight_rows,
+                                 plan->tail.splits);
+        plan = &tail, l.threads = tail.threads, l.shared_bytes = tail.shared_bytes;
+    }
     sd_wgmma_args args = arguments_of(p, plan);
     const sd_token_panel panel = sd_panel_of(p, plan, workspace);
     const bool packs = plan->workspace_bytes > 0;
@@ -90,12 +92,12 @@ cudaError_t sd_launch_wgmma(sd_launch l, const sd_dot_problem *p, const sd_cuda_
                       args.last_box_columns))
         return cudaErrorInvalidValue;
 
-    const void *kernel = sd_wgmma_kernel(&args);
+    const void *kernel = sd_wgmma_kernel(p->b.type, plan, args.schedule.groups > 0);
     const cudaError_t error = packs ? sd_pack_tokens(&l, p, plan, &panel, kernel) : cudaSuccess;
     l.blocks[0] = plan->direct && plan->order.splits == 1
                       ? sd_min(args.items, l.gpu->multiprocessors)
                       : args.items;
     l.cluster = plan->order.splits;
-    l.early = packs || p->groups.bounds;
+    l.early = packs || p->groups.bounds || is_tail;
     return error == cudaSuccess ? sd_start_with(&l, kernel, &maps, &args) : error;
 }

@@ -9,7 +9,8 @@
 
 namespace sd {
 
-using tile_sums = float[SD_WGMMA_COLUMNS / 2];
+template <int Columns>
+using tile_sums = float[Columns / 2];
 
 template <int Count>
 SD_DEVICE epilogue<Count> epilogue_of(const sd_wgmma_args &a, const sd_work &w) {
@@ -25,8 +26,7 @@ SD_DEVICE gated_epilogue<Count> gated_epilogue_of(const sd_wgmma_args &a, const 
 
 /* The bias of a thread's rows is read when a tile starts, and waits after the stages. */
 SD_DEVICE epilogue<2>::neighbours &kept_bias(const sd_wgmma_args &a) {
-    return reinterpret_cast<epilogue<2>::neighbours *>(swizzled_memory() +
-                                                       a.stages * a.stage_bytes)[own_row() / 2];
+    return reinterpret_cast<epilogue<2>::neighbours *>(kept_bias_of(a))[own_row() / 2];
 }
 
 SD_DEVICE void keep_bias(const sd_wgmma_args &a, const sd_work &w) {
@@ -44,7 +44,7 @@ SD_DEVICE int own_token() {
 
 /* Calls store(wanted, token, sums) for each of them, counting from that one. */
 template <int Columns, int Planes, class Store>
-SD_DEVICE void each_token(int tokens, const tile_sums &sum, Store store) {
+SD_DEVICE void each_token(int tokens, const tile_sums<Columns> &sum, Store store) {
     const int own = tokens - own_token<Planes>();
 #pragma unroll
     for (int j = 0; j < Columns / 8; j++) {
@@ -62,7 +62,8 @@ SD_DEVICE void each_token(int tokens, const tile_sums &sum, Store store) {
 }
 
 template <softdot_dtype Type, int Columns, int Planes, class Epilogue>
-SD_DEVICE void store_tokens(Epilogue out, const tile_sums &sum, epilogue<2>::neighbours added) {
+SD_DEVICE void store_tokens(Epilogue out, const tile_sums<Columns> &sum,
+                            epilogue<2>::neighbours added) {
     out.out.c.data += own_token<Planes>() * out.out.c.row_stride +
                       own_row() / Epilogue::columns_per_element * bytes_of<Type>;
     each_token<Columns, Planes>(out.rows, sum, [&](bool wanted, int token, const float(&value)[2]) {
@@ -73,7 +74,8 @@ SD_DEVICE void store_tokens(Epilogue out, const tile_sums &sum, epilogue<2>::nei
 /* From registers, which leaves shared memory to the steps of the next tile. A thread's two rows are
  * neighbours in C, so a warp's stores fill sectors. */
 template <int Columns>
-SD_DEVICE void store_directly(const sd_wgmma_args &a, const sd_work &w, const tile_sums &sum) {
+SD_DEVICE void store_directly(const sd_wgmma_args &a, const sd_work &w,
+                              const tile_sums<Columns> &sum) {
     if (own_row() >= w.columns)
         return;
     const auto added = kept_bias(a);
@@ -94,7 +96,7 @@ SD_DEVICE void store_directly(const sd_wgmma_args &a, const sd_work &w, const ti
 /* Adds up the parts of K. The same warp of each block sends its sums to one of them, where they
  * take the place of the stages. Says whether that is this block. */
 template <int Columns>
-SD_DEVICE bool gather_parts(const sd_wgmma_args &a, const sd_work &w, tile_sums &sum) {
+SD_DEVICE bool gather_parts(const sd_wgmma_args &a, const sd_work &w, tile_sums<Columns> &sum) {
     __shared__ mailbox boxes[SD_WGMMA_ROWS / 16];
     const int splits = static_cast<int>(a.schedule.splits.divisor),
               fours = (width_of(a, w) + 15) / 16 * 2;
@@ -106,14 +108,19 @@ SD_DEVICE bool gather_parts(const sd_wgmma_args &a, const sd_work &w, tile_sums 
     /* racecheck misreads a predicated barrier as the whole warp's, so this is a loop. */
 #pragma unroll 1
     for (int left = opaque(is_elected() ? 1 : 0); left > 0; left--)
-        box.expect(splits * fours * 2 * SD_WARP);
+        box.expect((splits - 1) * fours * 2 * SD_WARP);
     mailbox::open_all();
     mailbox::wait_for_peers();
 #pragma unroll
-    for (int j = 0; j < Columns / 8; j++)
-        if (j < fours)
-            box.send(parts + (w.rank * fours + j) * SD_WARP, owner,
-                     float4{sum[4 * j], sum[4 * j + 1], sum[4 * j + 2], sum[4 * j + 3]});
+    for (int j = 0; j < Columns / 8; j++) {
+        const float4 part = {sum[4 * j], sum[4 * j + 1], sum[4 * j + 2], sum[4 * j + 3]};
+        float4 *to = parts + (w.rank * fours + j) * SD_WARP;
+        /* What a block sends to itself would also cross the GPU. */
+        if (j < fours && owner != w.rank)
+            box.send(to, owner, part);
+        else if (j < fours)
+            *to = part;
+    }
     if (owner != w.rank)
         return false;
 #pragma unroll
@@ -144,9 +151,10 @@ struct sum_tile {
     int row_step = a.along_tokens ? planes * tokens + 4 : 1,
         column_step = a.along_tokens ? 1 : a.schedule.tile_columns + 4;
 
-    SD_DEVICE void store(const tile_sums &sum) const {
+    template <int Columns>
+    SD_DEVICE void store(const tile_sums<Columns> &sum) const {
         wait_at(1, threads);
-        put(sum);
+        put<Columns>(sum);
         if (splits > 1)
             sync_cluster();
         else
@@ -170,9 +178,10 @@ struct sum_tile {
         return reinterpret_cast<float *>(swizzled_memory()) + row * row_step + column * column_step;
     }
 
-    SD_DEVICE void put(const tile_sums &sum) const {
+    template <int Columns>
+    SD_DEVICE void put(const tile_sums<Columns> &sum) const {
 #pragma unroll
-        for (int n = 0; n < SD_WGMMA_COLUMNS / 4; n++) {
+        for (int n = 0; n < Columns / 4; n++) {
             if (n % 4 == 0 && 4 * n >= width_of(a, w))
                 break;
             auto token = static_cast<uint32_t>(n / 2 * 8 + 2 * lane_in_four() + n % 2);

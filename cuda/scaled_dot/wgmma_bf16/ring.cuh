@@ -51,8 +51,9 @@ struct box_ring : ring_place {
 
     SD_DEVICE explicit box_ring(const sd_wgmma_bf16_args &args) : a(args) {}
 
-    SD_DEVICE void open() const {
-        ring_place::open(SD_BF16_STAGES, fillers << a.decodes, multipliers / SD_WARP << a.paired);
+    SD_DEVICE void open(int warp) const {
+        ring_place::open(SD_BF16_STAGES, fillers << a.decodes, multipliers / SD_WARP << a.paired,
+                         warp);
     }
 
     SD_DEVICE char *box(int index) const {

@@ -127,8 +127,8 @@ __global__ void __launch_bounds__(SD_BF16_THREADS, 1)
 #if SD_HOPPER
     const int warp = __shfl_sync(all_lanes, static_cast<int>(threadIdx.x) / SD_WARP, 0),
               copier = multipliers / SD_WARP;
-    box_ring(a).open();
-    __syncwarp();
+    if (warp >= copier)
+        box_ring(a).open(warp - copier);
     sync_cluster();
     wait_for_previous_kernel();
     if (warp >= copier) {
