@@ -38,7 +38,7 @@ static void offer_tiles(const search *s, int columns, int rows) {
     const int64_t before = sd_rows_before_tail(s->gpu, s->p, columns, rows);
     for (int splits = 1; splits <= 5; splits++) {
         const sd_cuda_plan plan = sd_wgmma_geometry(s->gpu, s->p, columns, rows, splits);
-        if (splits == 1 || plan.blocks <= s->gpu->multiprocessors)
+        if (splits == 1 || plan.blocks <= sd_usable_multiprocessors(s->gpu, splits))
             offer(s, plan);
     }
     sd_cuda_plan plan = sd_wgmma_geometry(s->gpu, s->p, columns, rows, 1);

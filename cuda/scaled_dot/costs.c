@@ -76,6 +76,11 @@ static double lines_touched(const sd_matrix *m, int bytes) {
     return 1 + (double)(bytes - alignment) / 128;
 }
 
+static double reading_weights(const sd_dot_costs *c, const sd_gpu *gpu, const sd_dot_problem *p) {
+    const double more_lines = is_gathered(&p->b) ? 0 : lines_touched(&p->b, 128) - 1;
+    return moving(c, gpu, bytes_of(p, SD_B)) * (1 + c->memory_misaligned * more_lines);
+}
+
 sd_wgmma_model sd_wgmma_model_of(const sd_dot_costs *c, const sd_gpu *gpu,
                                  const sd_dot_problem *p) {
     const int planes = sd_planes_in(&p->a), groups = sd_groups_of_rows(p);
@@ -110,9 +115,8 @@ sd_wgmma_model sd_wgmma_model_of(const sd_dot_costs *c, const sd_gpu *gpu,
             c->wgmma_copy_line * 64 * lines_touched(&p->b, SD_WGMMA_ROW_BYTES(sd_dtype_bits(type))),
         .storing = c->wgmma_store * sd_unit_bytes(p->out.c.type) / planes,
         .memory = c->memory_ramp +
-                  c->wgmma_memory * moving(c, gpu,
-                                           bytes_of(p, SD_B) * (groups ? chosen / groups : 1) +
-                                               c_bytes(p) / fmax(groups, 1)),
+                  c->wgmma_memory * (reading_weights(c, gpu, p) * (groups ? chosen / groups : 1) +
+                                     moving(c, gpu, c_bytes(p) / fmax(groups, 1))),
         .launch = in_place ? c->wgmma_launch + (groups ? c->wgmma_launch_grouped : 0)
                            : c->wgmma_launch_packed + packing_time(c, gpu, p,
                                                                    bytes_of(p, SD_A) * planes * 16 /
@@ -152,8 +156,8 @@ static double ending_time(const sd_wgmma_model *m, double width, double warpgrou
     if (!m->direct)
         return c->wgmma_tile_staged + m->staging * warpgroups * width +
                c->wgmma_split * (splits - 1);
-    const double gathering = c->wgmma_gather + c->wgmma_gather_block * splits +
-                             c->wgmma_gather_column * warpgroups * width * (splits - 1) / splits;
+    const double gathering =
+        c->wgmma_gather + c->wgmma_gather_column * warpgroups * width * (splits - 1) / splits;
     return c->wgmma_tile + m->storing * warpgroups * width + (splits > 1 ? gathering : 0);
 }
 
@@ -188,7 +192,9 @@ double sd_wgmma_time(const sd_wgmma_model *m, int columns, int weight_rows, int 
     const double ending = ending_time(m, width, warpgroups, splits);
     const bool plain = m->plain[(columns > SD_WGMMA_PLAIN_GROUPS) + (columns > SD_WGMMA_NARROW)];
     const double steps = (time - ending) * (plain ? 1 : c->wgmma_general_steps);
-    return m->launch + c->wgmma_first_step * warpgroups * share_of_gpu(m->gpu, tiles * splits) +
+    return m->launch +
+           (c->wgmma_first_step * warpgroups + c->wgmma_first_step_split * (splits - 1)) *
+               share_of_gpu(m->gpu, tiles * splits) +
            slowest(fourth(steps) + fourth(m->memory)) + ending +
            (plain ? 0 : c->wgmma_general * (splits > 1 ? c->wgmma_general_split : 1));
 }
@@ -236,6 +242,7 @@ static double cublas_time(const sd_dot_costs *c, const sd_gpu *gpu, const sd_dot
     double latency = (plan->staged_c ? c->cublas_launch_staged : c->cublas_launch) +
                      (type == SOFTDOT_F32 ? c->cublas_launch_f32 : 0) +
                      (double)p->k / c->cublas_depth;
+    bool decodes = false;
     for (int view = SD_A; view <= SD_B; view += SD_OPERAND_VIEWS) {
         const sd_matrix *m = sd_operand_of(p, view);
         const double panel = bytes_of(p, view) * sd_dtype_bits(type) / sd_dtype_bits(m->type);
@@ -245,8 +252,9 @@ static double cublas_time(const sd_dot_costs *c, const sd_gpu *gpu, const sd_dot
                                                           : 1;
         read += panel;
         decoded += layout.in_place ? 0 : (bytes_of(p, view) + panel) * slowness;
-        latency += layout.in_place ? 0 : c->cublas_launch_decoding;
+        decodes |= !layout.in_place;
     }
+    latency += decodes ? c->cublas_launch_decoding : 0;
     /* Few rows still take a whole tile. */
     const double flops =
         2 * (double)(p->batch.count * sd_max(p->m, 64) * sd_max(p->n, 64)) * (double)p->k;
@@ -275,10 +283,11 @@ sd_stream_model sd_stream_model_of(const sd_dot_costs *c, const sd_gpu *gpu,
         sd_ceil_div(p->n, SD_WARP),
         p->batch.count * sd_ceil_div(p->m, columns / planes),
         .step = c->stream_step + c->stream_step_column * columns * columns +
-                (loose ? c->stream_step_bit_loose : c->stream_step_bit) * bits,
+                (loose ? c->stream_step_bit_loose : c->stream_step_bit) * bits +
+                (sd_is_mx(p->b.type) ? 0 : c->stream_step_scales),
         .copy = (across ? c->stream_copy_bit_across * bits : 0) + c->stream_copy_token * tokens,
-        .memory =
-            c->memory_ramp + c->stream_memory * moving(c, gpu, bytes_of(p, SD_B) + c_bytes(p)),
+        .memory = c->memory_ramp +
+                  c->stream_memory * (reading_weights(c, gpu, p) + moving(c, gpu, c_bytes(p))),
         .packing = in_place
                        ? 0
                        : packing_time(c, gpu, p,
@@ -302,11 +311,13 @@ double sd_stream_time(const sd_stream_model *m, int row_warps, sd_k_order order)
                     order.chains * m->copy / sd_stream_copiers(multipliers));
     const double tokens = order.chains * c->stream_line * 2 * m->tokens;
     const double ending =
-        c->stream_block + c->stream_block_split * sqrt(order.splits - 1) * (1 + row_warps) +
+        c->stream_block + c->stream_chain * order.chains +
+        (order.splits > 1 ? c->stream_split + c->stream_split_warp * row_warps : 0) +
         multipliers * (c->stream_warp_token * m->tokens +
                        c->stream_warp_bit * m->bits * share_of_gpu(m->gpu, (double)blocks));
     const double block = ending + rounds * slowest(fourth(round) + fourth(tokens));
-    return slowest(fourth(c->stream_wave * (waves * block - ending)) + fourth(m->memory)) + ending;
+    const double memory = m->memory * (order.chains * m->bits < 8 ? c->stream_memory_narrow : 1);
+    return slowest(fourth(c->stream_wave * (waves * block - ending)) + fourth(memory)) + ending;
 }
 
 double sd_dot_time(const sd_dot_costs *c, const sd_gpu *gpu, const sd_dot_problem *p,

@@ -35,9 +35,12 @@ double sd_stream_time(const sd_stream_model *m, int row_warps, sd_k_order order)
 
 /* The blocks that run at once. Clusters leave some multiprocessors idle. */
 static inline int sd_usable_multiprocessors(const sd_gpu *gpu, int splits) {
-    return splits == 3  ? (int)sd_max(gpu->multiprocessors * 8 / 9, splits)
-           : splits > 3 ? (int)sd_max(gpu->multiprocessors * 10 / 11, splits)
-                        : gpu->multiprocessors;
+    const int all = gpu->multiprocessors;
+    return splits < 3 ? all
+                      : (int)sd_max(splits == 3   ? all * 8 / 9
+                                    : splits == 5 ? all * 10 / 13
+                                                  : all * 10 / 11,
+                                    splits);
 }
 
 /* The same for the wgmma kernel. */

@@ -126,18 +126,15 @@ static void try_tile(wgmma_search *s, int columns, int weight_rows, int splits) 
         s->columns = columns, s->weight_rows = weight_rows, s->splits = splits, s->time = time;
 }
 
-/* The blocks that one wave has room for. Clusters of more than five often do not find it. */
-static int room_for(const sd_gpu *gpu, int splits) {
-    return splits < 5 ? sd_usable_multiprocessors(gpu, splits) : gpu->multiprocessors * 10 / 13;
-}
-
+/* K is split only within one wave. Clusters of more than five often find no room in it. */
 static void try_columns(wgmma_search *s, const sd_k_order *required, int columns) {
     const sd_gpu *gpu = s->m.gpu;
     const int most = (int)sd_min(sd_min(gpu->max_cluster, 5), s->m.steps);
     for (int rows = SD_WGMMA_ROWS_FOR(columns); rows > 0; rows -= 64) {
         try_tile(s, columns, rows, required ? required->splits : 1);
         const double tiles = sd_wgmma_tiles(&s->m, columns, rows);
-        for (int splits = 2; !required && splits <= most && tiles * splits <= room_for(gpu, splits);
+        for (int splits = 2; !required && splits <= most &&
+                             tiles * splits <= sd_usable_multiprocessors(gpu, splits);
              splits++)
             try_tile(s, columns, rows, splits);
     }
