@@ -20,7 +20,7 @@ static void check_with_any_output(operand a, operand b) {
 }
 
 static void wgmma_small_at_every_edge(void) {
-    for (int trial = 0; trial < (on_hopper() ? 168 : 0); trial++) {
+    for (int trial = 0; trial < (on_hopper() ? 210 : 0); trial++) {
         force(SMALL, 0, 0);
         const int64_t k = ONE_OF(32, 96, 128, 160, 672), batch = ONE_OF(1, 1, 2);
         operand both[2];

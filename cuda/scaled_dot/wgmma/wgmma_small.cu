@@ -212,7 +212,7 @@ SD_DEVICE void multiply(const sd_wgmma_small_args &a, const sd_work &w) {
 #endif
 
 /* Code that is not in cache costs such a product a tenth of its time. So there is a short version
- * for each type, if the operands have only that and bf16, and the epilogue is the usual one. */
+ * for each MX type, if the operands have no other, and the epilogue is the usual one. */
 constexpr auto any_type = static_cast<softdot_dtype>(0);
 
 template <int Planes, softdot_dtype Only = any_type>
@@ -256,17 +256,20 @@ __global__ void __launch_bounds__(SD_SMALL_THREADS)
 #endif
 }
 
+template <int Planes>
+const void *version_for(const sd_wgmma_small_args &args) {
+    const softdot_dtype a = args.operand[0].type, b = args.operand[1].type;
+    if (!sd_is_mx(b) || (a != b && sd_is_mx(a)) || !args.epilogue.packed ||
+        args.schedule.columns % 2 != 0 || args.epilogue.out.bias.row_stride != 0)
+        return address_of(dot_wgmma_small<Planes>);
+    return pick_mx_type(
+        b, [](auto type) { return address_of(dot_wgmma_small<Planes, decltype(type)::value>); });
+}
+
 } // namespace
 } // namespace sd
 
 const void *sd_wgmma_small_kernel(const sd_wgmma_small_args *args) {
-    using sd::address_of, sd::dot_wgmma_small;
-    const softdot_dtype a = args->operand[0].type, b = args->operand[1].type;
-    if (a == SOFTDOT_F16)
-        return address_of(dot_wgmma_small<2>);
-    if (!sd_is_mx(b) || (a != b && a != SOFTDOT_BF16) || !args->epilogue.packed ||
-        args->schedule.columns % 2 != 0 || args->epilogue.out.bias.row_stride != 0)
-        return address_of(dot_wgmma_small<1>);
-    return sd::pick_mx_type(
-        b, [](auto type) { return address_of(dot_wgmma_small<1, decltype(type)::value>); });
+    return args->operand[0].type == SOFTDOT_F16 ? sd::version_for<2>(*args)
+                                                : sd::version_for<1>(*args);
 }
