@@ -170,7 +170,8 @@ static cudaError_t launch_plain_rows(const sd_launch *l, const sd_softmax_proble
     return sd_start(l, sd_rows_kernel(p, plan), &args);
 }
 
-static cudaError_t launch_plain_columns(const sd_launch *l, const sd_softmax_args *full) {
+static cudaError_t launch_plain_columns(const sd_launch *l, const sd_softmax_args *full,
+                                        const sd_softmax_options *o) {
     const sd_softmax_problem *p = &full->p;
     const sd_cuda_plan *plan = &full->plan;
     const sd_plain_columns_args args = {full->factors,
@@ -187,7 +188,7 @@ static cudaError_t launch_plain_columns(const sd_launch *l, const sd_softmax_arg
                                         .columns = (int)p->lines.count,
                                         .data = {p->data[0], p->data[1]},
                                         .step = {p->step[0], p->step[1]}};
-    return sd_start(l, kernel_of(full, NULL), &args);
+    return sd_start(l, kernel_of(full, o), &args);
 }
 
 cudaError_t sd_launch_softmax(sd_launch l, const sd_problem *problem, const sd_cuda_plan *plan,
@@ -209,7 +210,7 @@ cudaError_t sd_launch_softmax(sd_launch l, const sd_problem *problem, const sd_c
     set_short_cut(&args);
     set_tiles(&args);
     if (plan->plain)
-        return launch_plain_columns(&l, &args);
+        return launch_plain_columns(&l, &args, o);
     return plan->scope == SD_SCOPE_SPLIT ? launch_split(l, &args, o, workspace)
                                          : sd_start_with(&l, kernel_of(&args, o), &args, o);
 }

@@ -91,8 +91,8 @@ sd_stream_layout sd_stream_layout_of(const sd_dot_problem *p, const sd_cuda_plan
     const int64_t columns = sd_scale_count(m->type, steps * SD_STEP_DEPTH);
     int64_t kept = sd_round_up(columns + 15, SD_STREAM_SCALES);
     /* All the scales of a long K would leave little room for stages. */
-    const int live =
-        sd_power_of_two_from(sd_scale_count(m->type, SD_STREAM_STAGES * depth) + SD_STREAM_SCALES);
+    const int live = sd_power_of_two_from(
+        sd_scale_count(m->type, (int64_t)SD_STREAM_STAGES * depth) + SD_STREAM_SCALES);
     if (live < columns && scales_start_on_pieces(p, plan))
         kept = live, l.scale_mask = live - 1;
     l.scales = lay_out_loosely(m->scale_row_stride, kept, true, true);
