@@ -121,6 +121,7 @@ typedef struct sd_cuda_plan {
      */
     sd_cuda_scope scope;
     bool options;  /* the kernel takes them, and holds its elements as floats */
+    bool in_place; /* flat kernel: in shared memory, the output replaces the first input */
     int records;   /* of lines with options, in a block */
     int registers; /* that a thread fills from each input */
     int lines, lanes;
@@ -222,6 +223,7 @@ sd_staging sd_staging_of(const sd_softmax_problem *p, const sd_cuda_plan *plan);
 
 /* The flat kernel with options gives a lane a multiple of this many elements. */
 #define SD_FLAT_GRAIN 4
+#define SD_FLAT_THREADS 128
 
 /* The two values of `registers` for the row and any-strides kernels with options. */
 #define SD_FEW_VALUES 8

@@ -310,6 +310,11 @@ sd_staging sd_staging_of(const sd_softmax_problem *p, const sd_cuda_plan *plan) 
     return s;
 }
 
+bool sd_runs_coincide(const sd_softmax_problem *p) {
+    return sd_softmax_bytes(p, SD_OUT) == sd_softmax_bytes(p, SD_IN) &&
+           ((uintptr_t)p->data[SD_OUT] ^ (uintptr_t)p->data[SD_IN]) % 16 == 0;
+}
+
 sd_cuda_plan sd_flat_geometry(const sd_softmax_problem *p, int threads, int lanes, int tile_bytes) {
     const int64_t inner = sd_max(sd_dense_inner(p), 1), in_bytes = sd_softmax_bytes(p, SD_IN);
     /* Whole slabs, and as nearly as they allow a whole number of lines for each group of lanes. */
@@ -317,12 +322,14 @@ sd_cuda_plan sd_flat_geometry(const sd_softmax_problem *p, int threads, int lane
     const int64_t rounds = sd_max(tile_bytes / (groups * p->length * in_bytes), 1);
     const int64_t lines = sd_min(sd_max(rounds * groups / inner, 1) * inner, p->lines.count);
     const int64_t room = (lines * p->length + 15) / 8 * 8;
+    const bool in_place = sd_runs_coincide(p);
+    const int64_t out_bytes = in_place ? 0 : sd_softmax_bytes(p, SD_OUT);
     return (sd_cuda_plan){
         .kernel = SD_CUDA_SOFTMAX_FLAT,
         .blocks = sd_ceil_div(p->lines.count, lines),
         .threads = threads,
-        .shared_bytes =
-            (int)(room * (sd_softmax_bytes(p, SD_OUT) + in_bytes * (1 + sd_is_backward(p)))),
+        .shared_bytes = (int)(room * (out_bytes + in_bytes * (1 + sd_is_backward(p)))),
+        .in_place = in_place,
         .registers = (int)sd_round_up(sd_ceil_div(p->length, lanes), 2),
         .lines = (int)lines,
         .lanes = lanes,

@@ -53,6 +53,9 @@ bool sd_slabs_are_runs(const sd_softmax_problem *p);
 /* The `inner` of a dense [outer][length][inner] layout that all views share, or 0. */
 int64_t sd_dense_inner(const sd_softmax_problem *p);
 
+/* Of such a layout: whether the output's 16-byte pieces hold the same elements as the input's. */
+bool sd_runs_coincide(const sd_softmax_problem *p);
+
 /* Each uses as few segments, and then as few threads, as hold a line. */
 sd_cuda_plan sd_rows_geometry(const sd_softmax_problem *p, sd_sizes sizes);
 sd_cuda_plan sd_columns_geometry(const sd_softmax_problem *p, sd_cuda_kernel kernel,

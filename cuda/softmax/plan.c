@@ -152,13 +152,18 @@ static sd_cuda_plan plan_sweep(const sd_gpu *gpu, const sd_softmax_problem *p,
 
 /* ---- Short lines of a dense tensor ---- */
 
+/* Within 1% of a multiple of 256, eight or more of a warp's shares start in the same bank. */
+static bool crowds_banks(int64_t length) {
+    return 100 * sd_abs((length + 128) % 256 - 128) <= length;
+}
+
 static bool suits_flat(const sd_softmax_problem *p, const sd_softmax_options *o) {
     const int64_t inner = sd_dense_inner(p), bytes = sd_softmax_bytes(p, SD_IN);
     const bool widens = p->out_type != p->in_type;
     if (o)
         return inner == 1 && o->stage == SD_WHOLE_LINES && !sd_narrows(p) &&
                p->length <= INT64_C(16) * SD_WARP &&
-               (sd_rows_have_edges(p) || !sd_rows_share_packs(p));
+               (!sd_rows_share_packs(p) || (sd_rows_have_edges(p) && !crowds_banks(p->length)));
     if (inner == 1)
         return sd_rows_are_plain(p) ? widens && p->length <= 16
                                     : p->length <= (bytes == 4                    ? 256
@@ -174,21 +179,34 @@ static bool suits_flat(const sd_softmax_problem *p, const sd_softmax_options *o)
     return shared <= (p->lines.count > 64 * inner ? 64 : 20) * SD_KIB;
 }
 
-static sd_cuda_plan plan_flat(const sd_softmax_problem *p, const sd_softmax_options *o) {
-    const int64_t bytes = p->length * sd_softmax_bytes(p, SD_IN), inner = sd_dense_inner(p);
-    int lanes =
-        sd_power_of_two_from(sd_ceil_div(p->length, o ? SD_MANY_VALUES(sd_is_backward(p)) : 16));
+/* Enough that each has at most `most` elements. */
+static int flat_lanes(const sd_softmax_problem *p, int most) {
+    int lanes = sd_power_of_two_from(sd_ceil_div(p->length, most));
     /* Shares of a multiple of 32 bytes would all start in the same few banks. */
-    while (lanes < SD_WARP && bytes % (INT64_C(32) * lanes) == 0)
+    while (lanes < SD_WARP && p->length * sd_softmax_bytes(p, SD_IN) % (INT64_C(32) * lanes) == 0)
         lanes *= 2;
+    return lanes;
+}
+
+static sd_cuda_plan plan_flat(const sd_softmax_problem *p) {
+    const int64_t bytes = p->length * sd_softmax_bytes(p, SD_IN), inner = sd_dense_inner(p);
     const bool long_halves = inner == 1 && p->length > 128 && bytes == 2 * p->length;
     const int threads = bytes * inner > 8 * SD_KIB ? 256 : long_halves ? 64 : 128;
+    return sd_flat_geometry(p, threads, flat_lanes(p, 16), 8 * SD_KIB);
+}
+
+static sd_cuda_plan plan_flat_options(const sd_softmax_problem *p, const sd_softmax_options *o) {
+    const bool backward = sd_is_backward(p);
+    const int in_bytes = sd_softmax_bytes(p, SD_IN);
+    /* The largest shares spill a little, which only the cheaper traffic of halves makes up for. */
+    const int most = in_bytes == 4 && !backward ? 24 : SD_MANY_VALUES(backward);
+    const int64_t tile = sd_runs_coincide(p) && !backward ? 16 * SD_KIB : 8 * SD_KIB;
     /* The records of very short lines would outgrow the tile. */
-    const bool many_records = o && (o->present || o->causal);
-    sd_cuda_plan plan = sd_flat_geometry(
-        p, threads, lanes, (int)sd_min(8 * SD_KIB, many_records ? threads * bytes : ANY));
-    plan.options = o != NULL;
-    plan.registers = (int)sd_round_up(plan.registers, o ? SD_FLAT_GRAIN : 1);
+    const int64_t limit = o->present || o->causal ? SD_FLAT_THREADS * p->length * in_bytes : ANY;
+    sd_cuda_plan plan =
+        sd_flat_geometry(p, SD_FLAT_THREADS, flat_lanes(p, most), (int)sd_min(tile, limit));
+    plan.options = true;
+    plan.registers = (int)sd_round_up(plan.registers, SD_FLAT_GRAIN);
     return plan;
 }
 
@@ -252,7 +270,7 @@ void sd_cuda_plan_softmax(const sd_gpu *gpu, const sd_problem *problem, sd_cuda_
     if (sd_softmax_needs_f64(p, sd_options_of(problem))) {
         *plan = plan_f64(p);
     } else if (suits_flat(p, o)) {
-        *plan = plan_flat(p, o);
+        *plan = o ? plan_flat_options(p, o) : plan_flat(p);
     } else if (plan_with_factor(gpu, problem, plan)) {
         return;
     } else if (o && suits_sweep(gpu, p, o)) {

@@ -113,6 +113,14 @@ static void each_kernel_in_each_mode(void) {
     CHECK(was_reached("softmax_ragged_block_r32"), "no gradient kept its row packed");
 }
 
+/* Each length shares a row out differently, and the last block is seldom full. */
+static void short_rows_of_every_length(void) {
+    for (int64_t length = 1; length <= 520; length++)
+        check_kind((regime){1 + random_below(20000 / length), length, 1,
+                            random_below(4) ? DENSE : SHIFTED},
+                   (int)random_below(SLICED));
+}
+
 /* A cluster's fixed-point sum is full at 2^18 equal values. */
 static void the_largest_reproducible_sums(void) {
     for (int64_t length = (1 << 18) - 1; length <= (1 << 18) + 1; length++)
@@ -121,4 +129,5 @@ static void the_largest_reproducible_sums(void) {
 }
 
 const test_case option_kernel_cases[] = {CASE(each_kernel_once), CASE(each_kernel_in_each_mode),
+                                         CASE(short_rows_of_every_length),
                                          CASE(the_largest_reproducible_sums), END_OF_CASES};

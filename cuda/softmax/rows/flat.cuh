@@ -8,8 +8,9 @@
 
 namespace sd {
 
-/* Shared memory holds the output's run and then each input's, all padded by 16 bytes. The ends of a
- * run move in elements of Unit, which may be halves of its own. */
+/* Shared memory holds the output's run and then each input's, all padded by 16 bytes, unless the
+ * output replaces the first input. The ends of a run move in elements of Unit, which may be halves
+ * of its own. */
 template <int Views, softdot_dtype Unit>
 struct flat_tile {
     int64_t first_line;
@@ -22,11 +23,12 @@ struct flat_tile {
           length(static_cast<int>(a.p.length)), out_bytes(own_out_bytes),
           out(a.p.data[SD_OUT] + first_line * a.p.length * out_bytes) {
         const int room = (lines * length + 15) / 8 * 8;
+        const int before = a.plan.in_place ? 0 : out_bytes;
         run[SD_OUT] = run[SD_GRAD] = mirror(0, out);
 #pragma unroll
         for (int v = SD_IN; v < Views; v++) {
             const char *from = a.p.data[v] + first_line * a.p.length * in_bytes;
-            char *to = run[v] = mirror(room * (out_bytes + (v - SD_IN) * in_bytes), from);
+            char *to = run[v] = mirror(room * (before + (v - SD_IN) * in_bytes), from);
             cover<bytes_of<Unit>>(
                 whole_block(), from, lines * length * in_bytes,
                 [&](int offset) { copy_16_async(to + offset, from + offset); },
@@ -40,14 +42,14 @@ struct flat_tile {
         __syncthreads();
     }
 
-    /* Calls body(line, live) in every thread. A team with no line repeats the last one. */
+    /* Calls body(line, live) in every warp that has a line. A team there with none repeats the last
+     * one, so the warp must meet between its reads and its writes. */
     template <class Body>
     SD_DEVICE void each_line(int log_lanes, Body body) const {
+        const int end = ((lines << log_lanes) + SD_WARP - 1) & -SD_WARP;
 #pragma unroll 1
-        for (int first = 0; first < lines; first += static_cast<int>(blockDim.x) >> log_lanes) {
-            const int own = first + (static_cast<int>(threadIdx.x) >> log_lanes);
-            body(min(own, lines - 1), own < lines);
-        }
+        for (int at = static_cast<int>(threadIdx.x); at < end; at += static_cast<int>(blockDim.x))
+            body(min(at >> log_lanes, lines - 1), at >> log_lanes < lines);
     }
 
     /* A barrier must come first. */

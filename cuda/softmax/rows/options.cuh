@@ -139,8 +139,9 @@ SD_DEVICE void with_flat_count(int count, Body body) {
         with_flat_count<Most - SD_FLAT_GRAIN>(count, body);
 }
 
+/* A block reads, works and writes in turn, so more blocks gain more than a few spills cost. */
 template <mode Mode>
-__global__ void __launch_bounds__(256, 3)
+__global__ void __launch_bounds__(SD_FLAT_THREADS, Mode == mode::loss ? 6 : 8)
     softmax_flat_options(const __grid_constant__ sd_softmax_args a,
                          const __grid_constant__ sd_softmax_options o) {
     const int in_bytes = a.p.in_type == SOFTDOT_F32 ? 4 : 2;
@@ -166,6 +167,7 @@ __global__ void __launch_bounds__(256, 3)
                 const option_line line = records.line(index);
                 logit_share<Mode, Count, 1, false> share(line, begin, 0, present);
                 share.fetch(start);
+                __syncwarp();
                 run_line<Mode>(a, line, own, share, SD_PHASE_ALL, start[SD_OUT], !live);
             });
         });
@@ -191,11 +193,13 @@ const void *rows_options_kernel(const sd_softmax_problem &p) {
 
 template <mode Mode>
 const void *options_kernel(const sd_softmax_problem &p, const sd_cuda_plan &plan) {
+    constexpr mode Lean = Mode == mode::loss ? mode::forward : Mode;
     if (plan.kernel == SD_CUDA_SOFTMAX_FLAT)
-        return address_of(softmax_flat_options<Mode>);
+        return address_of(sd_is_gradient(&p) ? softmax_flat_options<Mode>
+                                             : softmax_flat_options<Lean>);
     return with_values<Mode>(plan, [&](auto values) {
         constexpr int Values = decltype(values)::value;
-        constexpr mode Own = Mode == mode::loss && Values > SD_FEW_VALUES ? mode::forward : Mode;
+        constexpr mode Own = Values > SD_FEW_VALUES ? Lean : Mode;
         return plan.kernel == SD_CUDA_SOFTMAX_RAGGED ? rows_options_kernel<Own, Values, true>(p)
                                                      : rows_options_kernel<Own, Values, false>(p);
     });
