@@ -221,9 +221,9 @@ sd_staging sd_staging_of(const sd_softmax_problem *p, const sd_cuda_plan *plan);
 #define SD_SWEEP_PACKS 4             /* of 16 bytes, that a thread takes at a time */
 #define SD_LONGEST_SEGMENT (1 << 30) /* elements, with options */
 
-/* The flat kernel with options gives a lane a multiple of this many elements. */
-#define SD_FLAT_GRAIN 4
-#define SD_FLAT_THREADS 128
+/* For the flat kernel with options. */
+#define SD_FLAT_GRAIN 4     /* a lane has a multiple of this many elements */
+#define SD_FLAT_THREADS 128 /* in a block */
 
 /* The two values of `registers` for the row and any-strides kernels with options. */
 #define SD_FEW_VALUES 8
