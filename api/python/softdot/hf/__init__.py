@@ -7,6 +7,7 @@ from typing import Any
 
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from softdot.hf import _stored
 from softdot.hf._loss import fuse_loss
 from softdot.hf._quantizer import Config
 from softdot.nn import Rounding
@@ -22,7 +23,6 @@ _HUB_ARGUMENTS = (
     "token",
     "trust_remote_code",
 )
-_METHODS = "softdot", "mxfp4", "fp8", "fbgemm_fp8", "compressed-tensors", "modelopt", "nvfp4"
 
 
 def from_pretrained(
@@ -51,18 +51,14 @@ def from_pretrained(
         else (copy.deepcopy(given), kwargs)
     )
     stored = getattr(config, "quantization_config", None) or {}
-    method = stored.get("quant_method", "modelopt") if stored else "softdot"
-    if method not in _METHODS:
-        raise ValueError(
-            f"the checkpoint's quant_method is {method!r}, but must be one of {', '.join(_METHODS)}"
-        )
+    _stored.check(stored)
     config.quantization_config = Config(
         format=format,
         skip=[skip] if isinstance(skip, str) else list(skip),
         vocabulary_format=vocabulary_format,
         rounding=rounding,
         activations=activations or stored.get("activations"),
-        weight_block_size=stored.get("weight_block_size"),
+        fp8_blocks=_stored.fp8_blocks(stored),
     ).to_dict()
     # transformers' own error for a wrong shape does not name the tensor.
     own = {"config": config, "output_loading_info": True, "ignore_mismatched_sizes": True}

@@ -11,17 +11,18 @@ from softdot._tensor import PARTS, MXTensor
 from softdot.nn import _from_state
 
 Matrix = Tensor | MXTensor[Tensor]
+Block = Sequence[int | None]
 FLOAT_TYPES = "F16", "BF16", "F32", "F64"
 # The scales of activations, which stay floats here; and a shape that the model already knows.
 UNUSED = "input_scale", "activation_scale", "input_global_scale", "input_scale_ub", "weight_shape"
+USUAL_BLOCKS: Sequence[Block] = (128, 128), (1, 128), (1, 32)  # of FP8
+WHOLE_ROWS: Sequence[Block] = (1, None), (None, None)
 EXPERT_NAMES = ("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2")
 
 
 class Checkpoint:
-    def __init__(
-        self, files: Iterable[str], rename: Callable[[str], str], block: Sequence[int] | None
-    ):
-        self.block = block
+    def __init__(self, files: Iterable[str], rename: Callable[[str], str], blocks: Sequence[Block]):
+        self.blocks = *(blocks or USUAL_BLOCKS), *WHOLE_ROWS
         self.places: dict[str, tuple[str, str]] = {}  # the file and the key, by the model's names
         self.types: dict[str, str] = {}
         for path in files:
@@ -78,8 +79,11 @@ class Checkpoint:
             return read("weight")
         data = read("weight_packed" if has("weight_packed") else "weight")
         # Despite its name, weight_scale_inv multiplies too.
-        inv = has("weight_scale_inv") or (self.block and not has("weight_scale"))
-        scales = read("weight_scale_inv" if inv else "weight_scale")
+        if not has("weight_scale_inv") and not has("weight_scale"):
+            raise ValueError(
+                f"the checkpoint lacks the tensor {layer}.weight_scale_inv or {layer}.weight_scale"
+            )
+        scales = read("weight_scale_inv" if has("weight_scale_inv") else "weight_scale")
         if data.dtype == torch.float8_e4m3fn:
             return self.fp8(data, scales)
         if scales.dtype != torch.float8_e4m3fn:
@@ -93,14 +97,15 @@ class Checkpoint:
         return MXTensor(data, scales, "nvfp4", tensor_scale=own.float().reshape(()))
 
     def fp8(self, data: Tensor, scales: Tensor) -> MXTensor[Tensor]:
-        """Blocks are taken from the configuration, or else from the shapes that checkpoints use."""
-        if scales.ndim < 2 or (not self.block and scales.shape in ((1, 1), (len(data), 1))):
+        """If no block has scales of this shape, the error names the shape for the first."""
+        if scales.ndim < 2:
             return MXTensor(data, scales, "e4m3", block=(1 if scales.numel() > 1 else None, None))
-        small = scales.shape[-1] == -(-data.shape[-1] // 32) != 1
-        block = self.block or (
-            1 if scales.shape[-2] == data.shape[-2] else 128,
-            32 if small else 128,
-        )
+
+        def fits(block: Block) -> bool:
+            sides = zip(data.shape[-2:], block, strict=True)
+            return scales.shape[-2:] == tuple(-(-n // (size or n)) for n, size in sides)
+
+        block = next(filter(fits, self.blocks), self.blocks[0])
         if tuple(block) == (1, 32) and scales.element_size() == 1:
             return MXTensor(data, scales, "mxfp8")
         return MXTensor(data, scales, "e4m3", block=block)

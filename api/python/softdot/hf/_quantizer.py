@@ -27,7 +27,7 @@ class Config(QuantizationConfigMixin):
     vocabulary_format: str | None = None
     rounding: Any = None
     activations: str | None = None
-    weight_block_size: list[int] | None = None  # of an FP8 checkpoint
+    fp8_blocks: list[list[int]] = field(default_factory=list)  # that the checkpoint names
     quant_method: Any = "softdot"
 
 
@@ -61,7 +61,7 @@ class Quantizer(HfQuantizer):
 
     def _process_model_before_weight_loading(self, model: Any, **kwargs: Any) -> None:
         c = self.quantization_config
-        files = Checkpoint(kwargs["checkpoint_files"], renaming_for(model), c.weight_block_size)
+        files = Checkpoint(kwargs["checkpoint_files"], renaming_for(model), c.fp8_blocks)
         tie(model)
         wanted = {group[0] for group in nn._layers(model, c.skip)}
         self.later, self.devices, replaced = [], kwargs.get("device_map") or {}, []
