@@ -121,14 +121,15 @@ def as_layout(layout, x):
             "weight_scale": scales,
             "weight_global_scale": 1 / t[None],
         }, q.dequantize()
-    block = {"block_fp8": (128, 128), "channel_fp8": (1, None), "tensor_fp8": (None, None)}[layout]
+    block = {"channel_fp8": (1, None), "tensor_fp8": (None, None)}.get(layout, (128, 128))
     q = softdot.quantize(x, "fp8", block=block)
     data = q.data.view(torch.float8_e4m3fn)
-    if layout == "block_fp8":
+    if layout.endswith("block_fp8"):
         spread = q.scales.repeat_interleave(128, 0).repeat_interleave(128, 1)
-        return {"weight": data, "weight_scale_inv": q.scales}, data.float() * spread[
-            : len(x), : x.shape[1]
-        ]
+        values = data.float() * spread[: len(x), : x.shape[1]]
+        if layout == "modelopt_block_fp8":
+            return {"weight": data, "weight_scale": q.scales[:, None, :, None]}, values
+        return {"weight": data, "weight_scale_inv": q.scales}, values
     scales = q.scales.bfloat16()
     return {
         "weight": data,
@@ -140,6 +141,7 @@ METHODS = {
     "block_fp8": {"quant_method": "fp8", "weight_block_size": [128, 128]},
     "channel_fp8": {"quant_method": "compressed-tensors"},
     "tensor_fp8": {"quant_method": "fp8"},
+    "modelopt_block_fp8": {"quant_method": "modelopt"},
     "modelopt_nvfp4": None,
     "compressed_nvfp4": {"quant_method": "compressed-tensors"},
 }

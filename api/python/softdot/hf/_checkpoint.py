@@ -100,6 +100,8 @@ class Checkpoint:
         """If no block has scales of this shape, the error names the shape for the first."""
         if scales.ndim < 2:
             return MXTensor(data, scales, "e4m3", block=(1 if scales.numel() > 1 else None, None))
+        if scales.ndim == data.ndim + 2:  # ModelOpt keeps an axis of 1 for each side of a block
+            scales = scales.squeeze((-3, -1))
 
         def fits(block: Block) -> bool:
             sides = zip(data.shape[-2:], block, strict=True)
