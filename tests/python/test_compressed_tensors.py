@@ -67,7 +67,7 @@ def write(folder, *schemes, rotations=()):
 READABLE = {
     **{
         name: [preset(name)]
-        for name in ("FP8", "FP8_DYNAMIC", "FP8_BLOCK", "NVFP4", "MXFP4", "MXFP8")
+        for name in ("FP8", "FP8_DYNAMIC", "FP8_BLOCK", "NVFP4", "MXFP4", "MXFP6A16", "MXFP8")
     },
     "groups of 64": [fp8(strategy="group", group_size=64)],
     "blocks of 32 x 64": [fp8(strategy="block", block_structure=[32, 64])],
@@ -99,6 +99,13 @@ def test_other_blocks_are_not_taken_for_those_of_128(monkeypatch, tmp_path):
     monkeypatch.setitem(MODELS, "llama", MODELS["llama"] | {"hidden_size": 192})
     write(tmp_path, fp8("re:.*up_proj", strategy="group", group_size=96))
     with pytest.raises(ValueError, match=r"blocks of \(1, 96\)"):
+        softdot.hf.from_pretrained(tmp_path)
+
+
+@pytest.mark.parametrize(("name", "dtype"), [("W8A8", "int8"), ("W4A16", "int32")])
+def test_integer_weights_are_named(name, dtype, tmp_path):
+    write(tmp_path, preset(name))
+    with pytest.raises(ValueError, match=f"q_proj: its weight is torch.{dtype} .* reads only"):
         softdot.hf.from_pretrained(tmp_path)
 
 

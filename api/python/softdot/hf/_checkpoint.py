@@ -86,8 +86,15 @@ class Checkpoint:
         scales = read("weight_scale_inv" if has("weight_scale_inv") else "weight_scale")
         if data.dtype == torch.float8_e4m3fn:
             return self.fp8(data, scales)
+        if data.element_size() > 1 or scales.element_size() > 1:
+            raise ValueError(
+                f"its weight is {data.dtype} with scales of {scales.dtype}, but softdot reads only"
+                " E4M3 FP8, MXFP8, MXFP6, MXFP4 and NVFP4"
+            )
         if scales.dtype != torch.float8_e4m3fn:
-            return MXTensor(data, scales, "mxfp4")
+            # compressed-tensors' MXFP6 is always E2M3, with 24 bytes a block.
+            six_bits = has("weight_packed") and data.numel() == 24 * scales.numel()
+            return MXTensor(data, scales, "e2m3" if six_bits else "mxfp4")
         # ModelOpt's tensor scale multiplies, and that of compressed-tensors divides.
         own = (
             1 / read("weight_global_scale").float()
