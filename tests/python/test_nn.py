@@ -63,6 +63,14 @@ def test_it_survives_saving_copying_and_moving(device, format, tmp_path):
     assert torch.equal(model[1].weight.tensor.dequantize(), values)
 
 
+@pytest.mark.parametrize("format", FORMATS)
+def test_a_cast_of_every_buffer_leaves_the_bytes(format):
+    """Unlike `to`, `type` casts integers too. Some routers call it on their weight."""
+    model = softdot.nn.quantize_(model_of("cpu"), format)
+    exact = copy.deepcopy(model).half()(tokens("cpu"))
+    assert torch.equal(model.type(torch.float16)(tokens("cpu")), exact)
+
+
 def test_a_bad_state_is_refused():
     model = softdot.nn.quantize_(model_of("cpu"), "nvfp4")
     for lost in "1.weight.data", "1.weight.scales", "1.weight.tensor_scale", "1.weight.form":

@@ -77,6 +77,15 @@ class Weight(torch.nn.Module):
     def extra_repr(self) -> str:
         return f"{self.tensor}"
 
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        """Module.type casts integers too. Of such a change, the arrays take only the device."""
+
+        def keeping_bits(x: Tensor) -> Tensor:
+            y = fn(x)
+            return y if y.dtype == x.dtype or x.is_floating_point() else x.to(y.device)
+
+        return super()._apply(keeping_bits, recurse)
+
     @classmethod
     def __torch_function__(
         cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
