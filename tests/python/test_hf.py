@@ -248,6 +248,18 @@ def test_transformers_own_arguments_work(tmp_path):
     assert not hasattr(config, "quantization_config")
 
 
+def test_a_tied_bias_of_the_output_layer_is_loaded(monkeypatch, tmp_path):
+    monkeypatch.setitem(MODELS, "bert", SIZES | {"is_decoder": True})
+    model = random_model("bert")
+    model.cls.predictions.bias.data.normal_()
+    model.save_pretrained(tmp_path)
+    loaded = softdot.hf.from_pretrained(tmp_path, "mxfp4")
+    assert torch.equal(loaded.cls.predictions.decoder.bias, model.cls.predictions.bias)
+    close(logits(loaded), logits(softdot.nn.quantize_(model, "mxfp4")))
+    loaded.save_pretrained(tmp_path / "saved")
+    assert torch.equal(logits(softdot.hf.from_pretrained(tmp_path / "saved")), logits(loaded))
+
+
 def test_another_method_is_refused(tmp_path):
     random_model("llama").save_pretrained(tmp_path)
     rewrite(tmp_path, dict, {"quant_method": "gptq"})

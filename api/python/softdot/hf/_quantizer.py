@@ -96,7 +96,7 @@ class Quantizer(HfQuantizer):
         model.all_tied_weights_keys = {
             target: source
             for target, source in model.all_tied_weights_keys.items()
-            if target.rpartition(".")[0] not in replaced
+            if target.rpartition(".")[0] not in replaced or target.endswith(".bias")
         }
 
     def hide_weights(self, model: Any) -> None:
@@ -107,9 +107,10 @@ class Quantizer(HfQuantizer):
             for name, weight in layer.named_children()
             if isinstance(weight, nn.Weight)
         ]
-        for layer, name, _ in self.hidden:
+        for layer, name, weight in self.hidden:
             delattr(layer, name)
-            setattr(layer, name, torch.empty(0, device="cpu"))
+            # It cuts a tied bias to the rows of the weight.
+            setattr(layer, name, torch.empty(weight.shape[0], 0, device="cpu"))
             layer._is_hf_initialized = True
 
     def read(
