@@ -23,6 +23,7 @@ SIZES = {
 }
 MODELS = {
     "llama": SIZES | {"tie_word_embeddings": True},
+    "olmo": SIZES,  # its norms have no weights, so quantising takes every parameter
     "gemma2": SIZES | {"final_logit_softcapping": 0.5},
     "gpt2": {"vocab_size": 300, "n_embd": 64, "n_layer": 2, "n_head": 2, "n_positions": 32},
     "gpt_oss": SIZES | {"num_local_experts": 4, "num_experts_per_tok": 2},
@@ -258,6 +259,17 @@ def test_a_tied_bias_of_the_output_layer_is_loaded(monkeypatch, tmp_path):
     close(logits(loaded), logits(softdot.nn.quantize_(model, "mxfp4")))
     loaded.save_pretrained(tmp_path / "saved")
     assert torch.equal(logits(softdot.hf.from_pretrained(tmp_path / "saved")), logits(loaded))
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_a_model_with_no_parameter_left_knows_its_device_and_dtype(tied, monkeypatch, tmp_path):
+    monkeypatch.setitem(MODELS, "olmo", SIZES | {"tie_word_embeddings": tied})
+    random_model("olmo").save_pretrained(tmp_path)
+    model = softdot.hf.from_pretrained(tmp_path, "mxfp4", dtype=torch.bfloat16)
+    for part in model, model.model:
+        assert (part.device.type, part.dtype) == ("cpu", torch.bfloat16)
+    assert model.num_parameters() == 0
+    assert logits(model).dtype == torch.bfloat16
 
 
 def test_another_method_is_refused(tmp_path):

@@ -71,6 +71,18 @@ def test_a_cast_of_every_buffer_leaves_the_bytes(format):
     assert torch.equal(model.type(torch.float16)(tokens("cpu")), exact)
 
 
+def test_a_model_keeps_one_parameter_that_follows_it(device):
+    def quantized(where):
+        return softdot.nn.quantize_(nn.Sequential(nn.Linear(64, 8, bias=False, device=where)))
+
+    model, loaded = quantized(device), quantized("meta")
+    loaded.load_state_dict(model.state_dict(), assign=True)
+    for m, where in (model, device), (loaded, device), (quantized(device).to("meta"), "meta"):
+        (x,) = m.parameters()
+        assert (x.device.type, x.numel(), x.requires_grad) == (where, 0, False)
+    assert list(model.state_dict()) == ["0.weight.data", "0.weight.scales", "0.weight.form"]
+
+
 def test_a_bad_state_is_refused():
     model = softdot.nn.quantize_(model_of("cpu"), "nvfp4")
     for lost in "1.weight.data", "1.weight.scales", "1.weight.tensor_scale", "1.weight.form":

@@ -60,6 +60,13 @@ class Weight(torch.nn.Module):
         for name, x in zip(_BUFFERS, parts, strict=True):
             own = None if x is None else x.detach().view(_INTEGERS[x.element_size()])
             self.register_buffer(name, own, persistent=False)
+        if isinstance(self._floats, torch.nn.Parameter):
+            self._show_as_parameter()
+
+    def _show_as_parameter(self) -> None:
+        """Gives `parameters()` an empty, frozen one on this device. It is never saved."""
+        floats = torch.empty(0, dtype=self.dtype, device=self.device)
+        self._floats = torch.nn.Parameter(floats, requires_grad=False)
 
     @property
     def shape(self) -> torch.Size:
@@ -362,6 +369,9 @@ def _replace(
     for name in group:
         old = model.get_submodule(name)
         model.set_submodule(name, _rebuilt(old, weights, activations).train(old.training))
+    # transformers and many programs take a model's device and dtype from its first parameter.
+    if next(model.parameters(), None) is None:
+        next(m for m in model.modules() if isinstance(m, Weight))._show_as_parameter()
 
 
 def quantize_(

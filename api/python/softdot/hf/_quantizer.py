@@ -51,6 +51,13 @@ def tie(model: Any) -> None:
         setattr(model.get_submodule(layer), name, model.get_parameter(source))
 
 
+class Unsaved(torch.nn.ParameterList):
+    """Parameters that no checkpoint is expected to have."""
+
+    def _save_to_state_dict(self, *args: Any) -> None:
+        pass
+
+
 @register_quantizer("softdot")
 class Quantizer(HfQuantizer):
     quantization_config: Config
@@ -112,6 +119,8 @@ class Quantizer(HfQuantizer):
             # It cuts a tied bias to the rows of the weight.
             setattr(layer, name, torch.empty(weight.shape[0], 0, device="cpu"))
             layer._is_hf_initialized = True
+        # The weights may hold the only parameter, which transformers asks for the model's device.
+        model.of_hidden = Unsaved(x for _, _, weight in self.hidden for x in weight.parameters())
 
     def read(
         self, module: Any, group: list[str], files: Checkpoint, encode: Any
@@ -168,6 +177,7 @@ class Quantizer(HfQuantizer):
 
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> Any:
         c = self.quantization_config
+        del model.of_hidden
         for layer, name, weight in self.hidden:
             setattr(layer, name, weight)
         for group, encode in self.later:
