@@ -272,6 +272,23 @@ def test_a_model_with_no_parameter_left_knows_its_device_and_dtype(tied, monkeyp
     assert logits(model).dtype == torch.bfloat16
 
 
+@pytest.mark.parametrize(
+    ("kind", "sizes", "skip"),
+    [
+        ("xlm-roberta", {"is_decoder": True}, ()),  # its output layer precedes the embedding
+        ("hrm_text", {}, ()),  # its checkpoints join q, k and v
+        ("hrm_text", {}, "k_proj"),
+        ("mixtral", MODELS["mixtral"], "experts"),
+    ],
+)
+def test_a_saved_model_opens_whatever_its_source_layout(kind, sizes, skip, monkeypatch, tmp_path):
+    monkeypatch.setitem(MODELS, kind, SIZES | sizes)
+    random_model(kind).save_pretrained(tmp_path)
+    model = softdot.hf.from_pretrained(tmp_path, "mxfp4", skip=skip)
+    model.save_pretrained(tmp_path / "saved")
+    assert torch.equal(logits(softdot.hf.from_pretrained(tmp_path / "saved")), logits(model))
+
+
 def test_another_method_is_refused(tmp_path):
     random_model("llama").save_pretrained(tmp_path)
     rewrite(tmp_path, dict, {"quant_method": "gptq"})

@@ -58,6 +58,11 @@ class Checkpoint:
             f"{layer}.{name}" in self.places for name in ("weight", "weight_packed", "weight.form")
         )
 
+    def holder(self, tied: Sequence[str]) -> str:
+        """Of layers that share a weight, the one that has it. Saving leaves each of them a form."""
+        with_data = (layer for layer in tied if f"{layer}.weight.data" in self.places)
+        return next(with_data, "") or next(filter(self.has, tied), "")
+
     def is_quantized(self, layer: str) -> bool:
         return self.has(layer) and self.types.get(f"{layer}.weight") not in FLOAT_TYPES
 

@@ -134,7 +134,7 @@ class Quantizer(HfQuantizer):
                     files.experts(group[0], which, shapes[0][0], module.is_transposed)
                     for which in ("gate_up", "down")
                 ]
-        elif (name := next(filter(files.has, group), "")) and (encode or files.is_quantized(name)):
+        elif (name := files.holder(group)) and (encode or files.is_quantized(name)):
             x = files.matrix(name)
             found = [x.mT if isinstance(x, torch.Tensor) and hasattr(module, "nf") else x]
             files.skip(*(f"{other}.weight" for other in group if other != name))
@@ -184,5 +184,9 @@ class Quantizer(HfQuantizer):
             matrices = nn._matrices_of(model.get_submodule(group[0])).values()
             nn._replace(model, group, [encode(x) for x in matrices], c.activations)
         del self.hidden, self.later  # the model keeps its quantizer
+        # Saving would undo the load's joins and transposes, on the quantised arrays too.
+        model._weight_conversions = [
+            rule for rule in model._weight_conversions if isinstance(rule, WeightRenaming)
+        ]
         model.config.quantization_config = Config(activations=c.activations)
         return model
