@@ -43,6 +43,13 @@ def parse() -> argparse.Namespace:
     )
     add("--match", default="", help="only problems whose name contains this")
     add(
+        "--neighbours",
+        type=positive,
+        metavar="N",
+        help="in place of each problem, time N random shapes within a quarter of it",
+    )
+    add("--seed", type=int, default=0, help="of those shapes; default 0")
+    add(
         "--compile-every",
         type=positive,
         default=1,
@@ -77,7 +84,7 @@ def parse() -> argparse.Namespace:
     args.work = [
         (
             suite,
-            problem,
+            timed,
             [
                 name
                 for name in args.peers
@@ -89,6 +96,9 @@ def parse() -> argparse.Namespace:
         for suite in dict.fromkeys(args.suites)
         for index, problem in enumerate(known[suite])
         if args.match in str(problem)
+        for timed in (
+            suites.neighbours(problem, args.neighbours, args.seed) if args.neighbours else [problem]
+        )
     ]
     if not args.work:
         parser.error(f"no problem's name contains {args.match!r}")

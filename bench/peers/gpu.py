@@ -123,7 +123,7 @@ def triton_softmax(job: Softmax) -> list[Run]:
             launcher(kernels.softmax_row, rows, job.out, *args, num_warps=warps)
             for warps in warp_counts(block)
         ]
-    require(rows <= LARGEST_BLOCK)
+    require(rows <= LARGEST_BLOCK and rows.bit_count() == 1)
     widths = [width for width in (1, 2, 4, 8, 16, 32) if rows * width <= LARGEST_BLOCK][-4:]
     return [
         launcher(

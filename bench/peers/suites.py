@@ -1,7 +1,7 @@
 """The problems, under the suite names that softdot-bench uses."""
 
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 
 @dataclass(frozen=True)
@@ -41,10 +41,25 @@ def dot(a: str, b: str, m: int, n: int, k: int, transposed: bool = False) -> Pro
     return Problem("dot", a, (m, n, k), b_dtype=b, b_transposed=transposed)
 
 
+def near(size: int, rng: random.Random, step: int = 1) -> int:
+    """A multiple of `step` within about a quarter of the size."""
+    return step * max(1, round(size * rng.uniform(0.75, 1.25) / step))
+
+
 def with_neighbours(*shape: int) -> list[tuple[int, ...]]:
-    """And two random shapes within a quarter of it, which are the same in every run."""
+    """And two random shapes near it, which are the same in every run."""
     rng = random.Random(sum(shape))
-    return [shape, *(tuple(round(n * rng.uniform(0.75, 1.25)) for n in shape) for _ in range(2))]
+    return [shape, *(tuple(near(n, rng) for n in shape) for _ in range(2))]
+
+
+def neighbours(problem: Problem, count: int, seed: int) -> list[Problem]:
+    """The peers of products and conversions need whole tiles along all axes but the first."""
+    rng = random.Random(f"{seed} {problem}")
+    step, (first, *rest) = 64 if problem.b_dtype else 1, problem.shape
+    shapes = [(near(first, rng), *(near(n, rng, step) for n in rest)) for _ in range(count)]
+    if problem.extra == "causal":  # the peers' mask is square
+        shapes = [(*shape[:-1], shape[-2]) for shape in shapes]
+    return [replace(problem, shape=shape) for shape in shapes]
 
 
 def conversions(dtype: str, n: int) -> list[Problem]:

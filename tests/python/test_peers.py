@@ -39,6 +39,21 @@ def test_a_run_writes_json(tmp_path):
     assert row["shape"] == [4096, 10]
 
 
+def test_neighbours_follow_the_seed(tmp_path):
+    def shapes(seed):
+        only = "--match=1x5760x2880", "--peers=", "--repeats=1", "--neighbours=2", f"--seed={seed}"
+        done = peers("dot", "--backend=cpu", *only, "--out", tmp_path)
+        assert done.returncode == 0, done.stderr
+        return [row["shape"] for row in json.loads((tmp_path / "cpu.json").read_text())["results"]]
+
+    first, second = shapes(1)
+    assert first != second
+    for m, n, k in first, second:
+        assert (m, n % 64, k % 64) == (1, 0, 0)
+        assert (n, k) == pytest.approx((5760, 2880), rel=0.27)
+    assert shapes(1) == [first, second] != shapes(2)
+
+
 def test_the_published_page_follows_from_the_published_json(tmp_path):
     page, published = tmp_path / "peer-tables.md", (ROOT / "docs/peer-tables.md").read_text()
     page.write_text(published.replace("| softmax f32", "| stale"))
