@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from .data import Run
+from .suites import near
 
 BF16 = torch.bfloat16
 FILTERS = (0, 1.0), (0, 0.9), (50, 0.9)  # top-k and top-p
@@ -52,4 +53,4 @@ def chosen(suites: dict[str, list[Problem]], args: argparse.Namespace) -> Iterat
     for function, kept, sizes in (p for name in args.suites or suites for p in suites[name]):
         yield function, kept, sizes
         for _ in range(args.neighbours):
-            yield function, kept, tuple(round(n * rng.uniform(0.75, 1.25)) for n in sizes)
+            yield function, kept, tuple(near(n, rng) for n in sizes)
