@@ -47,9 +47,16 @@ void race(const machine *m, contender softdot, const contender *ceilings, int co
     double *samples = malloc(sizeof(double) * MOST_CONTENDERS * repeats);
     if (!samples)
         fail("out of memory");
-    for (size_t i = 0; i < repeats; i++)
-        for (int c = 0; c <= count; c++)
+    /* On an H100 every fourth sample takes 1 us longer, and a fixed order would give most of those
+     * to one contender. So each round starts with a random one. */
+    uint64_t state = 1;
+    for (size_t i = 0; i < repeats; i++) {
+        const int first = (int)(next_random(&state) % (uint64_t)(count + 1));
+        for (int turn = first; turn <= first + count; turn++) {
+            const int c = turn % (count + 1);
             samples[(size_t)c * repeats + i] = seconds_of(m, all[c], calls[c]);
+        }
+    }
 
     r->ceiling_seconds = INFINITY;
     for (int c = 0; c <= count; c++) {

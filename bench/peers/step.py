@@ -39,7 +39,7 @@ def parse(parser: argparse.ArgumentParser, suites: dict[str, list[Problem]]) -> 
     parser.add_argument("suites", nargs="*", help=f"of {', '.join(suites)}; default all")
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--neighbours", type=int, default=2)
-    parser.add_argument("--repeats", type=int, default=7)
+    parser.add_argument("--repeats", type=int, default=15)
     args = parser.parse_args()
     for name in set(args.suites) - set(suites):
         parser.error(f"there is no suite {name}")

@@ -1,5 +1,6 @@
 """Medians of interleaved repeats."""
 
+import random
 import statistics
 import time
 from collections.abc import Callable, Iterator
@@ -52,12 +53,18 @@ def cpu_samples(runs: list[Run]) -> list[float]:
 
 
 def race(runs: list[Run], device: str, repeats: int) -> list[float]:
-    """Seconds for each run. One that is very slow stops after three repeats."""
+    """Seconds for each run. One that is very slow stops after three repeats.
+
+    Each round has a random order. On an H100 every fourth sample takes 1 µs longer, and a fixed
+    order would give most of those to one run.
+    """
+    rng = random.Random(len(runs))
     sample = gpu_samples if device == "cuda" else cpu_samples
     slow = 2e-3 if device == "cuda" else 1.0
     times = [[seconds] for seconds in sample(runs)]
     for repeat in range(1, repeats):
         active = [i for i, own in enumerate(times) if repeat < 3 or own[-1] < slow]
+        rng.shuffle(active)
         for i, seconds in zip(active, sample([runs[i] for i in active]), strict=True):
             times[i].append(seconds)
     return [statistics.median(own) for own in times]
