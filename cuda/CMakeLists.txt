@@ -20,7 +20,7 @@ softdot_add_objects(softdot_cuda
     softmax/any_strides.cu softmax/f64.cu softmax/launch.c softmax/loss.cu softmax/merge.cu
     softmax/rows/bare.cu
     softmax/rows/flat.cu softmax/rows/options.cu softmax/rows/ragged.cu softmax/rows/reproducible.cu
-    softmax/rows/rows.cu softmax/rows/sweep.cu
+    softmax/rows/rows.cu softmax/rows/short.cu softmax/rows/sweep.cu
     softmax/columns/columns1.cu softmax/columns/columns4.cu softmax/columns/staged.cu
     softmax/columns/strips.cu)
 # These must give the CPU's bits.

@@ -24,6 +24,11 @@
     {                                                                                              \
         "softmax_" #name "_split" suffix, SD_CUDA_SOFTMAX_##kernel, SD_SCOPE_SPLIT, 0, true        \
     }
+#define SHORT_ROWS(name, kernel, scope, values)                                                    \
+    {                                                                                              \
+        "softmax_" name "_options_r" #values, SD_CUDA_SOFTMAX_##kernel, SD_SCOPE_##scope, values,  \
+            true                                                                                   \
+    }
 
 const sd_cuda_variant sd_cuda_variants[] = {
     SOFTMAX(rows, ROWS, _warp, WARP, 8),
@@ -31,11 +36,19 @@ const sd_cuda_variant sd_cuda_variants[] = {
     IN_SIZES(rows, ROWS, _block, BLOCK, 8),
     IN_SIZES(rows, ROWS, _cluster, CLUSTER, 8),
     IN_SCOPES(rows, ROWS, "_options"),
+    SHORT_ROWS("rows_warp", ROWS, WARP, 24),
+    SHORT_ROWS("rows_warp", ROWS, WARP, 32),
+    SHORT_ROWS("rows_block", ROWS, BLOCK, 24),
+    SHORT_ROWS("rows_block", ROWS, BLOCK, 32),
     IN_SIZES(ragged, RAGGED, _warp, WARP, 8),
     IN_SIZES(ragged, RAGGED, _block, BLOCK, 8),
     IN_SIZES(ragged, RAGGED, _cluster, CLUSTER, 8),
     SOFTMAX(ragged, RAGGED, _split, SPLIT, 32),
     IN_SCOPES(ragged, RAGGED, "_options"),
+    SHORT_ROWS("ragged_warp", RAGGED, WARP, 24),
+    SHORT_ROWS("ragged_warp", RAGGED, WARP, 32),
+    SHORT_ROWS("ragged_block", RAGGED, BLOCK, 24),
+    SHORT_ROWS("ragged_block", RAGGED, BLOCK, 32),
     {"softmax_sweep_block", SD_CUDA_SOFTMAX_SWEEP, SD_SCOPE_BLOCK, .options = true},
     {"softmax_sweep_cluster", SD_CUDA_SOFTMAX_SWEEP, SD_SCOPE_CLUSTER, .options = true},
     SHORT_LINES(flat, FLAT),
@@ -85,7 +98,7 @@ const sd_cuda_variant *sd_cuda_variant_of(const sd_cuda_plan *plan) {
         : plan->kernel == SD_CUDA_SOFTMAX_SWEEP && plan->scope == SD_SCOPE_SPLIT ? SD_SCOPE_BLOCK
                                                                                  : plan->scope;
     const int size = plan->kernel == SD_CUDA_DOT_STREAM ? plan->panel_columns
-                     : plan->options                    ? 0
+                     : plan->options && !plan->plain    ? 0
                                                         : plan->registers;
     const sd_cuda_variant *v = sd_cuda_variants;
     while (v->name && (v->kernel != plan->kernel || v->scope != scope || v->size != size ||

@@ -136,7 +136,7 @@ typedef struct sd_cuda_plan {
     int owned;     /* a cluster's block merges this many lines for all; 0 if each merges all */
     bool premerge; /* split: a launch between the two merges each line's segments */
 
-    bool plain; /* the column and wgmma kernels have short versions for the usual problems */
+    bool plain; /* the row, column and wgmma kernels have short versions for usual problems */
 
     /* The sampler, whose rows also have `segments`. */
     int run;        /* a thread's classes */
@@ -228,6 +228,17 @@ sd_staging sd_staging_of(const sd_softmax_problem *p, const sd_cuda_plan *plan);
 /* The two values of `registers` for the row and any-strides kernels with options. */
 #define SD_FEW_VALUES 8
 #define SD_MANY_VALUES(backward) ((backward) ? 16 : 32)
+
+/* Beside 16-bit elements, a soft cap up to this takes a cheaper tanh. */
+#define SD_LARGEST_FAST_CAP 256
+
+/* The row kernel's short versions with options have this in place of SD_FEW_VALUES, and take these
+ * views. */
+#define SD_FEWER_VALUES 24
+#define SD_SHORT_THREADS(scope) ((scope) == SD_SCOPE_WARP ? 128 : 256) /* the most in a block */
+#define SD_SHORT_VIEWS                                                                             \
+    (1U << SD_BIAS | 1U << SD_MASK | 1U << SD_QUERY | 1U << SD_LINE_SCALE | 1U << SD_SINK |        \
+     1U << SD_LOGSUMEXP)
 
 /* The most threads with which a softmax kernel is compiled to run. */
 #define SD_THREAD_LIMIT(backward, registers) ((backward) && (registers) > 16 ? 512 : 1024)

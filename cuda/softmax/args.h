@@ -93,6 +93,7 @@ const void *sd_flat_kernel(const sd_softmax_problem *p, const sd_cuda_plan *plan
 /* Each of those three with options, outside and in the reproducible mode. */
 const void *sd_options_kernel(const sd_softmax_problem *p, const sd_cuda_plan *plan);
 const void *sd_reproducible_kernel(const sd_softmax_problem *p, const sd_cuda_plan *plan);
+const void *sd_short_rows_kernel(const sd_cuda_plan *plan);
 const void *sd_sweep_kernel(const sd_softmax_problem *p, const sd_softmax_options *o);
 const void *sd_any_strides_kernel(const sd_softmax_problem *p, const sd_cuda_plan *plan,
                                   bool reproducible, bool bare);

@@ -37,6 +37,11 @@ static inline int64_t sd_slab_lines(const sd_softmax_problem *p) {
     return p->lines.extent[p->lines.rank - 1];
 }
 
+/* Whether a kernel can find a line by one division of 32 bits. */
+static inline bool sd_has_two_loops(const sd_softmax_problem *p) {
+    return p->lines.rank <= 2 && p->lines.count <= INT32_MAX;
+}
+
 static inline int64_t sd_input_bytes(const sd_softmax_problem *p) {
     return p->lines.count * p->length * sd_softmax_bytes(p, SD_IN);
 }

@@ -28,6 +28,10 @@ static const void *kernel_of(const sd_softmax_args *args, const sd_softmax_optio
     case SD_CUDA_SOFTMAX_COLUMNS4: return sd_columns4_kernel(p, plan);
     case SD_CUDA_SOFTMAX_COLUMNS1: return sd_columns1_kernel(p, plan);
     default:
+        /* More warps of the bare version fit, which counts where each has a row of many values. */
+        if (plan->plain && !(is_bare(args, o) && plan->scope == SD_SCOPE_WARP &&
+                             plan->registers == SD_MANY_VALUES(false)))
+            return sd_short_rows_kernel(plan);
         if (plan->kernel != SD_CUDA_SOFTMAX_FLAT && is_bare(args, o))
             return sd_bare_kernel(p, plan, o->reproducible);
         return o->reproducible                        ? sd_reproducible_kernel(p, plan)
@@ -91,7 +95,7 @@ static void set_tiles(sd_softmax_args *args) {
 
 static void set_short_cut(sd_softmax_args *args) {
     const sd_loops *lines = &args->p.lines;
-    args->two_loops = lines->rank <= 2 && lines->count <= INT32_MAX;
+    args->two_loops = sd_has_two_loops(&args->p);
     if (!args->two_loops)
         return;
     args->per_line = sd_divisor_of(lines->extent[lines->rank - 1]);
@@ -209,7 +213,7 @@ cudaError_t sd_launch_softmax(sd_launch l, const sd_problem *problem, const sd_c
                             .p = *p};
     set_short_cut(&args);
     set_tiles(&args);
-    if (plan->plain)
+    if (plan->plain && !plan->options)
         return launch_plain_columns(&l, &args, o);
     return plan->scope == SD_SCOPE_SPLIT ? launch_split(l, &args, o, workspace)
                                          : sd_start_with(&l, kernel_of(&args, o), &args, o);

@@ -283,8 +283,11 @@ struct line_block {
         if constexpr (Bare) {
             static constexpr sd_softmax_options none = {
                 0, 0, 0, 0, SD_WHOLE_LINES, Mode == mode::forward, false, false, false, 0, {}, {}};
-            sd_line_record record =
-                records.bare_record(team.line, int64_t{team.segment} * span, none.causal);
+            const line_place place(a, team.line);
+            const int64_t base = int64_t{team.segment} * span;
+            sd_line_record record = place.record(base);
+            if (none.causal)
+                place.set_kept_by(records.o, base, record);
             run_on({&a.p, &none, record}, SD_PHASE_ALL);
         } else {
             run_on(open(span, located), a.phase);

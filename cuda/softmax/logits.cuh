@@ -205,6 +205,7 @@ struct logit_share {
     template <int Bytes, class Body>
     SD_DEVICE void with_access(const char *start, int64_t step, Body body) const {
         constexpr int most = together * Bytes > 16 ? 16 / Bytes : together;
+        step = line.usual ? Bytes : step;
         if (Width > 1 && step == Bytes &&
             reinterpret_cast<uintptr_t>(start + origin * Bytes) % (most * Bytes) == 0)
             body(std::integral_constant<int, most>{}, Bytes);
@@ -223,7 +224,7 @@ struct logit_share {
                     constexpr int Count = decltype(most)::value;
                     each_access<Count>(start, step, [&](int n, const char *from) {
                         pack<Type, Count> own = {};
-                        if (any<Count>(Aligned ? kept : present, n))
+                        if (any<together>(Aligned ? kept : present, n / together * together))
                             own.load(from);
 #pragma unroll
                         for (int j = 0; j < Count; j++)
@@ -240,8 +241,8 @@ struct logit_share {
             constexpr int Count = decltype(most)::value;
             each_access<Count>(start, step, [&](int n, const char *from) {
                 if constexpr (Count == 1) {
-                    const char byte = exists(n) ? *from : 0;
-                    unmasked |= byte ? 1U << n : 0;
+                    const uint32_t byte = exists(n / together * together) ? uint8_t(*from) : 0;
+                    unmasked += opaque(min(byte, 1U)) << n;
                 } else {
                     pack<SOFTDOT_F32, Count / 4> bytes = {};
                     if (exists(n))
@@ -263,12 +264,13 @@ struct logit_share {
      * Beside a 16-bit x, under a cap of the usual size, that does not show. */
     SD_DEVICE void cap() {
         const float gain = line.record.f.cap_gain;
-        if (Mode == mode::reproducible || line.p->in_type == SOFTDOT_F32 || line.o->cap > 256)
+        if (Mode == mode::reproducible || line.p->in_type == SOFTDOT_F32 ||
+            (!line.usual && line.o->cap > SD_LARGEST_FAST_CAP))
             each([&](float &x) { x = sd_capped(x, gain); });
         else
             each([&](float &x) {
-                const float size = fmaf(2, fast_reciprocal(1 + fast_exp2(fabsf(x) * gain)), -1);
-                x = x == -INFINITY ? x : copysignf(size, x);
+                const float half = fast_reciprocal(1 + fast_exp2(x * gain));
+                x = x == -INFINITY ? x : fmaf(2, half, -1);
             });
     }
 

@@ -103,6 +103,46 @@ static sd_cuda_plan plan_rows(const sd_gpu *gpu, const sd_problem *problem) {
     return plan;
 }
 
+static bool suits_option_rows(const sd_softmax_problem *p) {
+    return sd_rows_share_packs(p) && p->length >= 8 && p->length < SD_LONGEST_SEGMENT;
+}
+
+static bool is_contiguous_or_absent(const sd_softmax_options *o, int view) {
+    return !sd_has(o, view) || o->view[view].step == sd_unit_bytes(o->view[view].type);
+}
+
+static bool suits_short_rows(const sd_softmax_problem *p, const sd_softmax_options *o) {
+    return (p->finish == SD_FINISH_SOFTMAX || p->finish == SD_FINISH_LOG_SOFTMAX) &&
+           sd_softmax_bytes(p, SD_OUT) == 2 && sd_has_two_loops(p) && suits_option_rows(p) &&
+           !o->reproducible && o->stage == SD_WHOLE_LINES && !(o->present & ~SD_SHORT_VIEWS) &&
+           o->cap <= SD_LARGEST_FAST_CAP && is_contiguous_or_absent(o, SD_BIAS) &&
+           is_contiguous_or_absent(o, SD_MASK);
+}
+
+/* A thread pays for the values that it lacks too, so it takes fewer if no more lanes are needed. */
+static bool plan_short_rows(const sd_gpu *gpu, const sd_problem *problem, sd_cuda_plan *plan) {
+    const sd_softmax_problem *p = &problem->softmax;
+    if (!problem->options || !suits_short_rows(p, problem->options))
+        return false;
+    *plan = plan_rows(gpu, problem);
+    if (plan->segments > 1 || plan->registers == SD_FEW_VALUES || plan->skew ||
+        plan->threads > SD_SHORT_THREADS(plan->scope))
+        return false;
+    const sd_cuda_plan fewer =
+        sd_rows_geometry(p, (sd_sizes){SD_FEWER_VALUES, plan->threads, .options = true});
+    if (fewer.lanes == plan->lanes && fewer.segments == 1)
+        *plan = fewer;
+    plan->plain = true;
+    return true;
+}
+
+/* A warp of the short versions takes as long whatever it holds. With fewer elements than this, the
+ * flat kernel is faster. */
+#define WARP_ELEMENTS 660
+static bool beats_flat(const sd_softmax_problem *p, const sd_cuda_plan *plan) {
+    return p->length * SD_WARP >= (int64_t)WARP_ELEMENTS * plan->lanes;
+}
+
 /* A gradient that is only a softmax times a factor can keep long rows packed in registers, as a
  * softmax without options does. */
 static bool plan_with_factor(const sd_gpu *gpu, const sd_problem *problem, sd_cuda_plan *plan) {
@@ -269,14 +309,15 @@ void sd_cuda_plan_softmax(const sd_gpu *gpu, const sd_problem *problem, sd_cuda_
     const sd_softmax_options *o = problem->options;
     if (sd_softmax_needs_f64(p, sd_options_of(problem))) {
         *plan = plan_f64(p);
+    } else if (plan_short_rows(gpu, problem, plan) && (!suits_flat(p, o) || beats_flat(p, plan))) {
+        return;
     } else if (suits_flat(p, o)) {
         *plan = o ? plan_flat_options(p, o) : plan_flat(p);
     } else if (plan_with_factor(gpu, problem, plan)) {
         return;
     } else if (o && suits_sweep(gpu, p, o)) {
         *plan = plan_sweep(gpu, p, o);
-    } else if (o ? sd_rows_share_packs(p) && p->length >= 8 && p->length < SD_LONGEST_SEGMENT
-                 : sd_softmax_adjacent(p, p->step)) {
+    } else if (o ? suits_option_rows(p) : sd_softmax_adjacent(p, p->step)) {
         *plan = plan_rows(gpu, problem);
     } else if (!o && sd_lines_are_neighbours(p)) {
         *plan = sd_plan_columns(gpu, p);

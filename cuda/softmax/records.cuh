@@ -15,6 +15,8 @@ struct option_line {
     const sd_softmax_problem *p;
     const sd_softmax_options *o;
     sd_line_record &record;
+    /* A promise that the mask and the bias are contiguous, and that any cap is a fast one. */
+    bool usual = false;
 
     SD_DEVICE sd_line scalar() const { return {p, o, record.index}; }
 };
@@ -49,6 +51,47 @@ SD_DEVICE void set_kept(sd_range range, int64_t base, sd_line_record &record) {
     record.kept[0] = near(range.first), record.kept[1] = near(range.end);
 }
 
+SD_DEVICE void read_inputs(const sd_softmax_args &a, const sd_line &line, sd_line_record &record) {
+    record.inputs = sd_inputs_of(&line);
+    record.f = a.factors;
+    if (sd_has(line.o, SD_LINE_SCALE))
+        record.f = sd_factors_of(line.p, line.o, record.inputs.scale);
+    record.inputs.late = record.f.late; /* the same, but without a line's own scale it is free */
+}
+
+/* A line of a call that has the short cut through its loops, with which every thread can afford a
+ * record of its own. A line beyond the last repeats the first. */
+struct line_place {
+    const sd_softmax_args &a;
+    bool live;
+    uint32_t outer, inner;
+
+    SD_DEVICE line_place(const sd_softmax_args &args, int64_t line)
+        : a(args), live(line < a.p.lines.count), outer(live ? static_cast<uint32_t>(line) : 0),
+          inner(sd_take_digit(&outer, &a.per_line)) {}
+
+    SD_DEVICE int64_t offset(const sd_optional_view &view) const {
+        return outer * view.stride[0] + inner * view.stride[a.p.lines.rank - 1];
+    }
+
+    /* As for a call without options, from element `base` on. */
+    SD_DEVICE sd_line_record record(int64_t base) const {
+        sd_line_record own = {a.factors};
+        own.live = live;
+#pragma unroll
+        for (int v = 0; v <= SD_IN; v++)
+            own.at[v] = a.p.data[v] + outer * a.outer_stride[v] + inner * a.inner_stride[v] +
+                        base * a.p.step[v];
+        return own;
+    }
+
+    SD_DEVICE void set_kept_by(const sd_softmax_options &o, int64_t base,
+                               sd_line_record &own) const {
+        const int64_t end = o.first_end + offset(o.view[SD_QUERY]);
+        set_kept({end - o.window, end}, base, own);
+    }
+};
+
 /* The records of a block's lines, which end its shared memory. */
 struct line_records {
     const sd_softmax_args &a;
@@ -79,30 +122,8 @@ struct line_records {
                 const int view = __ffs(static_cast<int>(views)) - 1;
                 record.start[view] = sd_line_start(&own, view) + base * o.view[view].step;
             }
-            record.inputs = sd_inputs_of(&own);
-            record.f = a.factors;
-            if (sd_has(&o, SD_LINE_SCALE))
-                record.f = sd_factors_of(&a.p, &o, record.inputs.scale);
+            read_inputs(a, own, record);
         });
-    }
-
-    /* For a bare call, whose lines have the short cut through their loops. */
-    SD_DEVICE sd_line_record bare_record(int64_t line, int64_t base, bool causal) const {
-        sd_line_record record = {a.factors};
-        record.live = line < a.p.lines.count;
-        uint32_t outer = record.live ? static_cast<uint32_t>(line) : 0;
-        const uint32_t inner = sd_take_digit(&outer, &a.per_line);
-#pragma unroll
-        for (int v = 0; v <= SD_IN; v++)
-            record.at[v] = a.p.data[v] + outer * a.outer_stride[v] + inner * a.inner_stride[v] +
-                           base * a.p.step[v];
-        if (causal) {
-            const int64_t *stride = o.view[SD_QUERY].stride;
-            const int64_t end =
-                o.first_end + outer * stride[0] + inner * stride[a.p.lines.rank - 1];
-            set_kept({end - o.window, end}, base, record);
-        }
-        return record;
     }
 
     /* Whether close has anything to write. */

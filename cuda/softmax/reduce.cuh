@@ -256,7 +256,9 @@ struct team {
             return reducer.over({SD_WARP, inner(), inner() == 1}, own);
         } else {
             /* Few partials repeat across the warp, so that their sum takes fewer steps. */
-            const int lanes = std::is_same_v<state, partial> && count <= 4 ? 4 : SD_WARP;
+            constexpr bool shuffles =
+                std::is_same_v<state, partial> || std::is_same_v<Reducer, total<float>>;
+            const int lanes = shuffles && count <= 4 ? 4 : SD_WARP;
             i &= lanes - 1;
             return reducer.over({lanes, 1, true}, i < count ? slot(i) : reducer.none());
         }

@@ -88,6 +88,40 @@ static void check_bare(regime r, bool causal) {
     check_softmax(c);
 }
 
+/* The short versions take 16-bit rows that fill a GPU, with any contiguous options. */
+static void check_short_version(int64_t length) {
+    const int64_t heads = 1 + random_below(3);
+    softmax_case c = {SHAPE(heads, 1 + 1400000 / length / heads, length), 2,
+                      .in = random_below(2) ? SOFTDOT_BF16 : SOFTDOT_F16,
+                      .scale = random_below(2) ? 1 : 0.3};
+    c.log = random_below(2);
+    c.causal = random_below(3) == 0;
+    c.window = c.causal && random_below(2) ? 1 + random_below(length) : 0;
+    c.zero_empty = random_below(2);
+    c.cap = random_below(2) ? 0 : 20;
+    /* Each repeats along the heads, or along the queries too. */
+    c.bias = (overlay){random_below(2), random_below(2) ? 1 : 3,
+                       .dtype = random_below(2) ? SOFTDOT_F32 : c.in};
+    c.mask = (overlay){random_below(2), .repeats = c.bias.repeats};
+    c.sink = (overlay){random_below(2), c.bias.repeats, .dtype = random_below(2) ? SOFTDOT_F32 : 0};
+    c.line_scale = (overlay){random_below(2), .repeats = c.bias.repeats};
+    c.line_outputs = random_below(2) || !(c.causal || c.cap != 0 || c.mask.present);
+    check_softmax(c);
+}
+
+static void each_short_version(void) {
+    const int64_t lengths[] = {184, 232, 760, 1000, 1400, 1800};
+    for (int i = 0; i < 2 * COUNT(lengths); i++)
+        check_short_version(lengths[i / 2] + i % 2);
+}
+
+static void short_versions_of_any_length(void) {
+    for (int i = 0; i < 60; i++) {
+        const int64_t length = 40 + random_below(i % 3 ? 2500 : 8100);
+        check_short_version(i % 2 ? length : length / 8 * 8);
+    }
+}
+
 /* This is what compute-sanitizer runs. */
 static void each_kernel_once(void) {
     forget_kernels();
@@ -97,6 +131,7 @@ static void each_kernel_once(void) {
                 check_kind(regimes[r], kind);
     for (int r = 0; r < SMALL_REGIMES; r++)
         check_bare(regimes[r], r % 2);
+    each_short_version();
     check_sweeps(1);
     check_factors(1);
     check_options_reached();
@@ -128,6 +163,9 @@ static void the_largest_reproducible_sums(void) {
                                      .reproducible = true});
 }
 
-const test_case option_kernel_cases[] = {CASE(each_kernel_once), CASE(each_kernel_in_each_mode),
+const test_case option_kernel_cases[] = {CASE(each_kernel_once),
+                                         CASE(each_kernel_in_each_mode),
                                          CASE(short_rows_of_every_length),
-                                         CASE(the_largest_reproducible_sums), END_OF_CASES};
+                                         CASE(short_versions_of_any_length),
+                                         CASE(the_largest_reproducible_sums),
+                                         END_OF_CASES};

@@ -52,6 +52,22 @@ static sd_problem random_softmax(void) {
     return problem;
 }
 
+/* Dense bf16 rows with a causal mask, which the draws above seldom come near. */
+static sd_problem random_attention(void) {
+    static _Alignas(256) char anchor[256];
+    static const sd_softmax_options causal = {.causal = true, .present = 1U << SD_QUERY};
+    const int64_t rows = log_uniform(1, 1e6), keys = log_uniform(8, 1e5), pitch = 2 * keys;
+    describe("attention, %" PRId64 " x %" PRId64, rows, keys);
+    return (sd_problem){SD_SOFTMAX, .options = &causal,
+                        .softmax = {.data = {anchor, anchor, anchor},
+                                    .in_type = SOFTDOT_BF16,
+                                    .out_type = SOFTDOT_BF16,
+                                    .scale = 1,
+                                    .length = keys,
+                                    .step = {2, 2, 2},
+                                    .lines = {1, rows, {rows}, {{pitch, pitch, pitch}}}}};
+}
+
 static sd_matrix random_matrix(int64_t rows, int64_t k) {
     static const softdot_dtype types[] = {SOFTDOT_F32,  SOFTDOT_F16,  SOFTDOT_BF16,
                                           SOFTDOT_BF16, SOFTDOT_E4M3, SOFTDOT_E2M3,
@@ -195,9 +211,10 @@ static void check_dot_plan(const sd_gpu *gpu, const sd_dot_problem *p, const sd_
 static void check_device(const sd_gpu *gpu, bool whole) {
     bool reached[128] = {false};
     for (int trial = 0; trial < (whole ? 200000 : 40000); trial++) {
-        const sd_problem problem = trial % 100 == 1 ? random_model_step()
-                                   : trial % 10     ? random_softmax()
-                                                    : random_other();
+        const sd_problem problem = trial % 100 == 1  ? random_model_step()
+                                   : trial % 20 == 2 ? random_attention()
+                                   : trial % 10      ? random_softmax()
+                                                     : random_other();
         sd_cuda_plan plan;
         sd_cuda_make_plan(gpu, &problem, &plan);
         const sd_cuda_variant *variant = sd_cuda_variant_of(&plan);

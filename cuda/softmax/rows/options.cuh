@@ -8,75 +8,90 @@
 
 namespace sd {
 
-/* A thread's packs and its two edges, as one share. */
-template <class Body, class Edge>
+/* A thread's packs and its elements of the row's edges, as one share. */
+template <class Body, class Edge, int Edges>
 struct ragged_share {
     static constexpr bool backward = Body::backward, staged = false;
-    static constexpr int count = Body::count + 2;
+    static constexpr int count = Body::count + Edges;
     Body body;
-    Edge edge[2];
+    Edge edge[Edges];
 
     SD_DEVICE bool exists(int n) const {
-        return n < Body::count ? body.exists(n % Body::count) : edge[n % 2].exists(0);
+        return n < Body::count ? body.exists(n % Body::count) : edge[n % Edges].exists(0);
     }
     SD_DEVICE float x(int n) const {
-        return n < Body::count ? body.x(n % Body::count) : edge[n % 2].x(0);
+        return n < Body::count ? body.x(n % Body::count) : edge[n % Edges].x(0);
     }
     SD_DEVICE float dy(int n) const {
-        return n < Body::count ? body.dy(n % Body::count) : edge[n % 2].dy(0);
+        return n < Body::count ? body.dy(n % Body::count) : edge[n % Edges].dy(0);
     }
     SD_DEVICE float max() const {
-        return max_or_nan(body.max(), max_or_nan(edge[0].max(), edge[1].max()));
+        float max = body.max();
+        each_edge(edge, [&](const Edge &own) SD_INLINED { max = max_or_nan(max, own.max()); });
+        return max;
     }
 
     SD_DEVICE void fetch(char *const *start) {
         body.fetch(start);
-        if (has_edges())
-            edge[0].fetch(start), edge[1].fetch(start);
+        with_edges(edge, [&](Edge &own) SD_INLINED { own.fetch(start); });
     }
 
     /* The edges arrive first, while the body still waits in few registers. */
     SD_DEVICE void arrive() {
-        edge[0].blank(), edge[1].blank();
-        if (has_edges())
-            edge[0].arrive(), edge[1].arrive();
+        each_edge(edge, [](Edge &own) SD_INLINED { own.blank(); });
+        with_edges(edge, [](Edge &own) SD_INLINED { own.arrive(); });
         body.arrive();
     }
 
     template <class Visit>
     SD_DEVICE void each(Visit visit) {
-        body.each(visit), edge[0].each(visit), edge[1].each(visit);
+        body.each(visit);
+        each_edge(edge, [&](Edge &own) SD_INLINED { own.each(visit); });
     }
 
     SD_DEVICE void unwind() {
         body.unwind();
-        if (has_edges())
-            edge[0].unwind(), edge[1].unwind();
+        with_edges(edge, [](Edge &own) SD_INLINED { own.unwind(); });
     }
 
     SD_DEVICE void write(char *start, bool nans) const {
         body.write(start, nans);
-        if (has_edges())
-            edge[0].write(start, nans), edge[1].write(start, nans);
+        with_edges(edge, [&](const Edge &own) SD_INLINED { own.write(start, nans); });
     }
 
-    SD_DEVICE bool has_edges() const { return edge[0].present | edge[1].present; }
+  private:
+    /* A loop would keep the share out of registers. */
+    template <class All, class Visit>
+    static SD_DEVICE void each_edge(All &all, Visit visit) {
+        visit(all[0]);
+        if constexpr (Edges == 2)
+            visit(all[1]);
+    }
+
+    /* Most warps have no edge, and pass them all in one branch. */
+    template <class All, class Visit>
+    static SD_DEVICE void with_edges(All &all, Visit visit) {
+        if (all[0].present | all[Edges - 1].present)
+            each_edge(all, visit);
+    }
 };
 
 /* A thread's place in a row with options, which is shorter than SD_LONGEST_SEGMENT. */
 template <mode Mode, int Width, bool Ragged, main_types Inputs>
 struct option_row {
+    using single = logit_share<Mode, 1, 1, true, Inputs>;
+
     option_line line;
     row_place<Width> place;
     int origin; /* the place's, within the segment */
 
     /* A span is whole cache lines, so a segment starts as far into one as its row does. */
-    SD_DEVICE option_row(const line_block<Mode, false> &block, const option_line &own)
-        : line(own),
-          place(block.a, block.team, line.record.live, Ragged ? line.record.at[SD_OUT] : nullptr,
-                static_cast<int>(line.p->length), Ragged ? block.a.plan.skew : 0),
+    SD_DEVICE option_row(const sd_softmax_args &a, const option_team<Mode, false> &team,
+                         const option_line &own, int skew)
+        : line(own), place(a, team, line.record.live, Ragged ? line.record.at[SD_OUT] : nullptr,
+                           static_cast<int>(line.p->length), Ragged ? skew : 0),
           origin(Ragged ? static_cast<int>(place.origin) -
-                              block.team.segment * static_cast<int>(block.a.plan.span) * Width
+                              team.segment * static_cast<int>(a.plan.span) * Width
                         : 0) {}
 
     /* The thread's packs from number `from` on. */
@@ -90,8 +105,17 @@ struct option_row {
                 opaque(present)};
     }
 
-    SD_DEVICE logit_share<Mode, 1, 1, true, Inputs> edge(int e) const {
+    SD_DEVICE single edge(int e) const {
         return {line, origin + static_cast<int>(place.edge_offset(e)), 0, place.has_edge[e]};
+    }
+
+    /* For a team of at least 2 * Width lanes: the first take the head, and the next the tail. */
+    SD_DEVICE single either_edge(int segment) const {
+        const bool head = place.lane < Width;
+        const int at = static_cast<int>(head ? place.edge_offset(0) : place.edge_offset(1) - Width);
+        const bool in_tail = line.record.live && segment == 0 &&
+                             static_cast<int>(place.origin) + at < static_cast<int>(line.p->length);
+        return {line, origin + at, 0, head ? place.has_edge[0] : in_tail};
     }
 };
 
@@ -120,10 +144,10 @@ __global__ void __launch_bounds__(Values > SD_FEW_VALUES && Width == 4 && !Bare 
     block.template run<Bare>(
         span, [&](const sd_line_record &record) { prefetch_row(block, record, span); },
         [&](const option_line &line) {
-            const option_row<Mode, Width, Ragged, Inputs> row(block, line);
+            const option_row<Mode, Width, Ragged, Inputs> row(a, block.team, line, a.plan.skew);
             auto body = row.template body<Values>();
             if constexpr (Ragged)
-                return ragged_share<decltype(body), decltype(row.edge(0))>{
+                return ragged_share<decltype(body), decltype(row.edge(0)), 2>{
                     body, {row.edge(0), row.edge(1)}};
             else
                 return body;

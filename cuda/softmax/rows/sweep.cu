@@ -84,15 +84,9 @@ struct row_sweep {
             share.arrive();
             visit(share);
         }
-        /* The first lanes take the head, and those after them the tail. */
-        const int edge = static_cast<int>(place.lane < Width ? place.edge_offset(0)
-                                                             : place.edge_offset(1) - Width);
-        const bool exists = place.lane < Width ? place.has_edge[0]
-                                               : block.team.segment == 0 &&
-                                                     place.origin + edge < row.line.p->length;
-        if (!__any_sync(all_lanes, exists))
+        auto single = row.either_edge(block.team.segment);
+        if (!__any_sync(all_lanes, single.present))
             return;
-        logit_share<mode::loss, 1, 1, true, Inputs> single(row.line, row.origin + edge, 0, exists);
         single.fetch(row.line.record.at);
         single.arrive();
         visit(single);
@@ -159,7 +153,7 @@ __global__ void __launch_bounds__(SD_SWEEP_THREADS,
         });
     static constexpr sd_softmax_options none = {};
     const row_sweep<Width, Inputs> sweep = {
-        block, line, {block, {&a.p, Bare ? &none : &o, line.record}}};
+        block, line, {a, block.team, {&a.p, Bare ? &none : &o, line.record}, a.plan.skew}};
     sd_line_record &record = line.record;
     sd_totals whole;
     if (Writes && a.phase == SD_PHASE_FINISH) {
