@@ -18,9 +18,11 @@ struct tensor_factors {
 
     /* `offset` is in bytes. */
     SD_DEVICE explicit tensor_factors(const float *tensor_scale, int64_t offset = 0) {
-        if (!tensor_scale)
-            return;
-        power = __ldg(tensor_scale + (offset >> 2));
+        if (tensor_scale)
+            *this = tensor_factors(__ldg(tensor_scale + (offset >> 2)));
+    }
+
+    SD_DEVICE explicit tensor_factors(float tensor_scale) : power(tensor_scale) {
         if (!isfinite(power)) {
             power = isnan(power) ? NAN : power; /* one that survives being cut to 16 bits */
             return;

@@ -52,6 +52,7 @@ typedef struct sd_scale_words {
     int scales;      /* of a row; for FP8, its steps */
     int float_bytes; /* FP8: of a scale */
     int shift;       /* FP8: log2 of the steps that share a scale */
+    bool whole;      /* every word is four neighbouring bytes, on a multiple of four */
 } sd_scale_words;
 
 typedef struct sd_wgmma_maps {

@@ -241,7 +241,11 @@ __global__ void __launch_bounds__(SD_STREAM_WARPS *SD_WARP, 1)
     const stream_work w(a);
     const sd_matrix m = matrix_in_batch(a.weights, a.batch_stride + SD_B, w.matrix);
     stream_ring<Type, Across, Columns> ring(a, w, m);
-    const tensor_factors of_weights(Type == SOFTDOT_NVFP4 ? m.tensor_scale : nullptr);
+    /* Its first use waits for memory, and so must not come before the first copies. */
+    const float tensor_scale = Type == SOFTDOT_NVFP4 && m.tensor_scale ? __ldg(m.tensor_scale) : 1;
+    const auto of_weights = [&] {
+        return tensor_factors(Type == SOFTDOT_NVFP4 ? opaque(tensor_scale) : 1);
+    };
 
     unsigned chain = __shfl_sync(all_lanes, threadIdx.x / SD_WARP, 0);
     const bool multiplies = static_cast<int>(chain) * SD_WARP < a.multipliers;
@@ -251,6 +255,7 @@ __global__ void __launch_bounds__(SD_STREAM_WARPS *SD_WARP, 1)
     if (multiplies) {
         const int block = 4 * static_cast<int>(chain) + lane % 4;
         const uint8_t *scales = ring.open(m) + row * a.scale_lines.pitch;
+        const float power = of_weights().power;
         const int first_scale = Type == SOFTDOT_FP8 ? block & ~3 : block * scales_per_block;
         if (const int four = static_cast<int>(threadIdx.x); a.bias_at && 4 * four < w.columns)
             kept_bias(a, four) = epilogue<4>(a.epilogue, w).bias(0, 4 * four);
@@ -260,7 +265,7 @@ __global__ void __launch_bounds__(SD_STREAM_WARPS *SD_WARP, 1)
             /* Blocks past the end of K must stay zeros under an infinite tensor scale. */
             const rows blocks(a, weights,
                               scales + ((first_scale + 4 * scales_per_block * step) & a.scale_mask),
-                              4 * step + block < w.blocks ? of_weights.power : 0);
+                              4 * step + block < w.blocks ? power : 0);
             own.add_step(blocks, tokens, a.token_lines.pitch);
             if constexpr (Type == SOFTDOT_FP8)
                 own.flush(blocks.rest);
@@ -282,7 +287,7 @@ __global__ void __launch_bounds__(SD_STREAM_WARPS *SD_WARP, 1)
         to[(8 * n + e % 2) * sums.pitch + rows::row(0, 2 * fragment + e / 2)] =
             own.total[fragment][n][e];
     }
-    sums.store(of_weights.rest *
+    sums.store(of_weights().rest *
                tensor_factors(a.tensor_scale, w.matrix * a.batch_stride[SD_A_TENSOR_SCALE]).rest);
 }
 

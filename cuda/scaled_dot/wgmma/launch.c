@@ -8,8 +8,13 @@ static sd_scale_words scale_words_of(const sd_dot_problem *p) {
     if (m->type == SOFTDOT_FP8)
         return (sd_scale_words){m->scale_stride, (int)sd_ceil_div(p->k, SD_STEP_DEPTH),
                                 sd_unit_bytes((softdot_dtype)m->blocks.scale_type),
-                                (int)sd_min(m->blocks.column_shift - 2, 30)};
-    return (sd_scale_words){sd_scale_column_offset(m, 4), (int)sd_scale_count(m->type, p->k), 0, 0};
+                                (int)sd_min(m->blocks.column_shift - 2, 30),
+                                m->blocks.scale_type == SOFTDOT_F32};
+    const int scales = (int)sd_scale_count(m->type, p->k);
+    return (sd_scale_words){
+        sd_scale_column_offset(m, 4), scales,
+        .whole = m->scale_stride == 1 && scales % 4 == 0 &&
+                 sd_rows_aligned(m->scales, m->scale_row_stride, &p->batch, SD_B_SCALES, 4)};
 }
 
 static sd_schedule schedule_of(const sd_dot_problem *p, const sd_cuda_plan *plan) {

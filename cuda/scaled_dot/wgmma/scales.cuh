@@ -70,27 +70,42 @@ struct row_scales {
         : a(args), tile(start_of(a, w, 0)), coming(reinterpret_cast<uint32_t *>(shared) +
                                                    4 * threadIdx.x - 3 * (threadIdx.x % SD_WARP)),
           first_step(w.first_step) {
+        const float2 own = tensor_scales(w);
         tile -= reinterpret_cast<uintptr_t>(tile) % 4;
 #pragma unroll
         for (int r = 0; r < 2; r++)
             row[r] = static_cast<int>(start_of(a, w, min(own_row() + r, w.columns - 1)) - tile);
         fetch(0);
         if constexpr (Type == SOFTDOT_NVFP4)
-            powers = __byte_perm(sd_bits(tensor_scale(w, 0).power / 2),
-                                 sd_bits(tensor_scale(w, 1).power / 2), 0x7632);
+            powers = __byte_perm(sd_bits(tensor_factors(own.x).power / 2),
+                                 sd_bits(tensor_factors(own.y).power / 2), 0x7632);
     }
 
-    SD_DEVICE tensor_factors tensor_scale(const sd_work &w, int r) const {
-        return tensor_factors(
-            a.weights.tensor_scale,
-            w.matrix * a.batch_stride[SD_B_TENSOR_SCALE] +
+    /* Of both rows, so that neither load waits for the other. */
+    SD_DEVICE float2 tensor_scales(const sd_work &w) const {
+        if (Type != SOFTDOT_NVFP4 || !a.weights.tensor_scale)
+            return {1, 1};
+        const auto of_row = [&](int r) {
+            const int64_t offset =
+                w.matrix * a.batch_stride[SD_B_TENSOR_SCALE] +
                 sd_source_row(a.gating.half, w.column + min(own_row() + r, w.columns - 1)) *
-                    a.weights.tensor_scale_stride);
+                    a.weights.tensor_scale_stride;
+            return __ldg(a.weights.tensor_scale + (offset >> 2));
+        };
+        return {of_row(0), of_row(1)};
     }
 
     /* For the turn that starts at this step. */
     SD_DEVICE void fetch(int step) const {
         const int word = word_of(step), bytes = bytes_of_word(word);
+        /* These instructions hold up the tensor cores, so the usual layout has fewer. */
+        if (a.scale_words.whole) {
+#pragma unroll
+            for (int r = 0; r < 2; r++)
+                copy_4_ahead(coming + 2 * r * SD_WARP, tile + (opaque(row[r]) + offset_of(word)),
+                             bytes > 0 ? 4 : 0);
+            return;
+        }
 #pragma unroll
         for (int r = 0; r < 2; r++) {
             const int start = opaque(row[r]), past = past_boundary(start, word);

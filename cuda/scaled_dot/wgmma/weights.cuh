@@ -173,12 +173,13 @@ struct row_decoder {
     /* Completes the sums of a tile. A NaN spoils every product of its row. */
     template <int Count>
     SD_DEVICE void finish(const sd_work &w, float (&sum)[Count]) {
+        const float2 of_tensor = scales.tensor_scales(w);
 #pragma unroll
         for (int r = 0; r < 2; r++) {
             constexpr uint32_t nan_fields = 0x7F << 4;
             const bool own = largest_size(largest[r]) == nan_fields;
             if (Type == SOFTDOT_NVFP4)
-                rest[r] = scales.tensor_scale(w, r).rest;
+                rest[r] = tensor_factors(r ? of_tensor.y : of_tensor.x).rest;
             else if (__ballot_sync(all_lanes, own) >> (threadIdx.x & 28) & 15)
                 rest[r] = NAN;
         }
