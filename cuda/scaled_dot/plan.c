@@ -140,8 +140,11 @@ static void try_columns(wgmma_search *s, const sd_k_order *required, int columns
     }
 }
 
+/* Where the tallest tiles need only one wave, they beat a tail by more than the estimates see. */
 static void consider_tails(contest *c, const sd_dot_problem *p, bool swapped,
                            const sd_wgmma_model *m, int columns) {
+    if (sd_wgmma_tiles(m, columns, SD_WGMMA_ROWS_FOR(columns)) <= c->gpu->multiprocessors)
+        return;
     for (int rows = SD_WGMMA_ROWS_FOR(columns); rows > 64 && !c->required; rows -= 64) {
         const int64_t before = sd_rows_before_tail(c->gpu, p, columns, rows);
         if (before == 0)
@@ -197,8 +200,10 @@ static void consider_one_way(contest *c, const sd_dot_problem *p, bool swapped) 
         consider(c, p, swapped, sd_wgmma_bf16_geometry(gpu, p));
     if (is_wanted(c, SD_ROUTE_STREAM, swapped) && sd_suits_stream(p))
         consider_stream(c, p, swapped);
+    /* FP8's scales make the wgmma kernel wait in every step, which few tokens cannot hide. */
+    const int few = p->b.type == SOFTDOT_FP8 ? 16 : 8;
     const bool streams_few =
-        c->best.kernel == SD_CUDA_DOT_STREAM && sd_min(p->m * sd_planes_in(&p->a), p->n) <= 8;
+        c->best.kernel == SD_CUDA_DOT_STREAM && sd_min(p->m * sd_planes_in(&p->a), p->n) <= few;
     if (is_wanted(c, SD_ROUTE_WGMMA, swapped) && gpu->arch >= 90 && !streams_few &&
         sd_suits_wgmma(p) && c->time > sd_fitted_costs.wgmma_launch + sd_fitted_costs.wgmma_tile)
         consider_wgmma(c, p, swapped);
