@@ -42,23 +42,27 @@ static void run(const void *argument) {
     must(softdot_scaled_dot(j->m->ctx, &j->a, &j->b, &j->c, &j->options, NULL));
 }
 
-static softdot_operand operand_of(softdot_dtype dtype, const buffer *data, const buffer *scales,
-                                  int64_t rows, int64_t k, bool across) {
-    softdot_operand o = softdot_operand_matrix(
-        data->data, sd_is_quantized(dtype) ? scales->data : NULL, dtype, rows, k);
+typedef struct memory {
+    buffer floats, codes, scales, float_scales, c;
+} memory;
+
+/* Float scales cost a kernel more than powers of two, and are what checkpoints have. */
+static softdot_operand operand_of(softdot_dtype dtype, const memory *in, int64_t rows, int64_t k,
+                                  bool across) {
+    const bool quantized = sd_is_quantized(dtype);
+    softdot_operand o = softdot_operand_matrix(quantized ? in->codes.data : in->floats.data,
+                                               quantized ? in->scales.data : NULL, dtype, rows, k);
     if (dtype == SOFTDOT_FP8) {
         o.block_rows = o.block_columns = 128;
-        o.scales =
-            softdot_matrix(scales->data, SOFTDOT_E8M0, sd_ceil_div(rows, 128), sd_ceil_div(k, 128));
+        o.scales = softdot_matrix(in->float_scales.data, SOFTDOT_F32, sd_ceil_div(rows, 128),
+                                  sd_ceil_div(k, 128));
     }
+    if (dtype == SOFTDOT_NVFP4)
+        o.tensor_scale = softdot_matrix(in->float_scales.data, SOFTDOT_F32, 1, 1);
     if (sd_is_mx(dtype) && across)
         o.elements.strides[0] = 1, o.elements.strides[1] = rows;
     return o;
 }
-
-typedef struct memory {
-    buffer floats, codes, scales, c;
-} memory;
 
 /* Half are layers as a server runs them. The others have any types, sizes and layouts. */
 static job random_job(const machine *m, const memory *in, int number, uint64_t *state) {
@@ -78,10 +82,8 @@ static job random_job(const machine *m, const memory *in, int number, uint64_t *
                                   (double)sd_min(MOST_WEIGHTS / columns, LARGEST / 2) - 128),
                       number % 3 ? 128 : 32);
     job j = {m, .options = SOFTDOT_SCALED_DOT_OPTIONS_INIT};
-    j.a = operand_of(a, sd_is_quantized(a) ? &in->codes : &in->floats, &in->scales, rows, k,
-                     !layer && next_random(state) % 4 == 0);
-    j.b = operand_of(b, sd_is_quantized(b) ? &in->codes : &in->floats, &in->scales, columns, k,
-                     !layer && next_random(state) % 4 == 0);
+    j.a = operand_of(a, in, rows, k, !layer && next_random(state) % 4 == 0);
+    j.b = operand_of(b, in, columns, k, !layer && next_random(state) % 4 == 0);
     j.c = softdot_matrix(in->c.data, layer || next_random(state) % 2 ? SOFTDOT_BF16 : SOFTDOT_F32,
                          rows, columns);
     j.options.precision = number % 10 ? SOFTDOT_PRECISION_EXACT : SOFTDOT_PRECISION_FAST;
@@ -116,6 +118,7 @@ int main(int argc, char **argv) {
     const memory in = {random_buffer(&m, SOFTDOT_BF16, 2 * MOST_WEIGHTS, 0, 0, 1),
                        random_buffer(&m, SOFTDOT_E4M3, MOST_WEIGHTS, 0, 0, 1),
                        random_buffer(&m, SOFTDOT_E8M0, MOST_WEIGHTS / 16, 0, 0, 1),
+                       random_buffer(&m, SOFTDOT_F32, MOST_WEIGHTS / 1024, 0, 1, 0.1),
                        output_buffer(&m, SOFTDOT_F32, sizeof(float) * MOST_ROWS * LARGEST, 0)};
     static timing timings[PRODUCTS * (2 * MOST_RIVALS + ROUTES)];
     int count = 0;
