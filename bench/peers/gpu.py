@@ -123,8 +123,9 @@ def triton_softmax(job: Softmax) -> list[Run]:
             launcher(kernels.softmax_row, rows, job.out, *args, num_warps=warps)
             for warps in warp_counts(block)
         ]
-    require(rows <= LARGEST_BLOCK and rows.bit_count() == 1)
-    widths = [width for width in (1, 2, 4, 8, 16, 32) if rows * width <= LARGEST_BLOCK][-4:]
+    height = 1 << (rows - 1).bit_length()
+    require(height <= LARGEST_BLOCK)
+    widths = [width for width in (1, 2, 4, 8, 16, 32) if height * width <= LARGEST_BLOCK][-4:]
     return [
         launcher(
             kernels.softmax_columns,
@@ -134,8 +135,9 @@ def triton_softmax(job: Softmax) -> list[Run]:
             job.out,
             n,
             rows,
+            height,
             width,
-            num_warps=warp_counts(rows * width)[0],
+            num_warps=warp_counts(height * width)[0],
         )
         for width in widths
     ]

@@ -29,14 +29,22 @@ def softmax_row(
 
 @triton.jit
 def softmax_columns(
-    x: tl.tensor, out: tl.tensor, n: tl.tensor, ROWS: tl.constexpr, WIDTH: tl.constexpr
+    x: tl.tensor,
+    out: tl.tensor,
+    n: tl.tensor,
+    ROWS: tl.constexpr,
+    HEIGHT: tl.constexpr,
+    WIDTH: tl.constexpr,
 ) -> None:
-    """A block holds WIDTH whole columns of a matrix of ROWS by n."""
+    """A block holds WIDTH whole columns of a matrix of ROWS by n. HEIGHT is a power of two."""
     column = tl.program_id(0) * WIDTH + tl.arange(0, WIDTH)[None, :]
-    at = tl.arange(0, ROWS)[:, None] * n + column
-    values = tl.load(x + at, column < n, 0).to(tl.float32)
+    row = tl.arange(0, HEIGHT)[:, None]
+    at, live = row * n + column, column < n
+    if ROWS < HEIGHT:
+        live = live & (row < ROWS)
+    values = tl.load(x + at, live, float("-inf")).to(tl.float32)
     e = tl.exp(values - tl.max(values, 0)[None, :])
-    tl.store(out + at, e / tl.sum(e, 0)[None, :], column < n)
+    tl.store(out + at, e / tl.sum(e, 0)[None, :], live)
 
 
 @triton.jit
