@@ -1,5 +1,6 @@
 """softdot.hf, on small random checkpoints in the layouts of real ones."""
 
+import copy
 import json
 
 import peft
@@ -85,6 +86,18 @@ def test_quantising_while_loading_and_saving(device, kind, tmp_path):
         1,
         14,
     )
+
+
+def test_mamba_which_multiplies_by_a_layers_weight_itself(device):
+    torch.manual_seed(0)
+    config = transformers.MambaConfig(vocab_size=300, hidden_size=64, num_hidden_layers=2)
+    plain = AutoModelForCausalLM.from_config(config).eval().to(device)
+    model = softdot.nn.quantize_(copy.deepcopy(plain))
+    for name, weight in model.named_modules():
+        if isinstance(weight, softdot.nn.Weight):
+            plain.get_parameter(name).data = weight.tensor.dequantize()
+    assert isinstance(model.backbone.layers[0].mixer.dt_proj, softdot.nn.Linear)
+    close(logits(model), logits(plain))
 
 
 @pytest.mark.parametrize("kind", ["gpt_oss", "qwen3_moe"])

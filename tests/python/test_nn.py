@@ -193,3 +193,30 @@ def test_pytorchs_own_transformer():
     exact = layer(x)
     torch.testing.assert_close(softdot.nn.quantize_(layer, "mxint8")(x), exact, rtol=0, atol=0.05)
     assert isinstance(layer.linear1, softdot.nn.Linear)
+
+
+@pytest.mark.parametrize("shape", [(64,), (64, 5), (2, 3, 64, 20)])
+def test_a_weight_multiplies_from_the_left(device, shape):
+    weight = softdot.nn.quantize_(model_of(device))[3].weight
+    x = torch.randn(shape, device=device, requires_grad=True)
+    found, exact = weight @ x, weight.tensor.dequantize() @ x
+    torch.testing.assert_close(found, exact, rtol=0, atol=1e-4)
+    dy = torch.randn_like(exact)
+    gradients = [torch.autograd.grad(y, x, dy) for y in (found, exact)]
+    torch.testing.assert_close(*gradients, rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda w: w.div_(2),
+        lambda w: w.T,
+        lambda w: 2 * w,
+        lambda w: w + torch.ones(64),
+        lambda w: torch.ones(64) @ w,
+        lambda w: torch.einsum("nk->n", w),
+    ],
+)
+def test_another_use_of_a_weight_names_the_remedy(use):
+    with pytest.raises((AttributeError, TypeError), match="name its layer in `skip`"):
+        use(softdot.nn.quantize_(model_of("cpu"))[1].weight)

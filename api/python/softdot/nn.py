@@ -6,7 +6,7 @@ The weights are frozen. Gradients flow through them, to the inputs and the biase
 import fnmatch
 import json
 from collections.abc import Callable, Iterable
-from typing import Any, Literal
+from typing import Any, Literal, NoReturn
 
 import torch
 from torch import Tensor
@@ -26,6 +26,8 @@ Rounding = Literal["floor", "rceil", "even"]
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 _BUFFERS = tuple(f"_{name}" for name in PARTS)
 _FEW_ROWS = 8  # up to which quantising the activations gains nothing
+_TENSOR_NAMES = frozenset(name for name in dir(Tensor) if not name.startswith("_"))
+_REMEDY = "name its layer in `skip`, or use weight.tensor.dequantize()"
 
 
 class Weight(torch.nn.Module):
@@ -93,17 +95,30 @@ class Weight(torch.nn.Module):
 
         return super()._apply(keeping_bits, recurse)
 
+    # Some models compute with a layer's weight themselves, and never call the layer.
+
     @classmethod
     def __torch_function__(
         cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        """Some models pass a layer's weight to `linear` themselves."""
         if function is functional.linear:
             return _linear(*args, **kwargs or {})
-        raise TypeError(
-            f"{getattr(function, '__name__', function)} cannot take a quantised weight;"
-            " name its layer in `skip`, or use weight.tensor.dequantize()"
-        )
+        name = getattr(function, "__name__", function)
+        raise TypeError(f"{name} cannot take a quantised weight; {_REMEDY}")
+
+    def __matmul__(self, x: Tensor) -> Tensor:
+        return _linear(x, self) if x.ndim < 2 else _linear(x.mT, self).mT
+
+    def _refuse(self, other: Any) -> NoReturn:
+        raise TypeError(f"this operator cannot take a quantised weight; {_REMEDY}")
+
+    __add__ = __sub__ = __mul__ = __truediv__ = __pow__ = _refuse
+    __radd__ = __rsub__ = __rmul__ = __rtruediv__ = __rmatmul__ = _refuse
+
+    def __getattr__(self, name: str) -> Any:
+        if name in _TENSOR_NAMES:
+            raise AttributeError(f"a quantised weight has no {name}; {_REMEDY}")
+        return super().__getattr__(name)
 
     # A state_dict has the MXTensor's arrays in their own types, and its other arguments as JSON.
 
