@@ -309,9 +309,11 @@ void sd_cuda_plan_softmax(const sd_gpu *gpu, const sd_problem *problem, sd_cuda_
     const sd_softmax_options *o = problem->options;
     if (sd_softmax_needs_f64(p, sd_options_of(problem))) {
         *plan = plan_f64(p);
-    } else if (plan_short_rows(gpu, problem, plan) && (!suits_flat(p, o) || beats_flat(p, plan))) {
         return;
-    } else if (suits_flat(p, o)) {
+    }
+    if (plan_short_rows(gpu, problem, plan) && (!suits_flat(p, o) || beats_flat(p, plan)))
+        return;
+    if (suits_flat(p, o)) {
         *plan = o ? plan_flat_options(p, o) : plan_flat(p);
     } else if (plan_with_factor(gpu, problem, plan)) {
         return;
