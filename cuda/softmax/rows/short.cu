@@ -26,6 +26,7 @@ struct lone_line {
         p.step[SD_OUT] = p.step[SD_IN] = 2;
         p.lines.rank = 1;
         o.stage = SD_WHOLE_LINES, o.present &= SD_SHORT_VIEWS;
+        static_assert(SD_SHORT_VIEWS >> SD_LOGSUMEXP == 1, "this loop must reach every view");
 #pragma unroll
         for (int v = 0; v <= SD_LOGSUMEXP; v++)
             o.view[v].data += place.offset(all.view[v]);
