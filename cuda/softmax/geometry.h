@@ -42,6 +42,15 @@ static inline bool sd_has_two_loops(const sd_softmax_problem *p) {
     return p->lines.rank <= 2 && p->lines.count <= INT32_MAX;
 }
 
+/* Whether the only option is either the reproducible mode or a causal mask. */
+static inline bool sd_is_bare(const sd_softmax_problem *p, const sd_softmax_options *o,
+                              const sd_cuda_plan *plan) {
+    return o->reproducible != o->causal && !(o->present & ~(1U << SD_QUERY)) && o->cap == 0 &&
+           !o->zero_empty && plan->scope != SD_SCOPE_SPLIT && sd_has_two_loops(p) &&
+           (p->finish == SD_FINISH_SOFTMAX || p->finish == SD_FINISH_LOG_SOFTMAX) &&
+           p->in_type == p->out_type;
+}
+
 static inline int64_t sd_input_bytes(const sd_softmax_problem *p) {
     return p->lines.count * p->length * sd_softmax_bytes(p, SD_IN);
 }

@@ -6,33 +6,22 @@
 
 #define MERGE_THREADS 512
 
-/* Whether the only option is either the reproducible mode or a causal mask. */
-static bool is_bare(const sd_softmax_args *args, const sd_softmax_options *o) {
-    const sd_softmax_problem *p = &args->p;
-    return o->reproducible != o->causal && !(o->present & ~(1U << SD_QUERY)) && o->cap == 0 &&
-           !o->zero_empty && args->plan.scope != SD_SCOPE_SPLIT && args->two_loops &&
-           (p->finish == SD_FINISH_SOFTMAX || p->finish == SD_FINISH_LOG_SOFTMAX) &&
-           p->in_type == p->out_type;
-}
-
 static const void *kernel_of(const sd_softmax_args *args, const sd_softmax_options *o) {
     const sd_softmax_problem *p = &args->p;
     const sd_cuda_plan *plan = &args->plan;
     switch (plan->kernel) {
     case SD_CUDA_SOFTMAX_F64: return sd_f64_kernel();
     case SD_CUDA_SOFTMAX_ANY_STRIDES:
-        return sd_any_strides_kernel(p, plan, o->reproducible, is_bare(args, o));
+        return sd_any_strides_kernel(p, plan, o->reproducible, sd_is_bare(p, o, plan));
     case SD_CUDA_SOFTMAX_SWEEP: return sd_sweep_kernel(p, o);
     case SD_CUDA_SOFTMAX_STRIPS: return sd_strips_kernel(p);
     case SD_CUDA_SOFTMAX_STAGED: return sd_staged_kernel(p, args->phase);
     case SD_CUDA_SOFTMAX_COLUMNS4: return sd_columns4_kernel(p, plan);
     case SD_CUDA_SOFTMAX_COLUMNS1: return sd_columns1_kernel(p, plan);
     default:
-        /* More warps of the bare version fit, which counts where each has a row of many values. */
-        if (plan->plain && !(is_bare(args, o) && plan->scope == SD_SCOPE_WARP &&
-                             plan->registers == SD_MANY_VALUES(false)))
+        if (plan->plain)
             return sd_short_rows_kernel(plan);
-        if (plan->kernel != SD_CUDA_SOFTMAX_FLAT && is_bare(args, o))
+        if (plan->kernel != SD_CUDA_SOFTMAX_FLAT && sd_is_bare(p, o, plan))
             return sd_bare_kernel(p, plan, o->reproducible);
         return o->reproducible                        ? sd_reproducible_kernel(p, plan)
                : plan->options                        ? sd_options_kernel(p, plan)

@@ -132,7 +132,9 @@ static bool plan_short_rows(const sd_gpu *gpu, const sd_problem *problem, sd_cud
         sd_rows_geometry(p, (sd_sizes){SD_FEWER_VALUES, plan->threads, .options = true});
     if (fewer.lanes == plan->lanes && fewer.segments == 1)
         *plan = fewer;
-    plan->plain = true;
+    /* More warps of the bare version fit, which counts where each has a row of many values. */
+    plan->plain = !sd_is_bare(p, problem->options, plan) || plan->scope != SD_SCOPE_WARP ||
+                  plan->registers == SD_FEWER_VALUES;
     return true;
 }
 

@@ -52,10 +52,11 @@ static sd_problem random_softmax(void) {
     return problem;
 }
 
-/* Dense bf16 rows with a causal mask, which the draws above seldom come near. */
+/* Dense bf16 rows with a causal mask and perhaps a cap, which the draws above seldom come near. */
 static sd_problem random_attention(void) {
     static _Alignas(256) char anchor[256];
-    static const sd_softmax_options causal = {.causal = true, .present = 1U << SD_QUERY};
+    static sd_softmax_options causal = {.causal = true, .present = 1U << SD_QUERY};
+    causal.cap = random_below(2) ? 0 : 20;
     const int64_t rows = log_uniform(1, 1e6), keys = log_uniform(8, 1e5), pitch = 2 * keys;
     describe("attention, %" PRId64 " x %" PRId64, rows, keys);
     return (sd_problem){SD_SOFTMAX, .options = &causal,
